@@ -1,0 +1,49 @@
+"""What the three ops share: their tensors, and one packed kernel for each device that they meet."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from trajkern.ops import backend
+
+OpType = TypeVar("OpType", bound="Op")
+
+
+class Op:
+    kernel_name: ClassVar[str]
+    """The name of this op's factory in each back end's module."""
+
+    def _start(self, state: dict[str, Tensor]) -> None:
+        self._state = state
+        self._kernels: dict[torch.device, Callable[..., Any]] = {}
+        self.to(self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._state.values())).device
+
+    def to(self: OpType, device: torch.device | str | int) -> OpType:
+        """Move the op in place and pack it there. An op also follows its input, by keeping a second copy."""
+        self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
+        self._kernels = {self.device: self._kernel(self.device)}
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors from which `from_state_dict` rebuilds the op, on any back end. They are not copies."""
+        return dict(self._state)
+
+    @classmethod
+    def from_state_dict(cls: type[OpType], state: Mapping[str, Tensor]) -> OpType:
+        return cls(**state)
+
+    def _kernel(self, device: torch.device) -> Callable[..., Any]:
+        kernel = self._kernels.get(device)
+        if kernel is None:
+            state = {name: tensor.to(device) for name, tensor in self._state.items()}
+            kernel = self._kernels[device] = backend.pack(self.kernel_name, state, device)
+        return kernel
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_kernels": {}}

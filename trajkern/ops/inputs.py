@@ -1,0 +1,77 @@
+"""Turns what callers pass into the dense float32, float64 and int64 tensors that the kernels read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Tensor | np.ndarray
+
+_KERNEL_DTYPES = (torch.float32, torch.float64)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested or value.is_meta:
+            raise TypeError(f"{name} must be a dense tensor that holds data")
+        return value.detach() if value.requires_grad else value
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(
+            f"{name} must be a tensor or an array of real numbers, not {type(value).__name__} of {array.dtype}"
+        )
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+
+
+def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
+    """Check `value` against `shape`, in which a letter stands for any size. Float64 keeps its precision."""
+    tensor = as_tensor(value, name)
+    if tensor.dtype not in _KERNEL_DTYPES:
+        if tensor.is_complex() or tensor.dtype is torch.bool:
+            raise TypeError(f"{name} must hold real numbers, not {tensor.dtype}")
+        tensor = tensor.float() if tensor.element_size() <= 2 else tensor.double()
+    _check_shape(tensor, name, shape)
+    return tensor.contiguous()
+
+
+def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
+    """`as_floats` for the hot path, where a whole GPU call takes a few microseconds."""
+    if (
+        type(value) is Tensor
+        and value.dtype is torch.float32
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_nested or value.is_meta)
+        and value.shape[1:] == row_shape
+    ):
+        return value.contiguous()
+    return as_floats(value, name, ("N", *row_shape))
+
+
+def as_parameter(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
+    """A fitted quantity: not empty, finite, and a copy, so that the caller's later writes cannot reach it."""
+    tensor = as_floats(value, name, shape)
+    if tensor.numel() == 0:
+        raise ValueError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
+    rows = tensor.view(len(tensor), -1)
+    finite = rows.amin(1).isfinite() & rows.amax(1).isfinite()
+    if not finite.all():
+        raise ValueError(f"{name} has a NaN or an infinity in row {int(finite.logical_not().nonzero()[0])}")
+    return tensor.clone()
+
+
+def as_classes(value: Any, count: int, device: torch.device) -> Tensor:
+    classes = as_tensor(value, "classes")
+    if classes.dtype is not torch.int64:
+        if classes.numel() and (classes.is_floating_point() or classes.is_complex() or classes.dtype is torch.bool):
+            raise TypeError(f"classes must be integers, not {classes.dtype}")
+        classes = classes.long()
+    if classes.shape != (count,):
+        raise ValueError(f"classes must have shape ({count},), one for each sample, not {tuple(classes.shape)}")
+    return (classes if classes.device == device else classes.to(device)).contiguous()
+
+
+def _check_shape(tensor: Tensor, name: str, shape: tuple[int | str, ...]) -> None:
+    sizes = zip(shape, tensor.shape, strict=False)
+    if tensor.ndim != len(shape) or any(isinstance(wanted, int) and wanted != size for wanted, size in sizes):
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}")

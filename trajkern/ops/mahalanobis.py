@@ -1,0 +1,62 @@
+"""The nearest class mean under one shared covariance."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trajkern.ops.base import Op
+from trajkern.ops.inputs import Array, as_batch, as_parameter
+from trajkern.ops.whitening import whitening_factor
+
+
+class Mahalanobis(Op):
+    """Squared Mahalanobis distances to `means` (C, D), by the pseudo-inverse of `covariance` (D, D).
+
+    `background`, a (mean, covariance) pair, is the second Gaussian of the relative variant.
+    A query with a NaN or an infinity gets NaN distances and class 0.
+    """
+
+    kernel_name = "mahalanobis"
+
+    def __init__(self, means: Array, covariance: Array, background: tuple[Array, Array] | None = None) -> None:
+        means = as_parameter(means, "means", ("C", "D"))
+        width = means.shape[1]
+        state = {"means": means, "factor": whitening_factor(covariance, "covariance", width)}
+        if background is not None:
+            state["background_mean"] = as_parameter(background[0], "the background mean", (width,))
+            state["background_factor"] = whitening_factor(background[1], "the background covariance", width)
+        self._start(state)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "Mahalanobis":
+        checked = {"means": as_parameter(state["means"], "means", ("C", "D"))}
+        width = checked["means"].shape[1]
+        shapes: dict[str, tuple[int | str, ...]] = {"factor": ("R", width)}
+        if "background_mean" in state:
+            shapes |= {"background_mean": (width,), "background_factor": ("R", width)}
+        checked |= {name: as_parameter(state[name], name, shape) for name, shape in shapes.items()}
+        op = cls.__new__(cls)
+        op._start(checked)
+        return op
+
+    def _start(self, state: dict[str, Tensor]) -> None:
+        self._row_shape = (state["means"].shape[1],)
+        super()._start(state)
+
+    @property
+    def rank(self) -> int:
+        """How many directions of the covariance count; the rest are ignored."""
+        return int(torch.count_nonzero(self._state["factor"].any(1)))
+
+    def nearest(self, x: Array) -> tuple[Tensor, Tensor]:
+        """The (B,) distances to the nearest mean, and its class."""
+        x = as_batch(x, "x", self._row_shape)
+        return self._kernel(x.device)(x, False)
+
+    def nearest_and_background(self, x: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """`nearest`, and from the same pass the (B,) distances to the background."""
+        if "background_mean" not in self._state:
+            raise ValueError("this Mahalanobis has no background: pass background=(mean, covariance)")
+        x = as_batch(x, "x", self._row_shape)
+        return self._kernel(x.device)(x, True)

@@ -1,0 +1,47 @@
+"""Shields torch arithmetic from the caller's autocast and reduced-precision matmul settings."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+# torch keeps the matmul mode per process, so the last thread to leave restores it.
+_lock = threading.Lock()
+_holders = 0
+_restore = ExitStack()
+
+
+def _force_ieee_matmul() -> None:
+    cuda: Any = torch.backends.cuda.matmul
+    onednn = getattr(torch.backends.mkldnn, "matmul", None)
+    if onednn is None:  # before torch 2.9, one setting covers both
+        _restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        return
+    for backend in (cuda, onednn):
+        if (mode := backend.fp32_precision) not in ("none", "ieee"):
+            _restore.callback(setattr, backend, "fp32_precision", mode)
+            backend.fp32_precision = "ieee"
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Inside, float32 products are computed in float32."""
+    global _holders
+    with ExitStack() as stack:
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        with _lock:
+            if _holders == 0:
+                _force_ieee_matmul()
+            _holders += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                _holders -= 1
+                if _holders == 0:
+                    _restore.close()

@@ -1,0 +1,47 @@
+"""How far each step of a path departs from its prediction."""
+
+from torch import Tensor
+
+from trajkern.ops.base import Op
+from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter
+
+
+class Surprise(Op):
+    """With r = states − routes[classes], term l is Σ_d (r[l+1] − f(r[l] + depth[l]))² / variance[l].
+
+    f(x) = w2·gelu(w1·x + b1) + b2, with the erf form of GELU.
+    Shapes: routes (C, L, D), depth and variance (L−1, D), w1 (H, D), b1 (H,), w2 (D, H), b2 (D,).
+    """
+
+    kernel_name = "surprise"
+
+    def __init__(
+        self, routes: Array, depth: Array, w1: Array, b1: Array, w2: Array, b2: Array, variance: Array
+    ) -> None:
+        routes = as_parameter(routes, "routes", ("C", "L", "D"))
+        self._class_count, layers, width = routes.shape
+        if layers < 2:
+            raise ValueError("routes must have at least two layers, to make one transition")
+        w1 = as_parameter(w1, "w1", ("H", width))
+        predictor = {
+            "depth": as_parameter(depth, "depth", (layers - 1, width)),
+            "w1": w1,
+            "b1": as_parameter(b1, "b1", (len(w1),)),
+            "w2": as_parameter(w2, "w2", (width, len(w1))),
+            "b2": as_parameter(b2, "b2", (width,)),
+            "variance": as_parameter(variance, "variance", (layers - 1, width)),
+        }
+        if not (predictor["variance"].float() > 0).all():
+            raise ValueError("variance must be positive everywhere: give it a floor")
+        self._path_shape = (layers, width)
+        self._start({"routes": routes} | {name: tensor.float() for name, tensor in predictor.items()})
+
+    def __call__(self, states: Array, classes: Array) -> Tensor:
+        """The (B, L−1) terms for states (B, L, D).
+
+        A class out of range raises on the CPU. On a GPU, where that would mean waiting, its row is NaN.
+        """
+        states = as_batch(states, "states", self._path_shape)
+        device = states.device
+        classes = as_classes(classes, states.shape[0], device)
+        return self._kernel(device)(states, classes)

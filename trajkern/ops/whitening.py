@@ -1,0 +1,54 @@
+"""The float64 algebra behind `Mahalanobis`, done once, before any kernel runs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajkern.ops.inputs import Array, as_parameter, as_tensor
+
+# Float32 whitening errs by about 3e-8 of the amplification, so this keeps it near 1e-4.
+_MAX_FLOAT32_AMPLIFICATION = 3e3
+
+
+def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
+    """An upper-triangular R, with a row for each direction that counts, such that RᵀR is the pseudo-inverse.
+
+    R is float32, unless the covariance is so ill-conditioned that only float64 can apply it.
+    """
+    given = as_tensor(covariance, name)
+    checked = as_parameter(given, name, (width, width))
+    matrix = checked.cpu().double()
+    rounding = max(1e-3, width**0.5 * torch.finfo(given.dtype).eps if given.is_floating_point() else 0)
+    if (matrix - matrix.T).abs().max() > rounding * matrix.abs().max():
+        raise ValueError(f"{name} is not symmetric")
+    values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
+    if values[0] < -rounding * values[-1]:
+        raise ValueError(f"{name} is not positive semi-definite: it has the eigenvalue {float(values[0]):.3g}")
+
+    # The cutoff follows the dtype, or a float32 matrix would have its rounding noise inverted.
+    kept = values > width * torch.finfo(checked.dtype).eps * values[-1]
+    if not kept.any():
+        return torch.zeros(1, width, dtype=torch.float32, device=given.device)
+    factor = torch.linalg.qr((vectors[:, kept] * values[kept].rsqrt()).T, mode="r").R
+
+    amplification = (factor.square() @ matrix.diagonal().abs()).mean().mul(width / len(factor)).sqrt()
+    dtype = torch.float32 if amplification <= _MAX_FLOAT32_AMPLIFICATION else torch.float64
+    return factor.to(given.device, dtype).contiguous()
+
+
+class Discriminants(NamedTuple):
+    """The nearest class minimises offsets[c] + weights[c]·(x − centre), which needs no whitening of x."""
+
+    centre: Tensor
+    weights: Tensor
+    offsets: Tensor
+
+
+def discriminants(means: Tensor, factor: Tensor, background_mean: Tensor | None) -> Discriminants:
+    """Centring on the background, where there is one, lets both products read the same x − centre."""
+    dtype = torch.float32 if means.is_mps else torch.float64
+    means, factor = means.to(dtype), factor.to(dtype)
+    centre = means.mean(0) if background_mean is None else background_mean.to(dtype)
+    whitened = (means - centre) @ factor.T
+    return Discriminants(centre, -2 * whitened @ factor, whitened.square().sum(1))
