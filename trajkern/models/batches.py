@@ -1,0 +1,67 @@
+"""Run a model over batches, in the forms that data loaders give them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from trajkern.activations import Activations, Labels, as_labels, as_tensor
+from trajkern.models.recorder import Recorder
+
+# Hugging Face's keys, OpenOOD's, and the usual hand-written ones.
+_INPUT_KEYS = ("pixel_values", "data", "image", "images", "inputs")
+_LABEL_KEYS = ("labels", "label")
+
+
+def split_batch(batch: Any) -> tuple[Tensor, Labels | None]:
+    """Return (inputs, labels or None) from an (inputs, labels) pair, a bare tensor or array, or a dict."""
+    inputs, labels = batch, None
+    if isinstance(batch, Mapping):
+        inputs = next((batch[key] for key in _INPUT_KEYS if key in batch), None)
+        labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
+        if inputs is None:
+            raise ValueError(f"a dict batch needs its images under one of {_INPUT_KEYS}, but has {tuple(batch)}")
+    elif isinstance(batch, tuple | list) and batch:
+        inputs, labels = (*batch, None)[:2]
+        if isinstance(inputs, Mapping):  # (what a Hugging Face processor returned, labels)
+            inputs = split_batch(inputs)[0]
+    if not isinstance(inputs, Tensor | np.ndarray):
+        raise TypeError(
+            f"a batch must be (inputs, labels), a tensor, an array or a dict, with the images already "
+            f"preprocessed and stacked; got {type(inputs).__name__} as the inputs"
+        )
+    inputs = as_tensor(inputs, "inputs")
+    if labels is None:
+        return inputs, None
+    if np.isscalar(labels) or getattr(labels, "ndim", None) == 0:
+        raise ValueError("got a single sample where a batch was expected: wrap the data set in a DataLoader")
+    labels = as_labels(labels)
+    if inputs.shape[:1] != labels.shape:
+        raise ValueError(f"a batch has inputs of shape {tuple(inputs.shape)} but {len(labels)} labels")
+    return inputs, labels
+
+
+def stream(recorder: Recorder, batches: Iterable[Any], progress: bool | str = True) -> Iterator[Activations]:
+    """Yield the labelled `Activations` of each batch, on the model's device.
+
+    `progress` shows a bar when standard error is a terminal; a string is also its title.
+    """
+    if isinstance(batches, Tensor | np.ndarray | Mapping):
+        raise TypeError("expected an iterable of batches, such as a DataLoader; for one batch, pass [batch]")
+    title = progress if isinstance(progress, str) else "Running the model"
+    for batch in tqdm(batches, desc=title, unit="batch", leave=False, disable=None if progress else True):
+        inputs, labels = split_batch(batch)
+        recorded = recorder(inputs)
+        yield Activations(recorded.features, recorded.logits, recorded.states, labels)
+
+
+def extract(
+    model: nn.Module, batches: Iterable[Any], layers: Sequence[str] | None = None, progress: bool | str = True
+) -> Activations:
+    """Run `model` once over `batches`, in eval mode, and return all their activations on the CPU."""
+    parts = [part.to("cpu") for part in stream(Recorder(model, layers), batches, progress)]
+    if not parts:
+        raise ValueError("there are no batches to extract from: the iterable is empty, or was already used up")
+    return Activations.concatenate(parts)

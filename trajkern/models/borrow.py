@@ -1,0 +1,64 @@
+"""Use someone else's model for one pass, and leave it as it was found."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+Hooks = Mapping[nn.Module, Callable[..., None]]
+
+_lock = threading.Lock()
+# Modules taken out of training mode, and how many passes still rely on that. The last one puts it back.
+_borrowers: dict[nn.Module, int] = {}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Look through `torch.compile` and data-parallel wrappers, which run hooks in other threads or not at all."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+@contextmanager
+def borrowed(modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None) -> Iterator[None]:
+    """Hold `modules` in eval mode, without gradients, with forward hooks that see only this thread's pass."""
+    handles = []
+    switched = []
+    try:
+        with _lock:
+            switched = [module for module in modules if module.training or module in _borrowers]
+            for module in switched:
+                _borrowers[module] = _borrowers.get(module, 0) + 1
+                module.training = False
+            for module, hook in (before or {}).items():
+                handles.append(module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True))
+            for module, hook in after.items():
+                handles.append(module.register_forward_hook(_in_this_thread(hook)))
+        # Detectors train on the results, which autograd refuses for tensors made in inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        with _lock:
+            for handle in handles:
+                handle.remove()
+            for module in switched:
+                _borrowers[module] -= 1
+                if not _borrowers[module]:
+                    del _borrowers[module]
+                    module.training = True
+
+
+def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+    thread = threading.get_ident()
+
+    def filtered(*arguments: Any) -> None:
+        if threading.get_ident() == thread:
+            hook(*arguments)
+
+    return filtered

@@ -1,0 +1,81 @@
+"""Reduce a block's output to one vector per input."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trajkern.models.blocks import ADDITIONS
+from trajkern.models.trace import PROBE_ROWS, Trace, Value
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Holds axes and no sizes, so it serves any input size."""
+
+    spatial_axes: tuple[int, ...] = ()
+    class_token: bool = False
+    first_patch: int = 0  # register tokens come before it, and stay out of the mean
+
+    def __call__(self, output: Tensor) -> Tensor:
+        """A new (N, width) float32 tensor, out of reach of later in-place operations."""
+        if not self.spatial_axes:
+            return output.to(torch.float32, copy=True)
+        token_axis = self.spatial_axes[0]
+        if self.class_token:
+            return output.select(token_axis, 0).to(torch.float32, copy=True)
+        if self.first_patch:
+            output = output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
+        return output.mean(self.spatial_axes, dtype=torch.float32)
+
+
+def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
+    """The class token where the model has one and reads it, and otherwise the mean over positions."""
+    shape = value.shape
+    if len(shape) == 2 and shape[0] == PROBE_ROWS:
+        return Pooling()
+    # Some transformers run as (tokens, batch, width).
+    batch_axis = 1 if len(shape) == 3 and shape[0] != PROBE_ROWS else 0
+    channel_axis = _channel_axis(trace, value)
+    if len(shape) < 3 or shape[batch_axis] != PROBE_ROWS or channel_axis in (None, batch_axis):
+        raise ValueError(
+            f"cannot pool the output of {name}: for {PROBE_ROWS} inputs it has shape {shape}, "
+            "with no batch axis or no channel axis"
+        )
+    spatial_axes = tuple(axis for axis in range(len(shape)) if axis not in (batch_axis, channel_axis))
+    if len(shape) > 3 or not _has_leading_tokens(trace, value, shape[spatial_axes[0]]):
+        return Pooling(spatial_axes)
+    first_patch = _first_averaged_token(trace, shape[spatial_axes[0]])
+    return Pooling(spatial_axes, class_token=not first_patch, first_patch=first_patch)
+
+
+def _channel_axis(trace: Trace, value: Value) -> int | None:
+    """Where a reshape lost track of the channels, as a channel shuffle does, take the layout from before it."""
+    earlier = (step for step in reversed(trace.values) if value.depends_on(step) and step.channel_axis is not None)
+    return next((step.channel_axis for step in earlier if len(step.shape) == len(value.shape)), None)
+
+
+def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
+    """Whether learned tokens were put before the patches on the way to `value`, making `tokens` in all."""
+    insertions = [
+        step
+        for step in trace.values
+        if value.depends_on(step)
+        and step.operation in ("cat", "concat")
+        and len(step.shape) == 3
+        and None in step.arguments[0]
+    ]
+    return bool(insertions) and insertions[0].arguments[0][0] is None and tokens in insertions[-1].shape[:2]
+
+
+def _first_averaged_token(trace: Trace, tokens: int) -> int:
+    """k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`; otherwise 0."""
+    picks: list[object] = []
+    for step in trace.values:
+        if step.sources and len(step.sources[0].shape) == 3 and step.sources[0].shape[1] == tokens:
+            if step.operation in ADDITIONS:
+                picks = []
+            elif step.operation == "getitem" and isinstance(step.arguments[1], tuple):
+                picks.extend(step.arguments[1][1:2])
+    starts = [pick.start if isinstance(pick, slice) else pick for pick in picks]
+    return min((start if isinstance(start, int) and start > 0 else 0 for start in starts), default=0)

@@ -1,0 +1,173 @@
+"""Watch one forward pass: which modules ran inside which, and how each tensor came from the input."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from trajkern.models.borrow import borrowed
+from trajkern.models.outputs import block_output, declares_no_logits, model_output, tensors_in
+
+# Two rows, because a batch axis of length one can be neither told from other axes nor kept by `squeeze`.
+PROBE_ROWS = 2
+
+_CHANNELS_FIRST = {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm", "group_norm", "instance_norm"}
+_CHANNELS_LAST = {"linear", "multi_head_attention_forward"}
+_PERMUTATIONS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
+# These read only the shape or dtype of a tensor: of their first argument, and of their second.
+_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "zeros_like", "ones_like", "full_like"}
+_CONVERSIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that depends on the model's input, and the operation that made it."""
+
+    index: int  # in order of execution
+    operation: str
+    arguments: tuple[Any, ...]  # with a Value for each tensor that depends on the input, and None for other tensors
+    sources: list[Value] = field(repr=False)
+    shape: tuple[int, ...]
+    channel_axis: int | None
+    call: Call | None = field(repr=False)  # the innermost one that was running
+    lineage: int = field(repr=False)  # bit i is set if this is value i or depends on it
+
+    def depends_on(self, other: Value) -> bool:
+        return bool(self.lineage >> other.index & 1)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one module."""
+
+    name: str
+    module: nn.Module = field(repr=False)
+    repeat: int  # how often the module had been called before
+    parent: Call | None = field(repr=False)
+    newest_input: int  # index of the newest Value among its arguments
+    children: list[Call] = field(default_factory=list, repr=False)
+    output: Value | None = None
+
+    def descendants(self) -> Iterator[Call]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+
+@dataclass
+class Trace:
+    root: Call
+    values: list[Value]
+    output: Value
+    is_embedding: bool  # the model itself says that its output is not logits
+
+
+def trace(model: nn.Module, example: Tensor) -> Trace:
+    """Run `model` on zeros shaped like the rows of `example`. Only structure is kept, so the values do not matter."""
+    probe = example.new_zeros((PROBE_ROWS, *example.shape[1:]))
+    names = {module: name for name, module in model.named_modules()}
+    tracer = _Tracer(names, probe)
+    hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
+    before, after = dict.fromkeys(hookable, tracer.enter), dict.fromkeys(hookable, tracer.leave)
+    with borrowed(list(names), after=after, before=before), tracer:
+        returned = model(probe)
+
+    result = model_output(returned)
+    if result is None or result not in tracer.latest:
+        raise TypeError(f"the model returned {type(returned).__name__}, with no tensor computed from its input")
+    return Trace(tracer.calls[0], tracer.values, tracer.latest[result], declares_no_logits(returned))
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, names: dict[nn.Module, str], probe: Tensor) -> None:
+        super().__init__()
+        self.names = names
+        self.calls: list[Call] = []
+        self.running: Call | None = None
+        self.repeats: Counter[nn.Module] = Counter()
+        self.values: list[Value] = []
+        self.latest = WeakTensorKeyDictionary()  # an in-place operation gives the same tensor a new Value
+        self._add(probe, "input", (), [], 1 if probe.ndim == 4 else None)
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        newest_input = max((value.index for value in self._values_in((args, kwargs))), default=-1)
+        call = Call(self.names[module], module, self.repeats[module], self.running, newest_input)
+        self.repeats[module] += 1
+        if self.running is not None:
+            self.running.children.append(call)
+        self.calls.append(call)
+        self.running = call
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        assert self.running is not None
+        self.running.output = next(iter(self._values_in(block_output(output))), None)
+        self.running = self.running.parent
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        operation = getattr(func, "__name__", "").strip("_")  # `add_` and `__add__` are both `add`
+        sources = self._values_in(args[:1] if operation in _CONVERSIONS else (args, kwargs))
+        if sources and operation not in _FACTORIES:
+            arguments = self._describe((*args, *kwargs.values()))
+            for tensor in tensors_in(args[0] if operation == "setitem" else result):
+                if operation in _PERMUTATIONS:
+                    axis = _permuted_axis(sources[0], lambda marker: func(marker, *args[1:], **kwargs))
+                else:
+                    axis = _channel_axis(operation, sources, tuple(tensor.shape))
+                self._add(tensor, operation, arguments, sources, axis)
+        return result
+
+    def _add(
+        self, tensor: Tensor, operation: str, arguments: tuple[Any, ...], sources: list[Value], axis: int | None
+    ) -> None:
+        index = len(self.values)
+        lineage = 1 << index
+        for source in sources:
+            lineage |= source.lineage
+        value = Value(index, operation, arguments, sources, tuple(tensor.shape), axis, self.running, lineage)
+        self.values.append(value)
+        self.latest[tensor] = value
+
+    def _values_in(self, arguments: Any) -> list[Value]:
+        return [self.latest[tensor] for tensor in tensors_in(arguments) if tensor in self.latest]
+
+    def _describe(self, argument: Any) -> Any:
+        if isinstance(argument, tuple | list):
+            return tuple(self._describe(item) for item in argument)
+        return self.latest.get(argument) if isinstance(argument, Tensor) else argument
+
+
+def _permuted_axis(source: Value, permute: Callable[[Tensor], Tensor]) -> int | None:
+    """Follow the channel axis by permuting a marker whose only long axis it is."""
+    if source.channel_axis is None:
+        return None
+    marker = torch.empty([2 if axis == source.channel_axis else 1 for axis in range(len(source.shape))])
+    return permute(marker).shape.index(2)
+
+
+def _channel_axis(operation: str, sources: list[Value], shape: tuple[int, ...]) -> int | None:
+    """Layers with weights fix where the channels are; other operations keep them where they were."""
+    if operation in _CHANNELS_FIRST:
+        return 1
+    if operation in _CHANNELS_LAST:
+        return len(shape) - 1
+    for source in reversed(sources):
+        axis = source.channel_axis
+        if axis is None:
+            continue
+        channels = source.shape[axis]
+        if axis == len(source.shape) - 1 and shape[-1:] == (channels,):
+            return len(shape) - 1
+        if axis < len(shape) and (shape[axis] == channels or operation in ("cat", "concat")):
+            return axis
+    return len(shape) - 1 if operation in ("layer_norm", "rms_norm") else None
