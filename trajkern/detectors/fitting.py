@@ -1,0 +1,119 @@
+"""Fits any number of parts in one pass over the training data."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trajkern.activations import Activations
+from trajkern.detectors.batch import Batch, Layout, check_layout, layout_of, tensors_of
+from trajkern.detectors.chunks import Data, checked_chunks
+from trajkern.detectors.part import CPU, Part, PartType, share, walk
+from trajkern.detectors.sampling import ClassIndex, HoldOut
+from trajkern.errors import MissingInputError
+from trajkern.ops import full_precision
+from trajkern.progress import progress_bar
+
+_MIN_VAL_ROWS = 2
+MAX_VAL_ROWS = 2000
+
+
+@dataclass
+class Fitting:
+    """What a part may read while it is fitted, besides the training data."""
+
+    head: tuple[Tensor, Tensor] | None
+    final_norm: nn.LayerNorm | None
+    seed: int
+    progress: bool
+    device: torch.device = CPU
+    layout: Layout = field(default_factory=dict)
+    rows: int = 0
+    """Training rows so far."""
+    class_index: ClassIndex = field(default_factory=ClassIndex)
+    val: Batch = field(init=False)
+    """ID data that no `update` has seen. It is there in `finish`, for parts that need it."""
+
+    @property
+    def class_count(self) -> int:
+        return len(self.class_index.numbers)
+
+
+@contextmanager
+def fitting_arithmetic() -> Iterator[None]:
+    """Undoes the caller's inference mode, no_grad, autocast and TF32. Read their data outside: it may run a model."""
+    with torch.inference_mode(False), torch.enable_grad(), full_precision():
+        yield
+
+
+def val_hold_out(seed: int) -> HoldOut:
+    """Holds out 15% of the training data, to stand in for `val`."""
+
+    def size(rows: int) -> int:
+        return max(round(0.15 * rows), min(10, rows // 3))
+
+    return HoldOut(size, MAX_VAL_ROWS, (seed, 1))
+
+
+def fit_parts(roots: Sequence[PartType], train: Data, val: Data | None, fitting: Fitting) -> list[PartType]:
+    """Fit fresh parts, equal ones once, and return what stands for each root. `val` is read after `train`."""
+    roots = share(roots)
+    parts = walk(roots)
+    needs = {need for part in parts for need in part.needs}
+    if "head" in needs and fitting.head is None:
+        raise MissingInputError("this detector needs the model's head: pass head=(W, b)")
+
+    chunks = checked_chunks(train, "train", needs)
+    hold_out = val_hold_out(fitting.seed) if "val" in needs and val is None else None
+    _stream(parts, chunks if hold_out is None else hold_out.rest(chunks), needs, fitting)
+    if "val" in needs:
+        fitting.val = Batch(_read_val(val if hold_out is None else hold_out.held, needs, fitting))
+
+    for part in parts:
+        part.simplify(fitting)
+    roots = share(roots)
+    with fitting_arithmetic():
+        for part in walk(roots):
+            part.finish(fitting)
+            part.__dict__["device"] = fitting.device
+    for part in parts:
+        for scratch in [name for name in vars(part) if name.startswith("_")]:
+            delattr(part, scratch)
+    return roots
+
+
+def _stream(parts: list[Part], chunks: Iterator[Activations], needs: set[str], fitting: Fitting) -> None:
+    with progress_bar("Fitting", " rows", fitting.progress) as bar:
+        for chunk in chunks:
+            with fitting_arithmetic():
+                if fitting.rows == 0:
+                    _start(parts, chunk, needs, fitting)
+                classes = torch.from_numpy(fitting.class_index(chunk)).to(fitting.device)
+                batch = Batch(chunk.to(fitting.device), classes)
+                fitting.rows += len(chunk)
+                for part in parts:
+                    part.update(batch)
+            bar.update(len(chunk))
+
+
+def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitting) -> None:
+    fitting.layout = layout_of(chunk, needs)
+    fitting.device = tensors_of(chunk, next(iter(fitting.layout)))[0].device
+    if fitting.head is not None:
+        fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
+    for part in parts:
+        part.start(fitting)
+
+
+def _read_val(val: Any, needs: set[str], fitting: Fitting) -> Activations:
+    chunks = list(checked_chunks(val, "val", needs - {"labels"}, allow_empty=True))
+    if (count := sum(map(len, chunks))) < _MIN_VAL_ROWS:
+        raise ValueError(
+            f"this detector standardises on at least {_MIN_VAL_ROWS} held-out ID rows, but there are {count}: "
+            "pass a larger val, or more training rows for each class"
+        )
+    check_layout(chunks[0], fitting.layout)
+    return Activations.concatenate(chunks).to(fitting.device)

@@ -1,0 +1,59 @@
+"""`NAME+trajectory`: one detector's score plus what a second one adds to it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from trajkern.detectors.base import Detector
+from trajkern.detectors.batch import Batch
+from trajkern.detectors.checks import check_finite
+from trajkern.detectors.fitting import Fitting
+from trajkern.detectors.part import stored, uses
+from trajkern.detectors.standardise import mean_and_spread, z_score
+
+
+class Fusion(Detector, kind="fusion"):
+    """z(base) + weight·(z(complement) − slope·z(base)), with the z-scores and the slope fitted on held-out ID data."""
+
+    needs = ("val",)
+
+    base: Detector
+    complement: Detector
+    weight: float = 0.3
+
+    first: Detector = uses(lambda self: self.base.with_settings())
+    second: Detector = uses(lambda self: self.complement.with_settings())
+    first_moments: Tensor = stored()
+    second_moments: Tensor = stored()
+    slope: float = stored()
+
+    @property
+    def name(self) -> str:
+        return f"{self.base.name}+{self.complement.name}"
+
+    def check_settings(self) -> None:
+        check_finite("weight", self.weight)
+
+    def setting_names(self) -> set[str]:
+        return {"weight"} | self.base.setting_names() | self.complement.setting_names()
+
+    def replaced(self, changes: dict[str, Any]) -> "Fusion":
+        def changed(detector: Detector) -> Detector:
+            return detector.replaced({name: changes[name] for name in detector.setting_names() & set(changes)})
+
+        weight = changes.get("weight", self.weight)
+        return replace(self, base=changed(self.base), complement=changed(self.complement), weight=weight)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.first_moments = mean_and_spread(fitting.val[self.first])
+        self.second_moments = mean_and_spread(fitting.val[self.second])
+        first, second = self._standardised(fitting.val)
+        self.slope = float((first * second).mean())  # least squares, as both have mean 0 and variance 1
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        first, second = self._standardised(batch)
+        return (first + self.weight * (second - self.slope * first)).float()
+
+    def _standardised(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return z_score(batch[self.first], self.first_moments), z_score(batch[self.second], self.second_moments)

@@ -1,0 +1,39 @@
+"""Detectors by name."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from trajkern.detectors.base import Detector, DetectorType
+from trajkern.detectors.fusion import Fusion
+
+_DETECTORS: dict[str, type[Detector]] = {}
+
+
+def register(name: str) -> Callable[[type[DetectorType]], type[DetectorType]]:
+    """A class decorator that makes a detector available to `create_detector`. The name is also its default kind."""
+
+    def add(cls: type[DetectorType]) -> type[DetectorType]:
+        if name in _DETECTORS:
+            raise ValueError(f"there is already a detector called {name!r}")
+        if "kind" not in vars(cls):
+            cls.claim_kind(name)
+        _DETECTORS[name] = cls
+        return cls
+
+    return add
+
+
+def list_detectors() -> list[str]:
+    """The registered names. Each can also be fused with another, as in "knn+trajectory"."""
+    return sorted(_DETECTORS)
+
+
+def create_detector(name: str, **settings: Any) -> Detector:
+    """An unfitted detector. In a fusion, each setting goes to the detector that has it."""
+    if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
+        raise ValueError(
+            f"there is no detector {unknown[0]!r}: choose from {', '.join(list_detectors())}, or NAME+trajectory"
+        )
+    pieces = [_DETECTORS[piece]() for piece in name.split("+")]
+    return reduce(lambda base, complement: Fusion(base=base, complement=complement), pieces).with_settings(**settings)

@@ -1,0 +1,102 @@
+"""Seeded, stratified samples of a stream that is read once, in memory that does not grow with its length."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajkern.activations import Activations
+
+
+class ClassIndex:
+    """Numbers labels of any type from 0, in order of first appearance."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = {}
+
+    def __call__(self, acts: Activations) -> np.ndarray:
+        labels = [None] * len(acts) if acts.labels is None else acts.labels.tolist()
+        if any(label != label for label in labels):
+            raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
+        return np.array([self.numbers.setdefault(label, len(self.numbers)) for label in labels], dtype=np.int64)
+
+
+class Reservoir:
+    """Keeps a random sample of about `capacity` rows, in which each class has its share of all rows seen.
+
+    With `cover`, every class has a row in the sample before any has two. Without it, the sample never takes
+    a class's last row, so the rest covers every class.
+    """
+
+    def __init__(self, capacity: int, seed: int | tuple[int, ...], *, cover: bool = False) -> None:
+        self._capacity = capacity
+        self._cover = cover
+        self._random = np.random.default_rng(seed)
+        self._class_index = ClassIndex()
+        self._class_sizes = np.zeros(0, np.int64)
+        self._class_offsets = np.zeros(0)
+        self._chunks: list[Activations] = []
+        self._classes = np.zeros(0, np.int64)
+        self._priorities = np.zeros(0)
+
+    @property
+    def rows_seen(self) -> int:
+        return int(self._class_sizes.sum())
+
+    def add(self, chunk: Activations) -> Activations | None:
+        """Take in a chunk, and return the rows that this pushes out, if any."""
+        classes = self._class_index(chunk)
+        new_classes = len(self._class_index.numbers) - len(self._class_sizes)
+        self._class_sizes = np.pad(self._class_sizes, (0, new_classes))
+        self._class_sizes += np.bincount(classes, minlength=len(self._class_sizes))
+        self._class_offsets = np.r_[self._class_offsets, self._random.random(new_classes)]
+        self._chunks.append(chunk)
+        self._classes = np.r_[self._classes, classes]
+        self._priorities = np.r_[self._priorities, self._random.random(len(chunk))]
+        # Trimming copies the sample, so it waits until there is a good deal to trim.
+        return self._trim(self._capacity) if len(self._classes) > 1.5 * self._capacity else None
+
+    def split(self, size: int | None = None) -> tuple[Activations, Activations]:
+        """The final sample, of at most `size` rows, and the other rows that were still held."""
+        rest = self._trim(self._capacity if size is None else min(size, self._capacity))
+        return self._chunks.pop(), rest
+
+    def _trim(self, size: int) -> Activations:
+        order = np.lexsort((self._priorities, self._classes))
+        classes = self._classes[order]
+        rank = np.arange(len(order)) - np.searchsorted(classes, classes)
+        # Systematic sampling: a class's next row is due each time the sampled fraction grows by one row of it.
+        due = (rank + self._class_offsets[classes]) / self._class_sizes[classes]
+        if self._cover:
+            due[rank == 0] -= 1
+        else:
+            size = min(size, int((rank < self._class_sizes[classes] - 1).sum()))
+            due[rank == self._class_sizes[classes] - 1] = np.inf
+        kept = np.zeros(len(order), bool)
+        kept[order[np.argsort(due, kind="stable")[:size]]] = True
+
+        rows = Activations.concatenate(self._chunks)
+        self._chunks = [rows[torch.from_numpy(np.flatnonzero(kept))]]
+        self._classes, self._priorities = self._classes[kept], self._priorities[kept]
+        return rows[torch.from_numpy(np.flatnonzero(~kept))]
+
+
+class HoldOut:
+    """Splits a stream in two. `size` maps the number of rows, known only at the end, to the number held out."""
+
+    def __init__(self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...]) -> None:
+        self._size = size
+        self._reservoir = Reservoir(capacity, seed)
+        self.held: Activations
+        """Set when `rest` reaches the end of its stream."""
+
+    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        """The rows that are not held out, among which is every class."""
+        for chunk in chunks:
+            pushed_out = self._reservoir.add(chunk)
+            if pushed_out is not None:
+                yield pushed_out
+        self.held, rest = self._reservoir.split(self._size(self._reservoir.rows_seen))
+        if len(rest):
+            yield rest

@@ -1,0 +1,87 @@
+"""Trajectory surprise: how badly each step of a path is predicted from the step before."""
+
+import torch
+from torch import Tensor
+
+from trajkern.activations import Activations
+from trajkern.detectors.base import Detector
+from trajkern.detectors.batch import Batch
+from trajkern.detectors.checks import check_count
+from trajkern.detectors.fitting import Fitting
+from trajkern.detectors.gaussians import Gaussians
+from trajkern.detectors.moments import ClassMeans
+from trajkern.detectors.part import Part, stored, uses
+from trajkern.detectors.registry import register
+from trajkern.detectors.sampling import Reservoir
+from trajkern.errors import MissingInputError
+from trajkern.ops import Surprise
+from trajkern.trajectory import fit_surprise, project_path, random_projections
+
+_MAX_TRAINING_PATHS = 20_000
+
+
+class Transitions(Part, kind="transitions"):
+    """The (N, L−1) terms of the surprise. The routes come from every row, the predictor from a sample."""
+
+    needs = ("states",)
+
+    unit_states: bool
+    width: int
+    hidden: int
+    epochs: int
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, shrink=True))
+    projections: list[Tensor] = stored()
+    scale: Tensor = stored()
+    op: Surprise = stored()
+
+    def check_settings(self) -> None:
+        for name in ("width", "hidden", "epochs"):
+            check_count(name, getattr(self, name))
+
+    def start(self, fitting: Fitting) -> None:
+        widths = fitting.layout["states"]
+        if len(widths) < 2:
+            raise MissingInputError("a trajectory needs the states of two blocks or more, but there is only one")
+        self.projections = [p.to(fitting.device) for p in random_projections(widths, self.width, fitting.seed)]
+        self._path_shape = (len(widths), self.projections[0].shape[1] if self.projections else widths[0])
+        self._routes = ClassMeans(self._path_shape, fitting.device)
+        self._sample = Reservoir(_MAX_TRAINING_PATHS, (fitting.seed, 2), cover=True)
+
+    def update(self, batch: Batch) -> None:
+        path = self._path(batch)
+        self._routes.add(path.double(), batch.classes)
+        self._sample.add(Activations(features=path.flatten(1), labels=batch.classes))
+
+    def finish(self, fitting: Fitting) -> None:
+        sample = Batch(self._sample.split()[0])
+        self.scale, self.op = fit_surprise(
+            sample.features.unflatten(1, self._path_shape),
+            torch.as_tensor(sample.acts.labels, device=fitting.device),
+            self._routes.means.float(),
+            hidden=self.hidden,
+            epochs=self.epochs,
+            seed=fitting.seed,
+            progress=fitting.progress,
+        )
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.op(self._path(batch) * self.scale, batch[self.gaussians].classes)
+
+    def _path(self, batch: Batch) -> Tensor:
+        return project_path(batch.states, self.projections, unit_states=self.unit_states)
+
+
+@register("trajectory")
+class Trajectory(Detector):
+    """Minus the surprise, summed over depth."""
+
+    width: int = 256
+    """What states of unequal widths are projected to."""
+    hidden: int = 512
+    epochs: int = 12
+
+    transitions: Transitions = uses(lambda self: Transitions(unit_states=False, **self.settings))
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return -batch[self.transitions].sum(1)

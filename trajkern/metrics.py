@@ -1,0 +1,66 @@
+"""How well scores separate in-distribution (ID) from out-of-distribution (OOD) samples."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Fractions between 0 and 1."""
+
+    auroc: float
+    """P(ID score > OOD score), with a tie counting half."""
+    fpr95: float
+    """The share of OOD accepted when 95% of ID is, as in most papers."""
+    fpr95_ood_positive: float
+    """The share of ID rejected when 95% of OOD is, as in OpenOOD and pytorch-ood."""
+    aupr_in: float
+    """The trapezoid area under the precision-recall curve, with ID as the positive class."""
+    aupr_out: float
+    """The same with OOD as the positive class."""
+
+
+def evaluate(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor) -> Metrics:
+    """Compare two sets of scores, which are higher for ID. Only their order matters."""
+    inside, outside = _sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")
+    half_wins = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
+    flipped = -outside[::-1], -inside[::-1]
+    return Metrics(
+        auroc=int(half_wins.sum()) / (2 * len(inside) * len(outside)),
+        fpr95=_fpr95(inside, outside),
+        fpr95_ood_positive=_fpr95(*flipped),
+        aupr_in=_aupr(inside, outside),
+        aupr_out=_aupr(*flipped),
+    )
+
+
+def _sorted(scores: ArrayLike | torch.Tensor, name: str) -> np.ndarray:
+    if isinstance(scores, torch.Tensor):
+        scores = scores.detach().cpu().double().numpy()
+    values = np.asarray(scores, dtype=np.float64)
+    if values.size == 0:
+        raise ValueError(f"there are no {name} scores")
+    if values.ndim != 1:
+        raise ValueError(f"the {name} scores must have shape (N,), not {values.shape}")
+    if np.isnan(values).any():
+        raise ValueError(f"{name} score {np.isnan(values).argmax()} is NaN")
+    return np.sort(values)
+
+
+def _count_at_least(ascending: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return len(ascending) - np.searchsorted(ascending, thresholds, "left")
+
+
+def _fpr95(positives: np.ndarray, negatives: np.ndarray) -> float:
+    threshold = positives[len(positives) // 20]  # the ⌈0.95·n⌉-th largest, in exact arithmetic
+    return int(_count_at_least(negatives, threshold)) / len(negatives)
+
+
+def _aupr(positives: np.ndarray, negatives: np.ndarray) -> float:
+    thresholds = np.union1d(positives, negatives)[::-1]
+    hits = _count_at_least(positives, thresholds)
+    precision = np.r_[1.0, hits / (hits + _count_at_least(negatives, thresholds))]
+    return float(np.diff(hits, prepend=0) @ (precision[1:] + precision[:-1]) / (2 * len(positives)))

@@ -1,0 +1,11 @@
+"""The progress bar of every fitting step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def progress_bar(title: str, unit: str, wanted: bool, steps: Iterable[Any] | None = None) -> tqdm:
+    """It appears only on a terminal, and only for work that takes over a second."""
+    return tqdm(steps, desc=title, unit=unit, disable=None if wanted else True, delay=1, leave=False)

@@ -1,0 +1,6 @@
+"""The drop-in scorer: a model, a detector and a calibrated threshold."""
+
+from trajkern.scorer.output import ScorerOutput
+from trajkern.scorer.scorer import Scorer
+
+__all__ = ["Scorer", "ScorerOutput"]

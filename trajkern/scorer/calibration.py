@@ -1,0 +1,50 @@
+"""Split-conformal p-values."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trajkern.errors import CalibrationError
+
+
+def checked_rate(rate: Any) -> float:
+    if not isinstance(rate, Real) or not 0 < float(rate) < 1:
+        raise ValueError(f"false_alarm_rate must be a fraction between 0 and 1, such as 0.05, not {rate!r}")
+    return float(rate)
+
+
+def samples_needed(rate: float) -> int:
+    """The fewest calibration samples whose smallest p-value, 1 / (n + 1), is within the rate."""
+    count = max(1, math.floor(1 / rate) - 2)
+    return next((n for n in range(count, count + 4) if 1 / (n + 1) <= rate), count + 4)
+
+
+def check_sample_count(count: int, rate: float, advice: str) -> None:
+    if count < (needed := samples_needed(rate)):
+        raise CalibrationError(
+            f"a false-alarm rate of {100 * rate:g}% needs at least {needed} calibration samples, "
+            f"but there are {count}: {advice}"
+        )
+
+
+class Calibration:
+    """p = (1 + the number of calibration scores ≤ s) / (n + 1). Counting ties keeps P(p ≤ α) ≤ α for ID inputs."""
+
+    def __init__(self, scores: Tensor) -> None:
+        self.scores = scores.sort().values
+        # A table, as a GPU would divide by multiplying, and round a p-value across the rate.
+        ranks = torch.arange(1, len(scores) + 2, dtype=torch.float64)
+        self._p_values = (ranks / torch.full_like(ranks, len(ranks))).to(scores.device)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def p_value(self, scores: Tensor) -> Tensor:
+        ranks = torch.searchsorted(self.scores, scores, right=True)
+        return self._p_values[ranks.masked_fill_(scores.isneginf(), 0)]
+
+    def to(self, device: torch.device) -> "Calibration":
+        return Calibration(self.scores.to(device))

@@ -1,0 +1,118 @@
+"""Decides where logits come from, the model's head or a fitted one, and which label each column stands for."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from trajkern.activations import Activations, Labels, as_labels
+from trajkern.detectors.fitting import fitting_arithmetic
+from trajkern.detectors.sampling import Reservoir
+from trajkern.errors import MissingInputError
+from trajkern.ops import full_precision
+from trajkern.scorer.linear import fit_linear
+
+_log = logging.getLogger("trajkern")
+
+_MAX_ROWS = 50_000
+_LEAST_SKILL = 1 / 3
+"""The model's head is kept if its accuracy is at least this far along the way from chance to perfect."""
+
+
+@dataclass(frozen=True)
+class Head:
+    fitted: tuple[Tensor, Tensor] | None = None
+    """(W, b), or None to use the model's own logits."""
+    classes: Labels | None = None
+    """The label of each column of the logits, or None where it is the column's index."""
+
+    def apply(self, acts: Activations) -> Activations:
+        """`acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""
+        logits, labels = acts.logits, acts.labels
+        if self.fitted is not None and acts.features is not None:
+            with full_precision():
+                logits = linear(acts.features, *self.fitted)
+        if self.classes is not None and labels is not None:
+            labels = _columns(labels, self.classes.tolist())
+        unchanged = logits is acts.logits and labels is acts.labels
+        return acts if unchanged else Activations(acts.features, logits, acts.states, labels)
+
+    def to(self, device: torch.device) -> "Head":
+        fitted = None if self.fitted is None else (self.fitted[0].to(device), self.fitted[1].to(device))
+        return Head(fitted, self.classes.to(device) if isinstance(self.classes, Tensor) else self.classes)
+
+
+class HeadChooser:
+    """Watches the training data go by. `fit_head` forces the choice either way."""
+
+    def __init__(self, fit_head: bool | None, seed: int, progress: bool) -> None:
+        self._fit_head = fit_head
+        self._progress = progress
+        self._sample = Reservoir(_MAX_ROWS, (seed, 3), cover=True)
+        self._label_counts: Counter[Any] = Counter()
+        self._label_dtype: Any = None
+        self._predictions: Counter[tuple[Any, int]] = Counter()
+        self._logit_count = 0
+
+    def watch(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        for chunk in chunks:
+            if chunk.labels is not None:
+                self._label_counts.update(chunk.labels.tolist())
+                self._label_dtype = object if chunk.labels.dtype == object else None
+                if chunk.logits is not None:
+                    self._logit_count = chunk.logits.shape[1]
+                    self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
+                if self._fit_head is not False:
+                    self._sample.add(Activations(features=chunk.features, labels=chunk.labels))
+            elif self._fit_head:
+                raise MissingInputError("fit_head=True needs labels, but train has none")
+            yield chunk
+
+    def choose(self) -> Head:
+        labels = sorted(self._label_counts, key=lambda label: (type(label).__name__, label))
+        if not labels:
+            return Head()
+        classes = as_labels(np.array(labels, dtype=self._label_dtype))
+        # A classifier's columns are its labels, or else follow their sorted order, as ImageFolder's do.
+        are_columns = isinstance(classes, Tensor) and labels[0] >= 0 and labels[-1] < self._logit_count
+        matches = are_columns or len(labels) == self._logit_count
+        own = Head(classes=classes if matches and not are_columns else None)
+        if self._fit_head is False:
+            return own
+        if self._fit_head:
+            reason = "fit_head=True"
+        elif not self._logit_count:
+            reason = "the model has no head"
+        elif not matches:
+            reason = f"the model's {self._logit_count} outputs are not these labels"
+        else:
+            accuracy = self._mean_recall(labels, labels if are_columns else range(len(labels)))
+            chance = 1 / self._logit_count
+            if accuracy >= chance + _LEAST_SKILL * (1 - chance):
+                return own
+            reason = f"the model's own head gets {accuracy:.0%} of these labels right"
+        _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)
+        return Head(self._fit(labels), classes)
+
+    def _mean_recall(self, labels: list[Any], columns: Sequence[int]) -> float:
+        recalls = (self._predictions[pair] / self._label_counts[pair[0]] for pair in zip(labels, columns, strict=True))
+        return sum(recalls) / len(labels)
+
+    def _fit(self, labels: list[Any]) -> tuple[Tensor, Tensor]:
+        with fitting_arithmetic():
+            sample = self._sample.split()[0]
+            assert sample.features is not None
+            assert sample.labels is not None
+            columns = _columns(sample.labels, labels).to(sample.features.device)
+            return fit_linear(sample.features, columns, len(labels), self._progress)
+
+
+def _columns(labels: Labels, classes: list[Any]) -> Tensor:
+    column_of = {label: column for column, label in enumerate(classes)}
+    return torch.tensor([column_of.get(label, -1) for label in labels.tolist()], dtype=torch.int64)

@@ -1,0 +1,186 @@
+"""The `Scorer` class."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trajkern import storage
+from trajkern.activations import Activations, Labels
+from trajkern.detectors import Detector, create_detector
+from trajkern.detectors.checks import check_seed
+from trajkern.detectors.chunks import checked_chunks
+from trajkern.errors import MissingInputError, ModelMismatchError, NotFittedError
+from trajkern.models import Recorder, fingerprint, split_batch, stream
+from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
+from trajkern.scorer.head import Head, HeadChooser
+from trajkern.scorer.output import ScorerOutput
+from trajkern.scorer.splits import Splits
+from trajkern.scorer.state import State
+
+
+class Scorer:
+    """Runs an unmodified model once, and says how unusual each input is. It follows the model between devices.
+
+    Args:
+        model: any module that takes one batch of images.
+        detector: a name from `list_detectors`, or a detector, whose settings are copied.
+        false_alarm_rate: the largest expected share of in-distribution (ID) inputs flagged as OOD.
+        layers: names from `model.named_modules()` to record in place of the native blocks.
+        fit_head: whether to fit a linear head; by default, only if the model's own does not predict the labels.
+        seed: fixes the splits and the fit.
+        settings: the detector's, such as `k`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        detector: str | Detector = "default",
+        false_alarm_rate: float = 0.05,
+        *,
+        layers: Sequence[str] | None = None,
+        fit_head: bool | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(detector, str | Detector):
+            raise TypeError(f"detector must be a name or a Detector, not {detector!r}")
+        check_seed(seed)
+        self._recipe = (create_detector(detector) if isinstance(detector, str) else detector).with_settings(**settings)
+        self._rate = checked_rate(false_alarm_rate)
+        self._fit_head = None if fit_head is None else bool(fit_head)
+        self._seed = int(seed)
+        self._model = model
+        self._recorder = Recorder(model, layers if "states" in self._recipe.inputs or layers else [])
+        self._state: State | None = None
+
+    def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
+        """Fit and calibrate on batches of ID (inputs, labels), each read once. A failed fit changes nothing."""
+        detector = self._recipe.with_settings()
+        splits = Splits(self._rate, "val" in detector.inputs, self._seed)
+        if val is not None:  # first, so that too small a val is refused before the long work
+            splits.divide_val(self._record(val, "val", progress))
+        head = self._fit_detector(detector, splits, self._record(train, "train", progress), progress)
+        device = self._recorder.device
+        scores = torch.cat([detector.score(head.apply(rows.to(device))) for rows in splits.calibration])
+        self._state = State(detector, head.to(device), Calibration(scores), fingerprint(self._model))
+        return self
+
+    def __call__(self, inputs: Any) -> ScorerOutput:
+        """Score one batch of preprocessed images."""
+        state = self._fitted_state()
+        images, device = split_batch(inputs)[0], self._recorder.device
+        if state.device != device:
+            state = self._state = state.to(device)
+        images = images.to(device, non_blocking=device.type == "cuda")
+        acts = state.head.apply(self._recorder(images))
+        # A ReLU or a max pool can hide an infinity, so the activations alone do not tell.
+        score = state.detector.score(acts).masked_fill(_not_finite(images), -math.inf)
+        p_value = state.calibration.p_value(score)
+        return ScorerOutput(acts.logits, score, p_value, p_value <= self._rate, state.head.classes)
+
+    def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
+        """Write one safetensors file, atomically, without the model. `storage.read_metadata` returns `metadata`."""
+        description, tensors = self._fitted_state().dump()
+        options = {
+            "false_alarm_rate": self._rate,
+            "layers": self.layers,
+            "fit_head": self._fit_head,
+            "seed": self._seed,
+        }
+        storage.write(path, {**description, "options": options}, tensors, metadata or {})
+
+    @classmethod
+    def load(cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True) -> "Scorer":
+        """Open a saved scorer for the model that it was fitted on."""
+        with storage.read(path) as (description, tensors):
+            state = State.restore(description, tensors)
+            options = {
+                name: description["options"][name] for name in ("false_alarm_rate", "layers", "fit_head", "seed")
+            }
+        if check_weights and fingerprint(model) != state.model_fingerprint:
+            raise ModelMismatchError(
+                f"{path} was fitted on a model with other weights: load those, or fit again. "
+                "For the same model at another precision, pass check_weights=False"
+            )
+        scorer = cls(model, state.detector, **options)
+        scorer._state = state.to(scorer._recorder.device)
+        return scorer
+
+    @property
+    def false_alarm_rate(self) -> float:
+        """It can be changed after `fit`, as far down as the calibration samples allow."""
+        return self._rate
+
+    @false_alarm_rate.setter
+    def false_alarm_rate(self, rate: float) -> None:
+        rate = checked_rate(rate)
+        if self._state is not None:
+            check_sample_count(self.calibration_size, rate, "fit a new Scorer at that rate")
+        self._rate = rate
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @property
+    def detector(self) -> Detector:
+        return self._recipe if self._state is None else self._state.detector
+
+    @property
+    def layers(self) -> list[str] | None:
+        """The names of the recorded blocks; None until the model has run."""
+        return self._recorder.layers
+
+    @property
+    def classes(self) -> Labels | None:
+        """The label of each column of the logits; None where it is the column's index."""
+        return self._fitted_state().head.classes
+
+    @property
+    def head_fitted(self) -> bool:
+        """Whether logits and labels come from a fitted linear head, not from the model's."""
+        return self._fitted_state().head.fitted is not None
+
+    @property
+    def calibration_size(self) -> int:
+        return len(self._fitted_state().calibration)
+
+    def _fitted_state(self) -> State:
+        if self._state is None:
+            raise NotFittedError("this Scorer is not fitted: call fit, or Scorer.load, first")
+        return self._state
+
+    def _record(self, batches: Iterable[Any], name: str, progress: bool) -> Iterator[Activations]:
+        needs = self._recipe.inputs & ({"states", "labels"} if name == "train" else {"states"})
+        recorded = stream(self._recorder, batches, progress and f"Running the model on {name}")
+        return checked_chunks(recorded, name, needs, optional=("features", "logits"))
+
+    def _fit_detector(self, detector: Detector, splits: Splits, train: Iterator[Activations], progress: bool) -> Head:
+        chooser = HeadChooser(self._fit_head, self._seed, progress)
+        rows = chooser.watch(splits.fit_rows(train))
+        first = next(rows)  # the recorder knows the model's structure once it has run
+        options: dict[str, Any] = {"final_norm": self._recorder.final_norm, "seed": self._seed, "progress": progress}
+        if not detector.inputs & {"logits", "head"}:
+            detector.fit(chain([first], rows), splits.val_rows(), **options)
+            return chooser.choose()
+
+        # The logits depend on the choice of head, so the rows wait for it in host memory.
+        waiting = [chunk.to("cpu") for chunk in chain([first], rows)]
+        head, device = chooser.choose(), self._recorder.device
+        if head.fitted is None and first.logits is None:
+            raise MissingInputError(
+                f"{detector.name} needs logits, but the model has no head: pass labels and let Scorer fit one"
+            )
+        fit_rows, val_rows = ((head.apply(part.to(device)) for part in parts) for parts in (waiting, splits.val_rows()))
+        detector.fit(fit_rows, val_rows, head.fitted or self._recorder.head, **options)
+        return head
+
+
+def _not_finite(images: Tensor) -> Tensor:
+    return ~images.sum(tuple(range(1, images.ndim)), dtype=torch.float32).isfinite()

@@ -1,0 +1,61 @@
+"""Divides the user's data three ways, so that no fitted quantity has seen a calibration sample."""
+
+from collections.abc import Iterable, Iterator
+
+from trajkern.activations import Activations
+from trajkern.detectors.fitting import MAX_VAL_ROWS, val_hold_out
+from trajkern.detectors.sampling import HoldOut
+from trajkern.scorer.calibration import check_sample_count, samples_needed
+
+_CALIBRATION_SHARE = 0.2
+_MAX_CALIBRATION_ROWS = 2500
+_FEWEST_TO_STANDARDISE = 20
+
+
+class Splits:
+    """Read `fit_rows` to its end first: rows held out of `train` are known only then."""
+
+    def __init__(self, rate: float, standardise: bool, seed: int) -> None:
+        self._rate = rate
+        self._needed = samples_needed(rate)
+        self._standardise = standardise
+        self._seed = seed
+        self.calibration: list[Activations] = []
+        self._val: Activations | None = None
+
+    def divide_val(self, chunks: Iterable[Activations]) -> None:
+        """Calibrate on the user's `val`, less up to half of it for a detector that standardises."""
+        self.calibration = [chunk.to("cpu") for chunk in chunks]
+        rows = sum(map(len, self.calibration))
+        check_sample_count(rows, self._rate, "pass a larger val, or none, to have them held out of train")
+        spare = min(rows // 2, rows - self._needed)
+        if self._standardise and spare >= _FEWEST_TO_STANDARDISE:
+            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, (self._seed, 4))
+            rest = list(hold_out.rest(self.calibration))
+            if len(hold_out.held) >= _FEWEST_TO_STANDARDISE:
+                self.calibration, self._val = rest, hold_out.held
+
+    def fit_rows(self, train: Iterable[Activations]) -> Iterator[Activations]:
+        """The rows of `train` that are left when whatever `val` did not supply is held out."""
+        rows = train if self.calibration else self._without_calibration(train)
+        if self._standardise and self._val is None:
+            hold_out = val_hold_out(self._seed)
+            yield from hold_out.rest(rows)
+            self._val = hold_out.held
+        else:
+            yield from rows
+
+    def val_rows(self) -> Iterator[Activations]:
+        """The detector's `val`. It is lazy, so it can be handed over before `fit_rows` has run."""
+        if self._val is not None:
+            yield self._val
+
+    def _without_calibration(self, train: Iterable[Activations]) -> Iterator[Activations]:
+        def size(rows: int) -> int:
+            return min(max(self._needed, round(_CALIBRATION_SHARE * rows)), rows // 2)
+
+        hold_out = HoldOut(size, max(_MAX_CALIBRATION_ROWS, 5 * self._needed), (self._seed, 5))
+        yield from hold_out.rest(train)
+        advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
+        check_sample_count(len(hold_out.held), self._rate, advice)
+        self.calibration = [hold_out.held]

@@ -1,0 +1,53 @@
+"""Everything that `Scorer.fit` learns, and its form in a file."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern.detectors import Detector
+from trajkern.detectors.serialise import dump_detector, restore_detector
+from trajkern.scorer.calibration import Calibration
+from trajkern.scorer.head import Head
+
+
+@dataclass(frozen=True)
+class State:
+    detector: Detector
+    head: Head
+    calibration: Calibration
+    model_fingerprint: str
+
+    @property
+    def device(self) -> torch.device:
+        return self.calibration.scores.device
+
+    def to(self, device: torch.device) -> "State":
+        self.detector.to(device)
+        return replace(self, head=self.head.to(device), calibration=self.calibration.to(device))
+
+    def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        detector, tensors = dump_detector(self.detector)
+        description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
+        tensors["calibration.scores"] = self.calibration.scores
+        if self.head.fitted is not None:
+            tensors["head.weight"], tensors["head.bias"] = self.head.fitted
+        if isinstance(self.head.classes, Tensor):
+            tensors["head.classes"] = self.head.classes
+        elif self.head.classes is not None:
+            description["classes"] = {"values": self.head.classes.tolist(), "dtype": self.head.classes.dtype.str}
+        return description, tensors
+
+    @staticmethod
+    def restore(description: dict[str, Any], tensors: dict[str, Tensor]) -> "State":
+        fitted = (tensors["head.weight"], tensors["head.bias"]) if "head.weight" in tensors else None
+        names = description.get("classes")
+        classes = tensors.get("head.classes") if names is None else np.array(names["values"], names["dtype"])
+        return State(
+            restore_detector(description["detector"], tensors),
+            Head(fitted, classes),
+            Calibration(tensors["calibration.scores"]),
+            description["model_fingerprint"],
+        )
