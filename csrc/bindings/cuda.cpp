@@ -1,0 +1,79 @@
+// Exports the CUDA launchers. Device memory arrives as addresses, which trajkern.ops.cuda has checked and keeps alive.
+#include <pybind11/pybind11.h>
+
+#include "cuda/launchers.h"
+
+namespace py = pybind11;
+using namespace trajkern::cuda;
+
+namespace {
+
+using Address = uintptr_t;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cuda, module) {
+  module.attr("ARCHITECTURES") = TRAJKERN_CUDA_ARCHITECTURES;
+  module.attr("SLICE_BYTES") = kSliceBytes;
+  module.attr("TILE_COUNT") = kFusedTileCount;
+  module.attr("CHOOSE_TILE") = kChooseTile;
+  module.attr("MAX_KNN_WIDTH") = kMaxKnnWidth;
+  // A launch blocks when the stream's queue is full.
+  const py::call_guard<py::gil_scoped_release> release_gil;
+
+  py::class_<Surprise>(module, "Surprise", py::module_local())
+      .def(py::init([](int device, int classes, int layers, int width, int hidden, Address routes, bool wide, Address w1,
+                       Address bias1, Address w2, Address b2, Address scale) {
+        return Surprise(device, {classes, layers, width, hidden, {at(routes), wide}, at<float>(w1), at<float>(bias1),
+                                 at<float>(w2), at<float>(b2), at<float>(scale)});
+      }))
+      .def("workspace_bytes", &Surprise::workspace_bytes)
+      .def(
+          "run",
+          [](const Surprise& op, Address states, bool wide, Address classes, int64_t batch, Address terms,
+             Address workspace, int tile, Address stream) {
+            op.run({at(states), wide}, at<int64_t>(classes), batch, at<float>(terms), at(workspace), tile, at(stream));
+          },
+          release_gil);
+
+  py::class_<Mahalanobis>(module, "Mahalanobis", py::module_local())
+      .def(py::init([](int device, int classes, int width, int rank, int background_rank, Address means, bool wide,
+                       Address centre, Address exact_weights, Address exact_offsets, Address weights, Address offsets,
+                       Address weight_norms, Address factor, Address background_factor) {
+        return Mahalanobis(device, {classes, width, rank, background_rank, {at(means), wide}, at<double>(centre),
+                                    at<double>(exact_weights), at<double>(exact_offsets), at<float>(weights),
+                                    at<float>(offsets), at<float>(weight_norms), at<float>(factor),
+                                    at<float>(background_factor)});
+      }))
+      .def("workspace_bytes", &Mahalanobis::workspace_bytes)
+      .def(
+          "run",
+          [](const Mahalanobis& op, Address x, bool wide, int64_t batch, Address distances, Address classes,
+             Address background, Address workspace, int tile, Address stream) {
+            op.run({at(x), wide}, batch, at<float>(distances), at<int64_t>(classes), at<float>(background),
+                   at(workspace), tile, at(stream));
+          },
+          release_gil);
+
+  py::class_<Knn>(module, "Knn", py::module_local())
+      .def(py::init([](int device, int64_t count, int width, Address rows, bool wide, Address centre, Address codes,
+                       Address stats, Address stream) {
+        return Knn(device,
+                   {count, width, {at(rows), wide}, {at(centre), wide}, at<int8_t>(codes), at<trajkern::CodeStats<float>>(stats)},
+                   at(stream));
+      }))
+      .def("workspace_bytes", &Knn::workspace_bytes)
+      .def(
+          "run",
+          [](const Knn& op, Address queries, bool wide, int count, int k, int capacity, int first_segment, Address kth,
+             Address nearest, Address workspace, Address stream) {
+            op.run({{at(queries), wide}, count, k, capacity, first_segment, at<float>(kth), at<uint64_t>(nearest)},
+                   at(workspace), at(stream));
+          },
+          release_gil);
+}

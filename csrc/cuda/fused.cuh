@@ -1,0 +1,130 @@
+// What the two single-launch float32 ops share: tile shapes, a grid-wide product with a fused epilogue, and the launch.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "cuda/launch.cuh"
+#include "cuda/product.cuh"
+
+namespace trajkern::cuda {
+
+// From the smallest batch to the largest. Small tiles split each row over their warps, so that a few rows still fill
+// the GPU. Each fits the 99 KB of shared memory that a block gets on every GPU from sm_80 on.
+using FusedTile0 = Tile<1, 1, 8, 1, 2, 5>;  // 16 x 16
+using FusedTile1 = Tile<1, 2, 4, 2, 2, 5>;  // 32 x 32
+using FusedTile2 = Tile<2, 2, 2, 2, 4, 4>;  // 64 x 64
+using FusedTile3 = Tile<4, 2, 1, 2, 4, 4>;  // 128 x 64
+constexpr int kFusedThreads = 256, kLeastTileColumns = FusedTile0::kColumns;
+
+template <class Function>
+void with_fused_tile(int tile, Function function) {
+  static_assert(kFusedTileCount == 4);
+  switch (tile) {
+    case 0:
+      return function(FusedTile0{});
+    case 1:
+      return function(FusedTile1{});
+    case 2:
+      return function(FusedTile2{});
+    case 3:
+      return function(FusedTile3{});
+    default:
+      throw std::invalid_argument("there is no tile shape " + std::to_string(tile));
+  }
+}
+
+template <class Shape>
+__host__ __device__ int tile_count(int rows, int columns) {
+  return (rows + Shape::kRows - 1) / Shape::kRows * ((columns + Shape::kColumns - 1) / Shape::kColumns);
+}
+
+// The largest shape that still gives most multiprocessors a tile.
+inline int choose_tile(const Residency& residency, int rows, int columns) {
+  int chosen = 0;
+  for (int tile = 1; tile < kFusedTileCount; ++tile) {
+    with_fused_tile(tile, [&](auto shape) {
+      using Shape = decltype(shape);
+      if (2 * rows > Shape::kRows && 4 * tile_count<Shape>(rows, columns) >= 3 * residency.multiprocessors) {
+        chosen = tile;
+      }
+    });
+  }
+  return chosen;
+}
+
+// A cooperative launch may not have more blocks than can be resident together.
+template <class KernelFor>
+Residency measure_residency(int device, KernelFor kernel_for) {
+  DeviceGuard guard(device);
+  Residency residency{multiprocessor_count(device), {}};
+  for (int tile = 0; tile < kFusedTileCount; ++tile) {
+    with_fused_tile(tile, [&](auto shape) {
+      using Shape = decltype(shape);
+      static_assert(Shape::kThreads == kFusedThreads);
+      residency.blocks[tile] = residency.multiprocessors * reserve(kernel_for(shape), kFusedThreads, Shape::kSharedBytes);
+    });
+  }
+  return residency;
+}
+
+__device__ inline void sync_grid() { cooperative_groups::this_grid().sync(); }
+
+struct Product {
+  const float* a;
+  int rows;
+  const float* b;
+  int columns;
+  int padded_width;
+  bool triangular = false;  // row j of b is zero before column j
+};
+
+// Calls epilogue(row, column, value) on each element of a * b^T, with tiles spread over the grid. Unless `row_sums` is
+// null, what it returns is added up along each tile's rows, for `add_row_sums`.
+template <class Shape, class Epilogue>
+__device__ void for_each_element(const Product& product, float* row_sums, Epilogue epilogue) {
+  constexpr int kLanesPerRow = lesser(32, Shape::kColumns);
+  const int row_tiles = (product.rows + Shape::kRows - 1) / Shape::kRows;
+  const int tiles = tile_count<Shape>(product.rows, product.columns);
+  // Odd rounds run backwards, which evens out a triangle's long and short tiles.
+  for (int round = 0; round * gridDim.x < static_cast<unsigned>(tiles); ++round) {
+    const int tile = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (tile >= tiles) break;
+    const int first_row = tile % row_tiles * Shape::kRows, first_column = tile / row_tiles * Shape::kColumns;
+    multiply_tile<Shape, Float32>({product.a, product.rows, product.padded_width, first_row},
+                                  {product.b, product.columns, product.padded_width, first_column},
+                                  product.triangular ? 4 * first_column : 0);
+#pragma unroll 4
+    for (int pass = 0; pass < Shape::kRows; pass += kFusedThreads / kLanesPerRow) {
+      const int row = pass + threadIdx.x / kLanesPerRow;
+      const bool row_exists = first_row + row < product.rows;
+      float sum = 0;
+#pragma unroll
+      for (int part = 0; part < Shape::kColumns; part += kLanesPerRow) {
+        const int column = part + threadIdx.x % kLanesPerRow;
+        if (row_exists && first_column + column < product.columns) {
+          sum += epilogue(first_row + row, first_column + column, tile_result<Shape, Float32>(row, column));
+        }
+      }
+      if (!row_sums) continue;
+      sum = warp_reduce<kLanesPerRow>(sum, Sum{});
+      if (row_exists && threadIdx.x % kLanesPerRow == 0) {
+        row_sums[(first_row + row) * ceil_div(product.columns, Shape::kColumns) + tile / row_tiles] = sum;
+      }
+    }
+  }
+}
+
+// Calls store(row, total) once a row. The order of addition is fixed, so a result repeats exactly.
+template <class Shape, class Store>
+__device__ void add_row_sums(const Product& product, const float* row_sums, Store store) {
+  const int64_t parts = ceil_div(product.columns, Shape::kColumns);
+  for (int row = warp_index() * gridDim.x + blockIdx.x; row < product.rows; row += gridDim.x * (kFusedThreads / 32)) {
+    float sum = 0;
+#pragma unroll 4
+    for (int part = lane_index(); part < parts; part += 32) sum += row_sums[row * parts + part];
+    sum = warp_reduce(sum, Sum{});
+    if (lane_index() == 0) store(row, sum);
+  }
+}
+
+}  // namespace trajkern::cuda

@@ -1,0 +1,110 @@
+// The CUDA launchers, with no CUDA header. They own no memory: every pointer is to device memory that the caller keeps
+// alive. They only enqueue work on `stream`, so they can be captured in a graph.
+#pragma once
+
+#include "common/int8_bound.h"
+
+namespace trajkern::cuda {
+
+using Stream = void*;
+
+// Rows of the matrices marked "padded" are zero-filled to a multiple of this.
+constexpr int kSliceBytes = 64;
+
+template <class T>
+TRAJKERN_INLINE int padded(int width) {
+  return static_cast<int>(round_up(width, kSliceBytes / sizeof(T)));
+}
+
+constexpr int kFusedTileCount = 4, kChooseTile = -1;
+
+struct Residency {
+  int multiprocessors;
+  int blocks[kFusedTileCount];
+};
+
+struct SurpriseModel {
+  int classes, layers, width, hidden;
+  Values routes;         // (classes, layers, width)
+  const float* w1;       // (hidden, width), padded
+  const float* bias1;    // (layers - 1, hidden): w1 * depth + b1
+  const float* w2;       // (width, hidden), padded
+  const float* b2;       // (width)
+  const float* scale;    // (layers - 1, width): 1 / sqrt(variance)
+};
+
+class Surprise {
+ public:
+  Surprise(int device, const SurpriseModel& model);
+  int64_t workspace_bytes(int64_t batch) const;
+  void run(Values states, const int64_t* classes, int64_t batch, float* terms, void* workspace, int tile,
+           Stream stream) const;
+
+ private:
+  int device_;
+  SurpriseModel model_;
+  Residency residency_;
+};
+
+struct MahalanobisModel {
+  int classes, width, rank, background_rank;
+  Values means;                    // (classes, width)
+  const double* centre;            // (width)
+  const double* exact_weights;     // (classes, width)
+  const double* exact_offsets;     // (classes)
+  const float* weights;            // (classes, width), padded
+  const float* offsets;            // (classes)
+  const float* weight_norms;       // (classes)
+  const float* factor;             // (rank, width), padded, upper triangular
+  const float* background_factor;  // (background_rank, width), likewise
+};
+
+class Mahalanobis {
+ public:
+  Mahalanobis(int device, const MahalanobisModel& model);
+  int64_t workspace_bytes(int64_t batch) const;
+  // `background` may be null.
+  void run(Values x, int64_t batch, float* distances, int64_t* classes, float* background, void* workspace, int tile,
+           Stream stream) const;
+
+ private:
+  int device_;
+  MahalanobisModel model_;
+  Residency residency_;
+};
+
+// A row must fit a block's default shared memory while it is rotated.
+constexpr int kMaxKnnWidth = 12032;
+
+struct KnnBank {
+  int64_t count;
+  int width;
+  Values rows;              // (count, width)
+  Values centre;            // (width)
+  int8_t* codes;            // (count, width), padded
+  CodeStats<float>* stats;  // (count)
+};
+
+struct KnnSearch {
+  Values queries;
+  int count;
+  int k;
+  int capacity;       // candidates held for a query: more than k + 128, or the whole bank
+  int first_segment;  // rows scanned before there is a threshold
+  float* kth;         // (count), or null to ask for the next
+  uint64_t* nearest;  // (count, k), in no order: a distance's bits above its row
+};
+
+class Knn {
+ public:
+  // Fills the bank's codes and stats.
+  Knn(int device, const KnnBank& bank, Stream stream);
+  int64_t workspace_bytes(int queries, int capacity) const;
+  void run(const KnnSearch& search, void* workspace, Stream stream) const;
+
+ private:
+  int device_, multiprocessors_;
+  KnnBank bank_;
+};
+
+}  // namespace trajkern::cuda

@@ -1,0 +1,14 @@
+# CPU_TESTS
+
+if(TRAJKERN_PYTHON)
+  # The product's kernel, launcher and binding sources, compiled as C++ against the emulator's headers.
+  set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
+  # Sanitizers cannot follow a switch of stacks.
+  set(emulator_sources emulator/scheduler.cpp emulator/tensor_core.cpp)
+  set_source_files_properties(${emulator_sources} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fcf-protection=none")
+  pybind11_add_module(emulated_cuda NO_EXTRAS ${PROJECT_SOURCE_DIR}/csrc/bindings/cuda.cpp ${cuda_sources} ${emulator_sources})
+  target_include_directories(emulated_cuda BEFORE PRIVATE emulator)
+  target_compile_options(emulated_cuda PRIVATE -fno-strict-aliasing)
+  target_compile_definitions(emulated_cuda PRIVATE TRAJKERN_CUDA_ARCHITECTURES="emulated")
+  set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME _cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

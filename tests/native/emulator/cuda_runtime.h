@@ -1,0 +1,131 @@
+// Stands in for the part of CUDA's header that the kernels and launchers use.
+#pragma once
+
+#include <math.h>
+
+#include <cstring>
+#include <map>
+
+#include "emulator.h"
+
+#define __global__
+#define __host__
+#define __device__
+#define __launch_bounds__(...)
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+namespace emulator {
+
+template <class To, class From>
+To copy_bits(const From& from) {
+  To to{};
+  std::memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+template <class T>
+const LaneData* share(unsigned mask, T value) {
+  if (mask != ~0u) fail("only whole warps are emulated");
+  return exchange(copy_bits<LaneData>(value));
+}
+
+inline std::map<void*, size_t> shared_limits;
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::sync_block(); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return emulator::copy_bits<T>(emulator::share(mask, value)[lane % 32]);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int flip) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ flip);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned delta) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= delta ? lane - delta : lane);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int predicate) {
+  const emulator::LaneData* lanes = emulator::share(mask, predicate);
+  unsigned ballot = 0;
+  for (int lane = 0; lane < 32; ++lane) ballot |= unsigned{lanes[lane].words[0] != 0} << lane;
+  return ballot;
+}
+
+// Fibers switch only at barriers, so this is atomic; their shuffled order varies who comes first.
+inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
+
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+
+template <class T>
+T __ldg(const T* address) { return *address; }
+template <class T>
+T __ldcs(const T* address) { return *address; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __float_as_uint(float value) { return emulator::copy_bits<unsigned>(value); }
+inline float __uint_as_float(unsigned bits) { return emulator::copy_bits<float>(bits); }
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInvalidDevice };
+enum { cudaDevAttrMultiProcessorCount, cudaFuncAttributeMaxDynamicSharedMemorySize, cudaLaunchAttributeCooperative };
+using cudaStream_t = void*;
+
+struct cudaLaunchAttribute {
+  int id;
+  struct { int cooperative; } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+inline const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration argument";
+}
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = emulator::kMultiprocessors, cudaSuccess; }
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel kernel, int, int bytes) {
+  if (bytes > 99 * 1024) return cudaErrorInvalidConfiguration;  // the limit of sm_86, the lowest that we support
+  emulator::shared_limits[reinterpret_cast<void*>(kernel)] = bytes;
+  return cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
+  return *blocks = emulator::kBlocksPerMultiprocessor, cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  const dim3 grid = config->gridDim;
+  const unsigned threads = config->blockDim.x;
+  const bool cooperative = config->numAttrs > 0;
+  const size_t shared_limit = emulator::shared_limits.emplace(reinterpret_cast<void*>(kernel), 48 * 1024).first->second;
+  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || threads > 1024 || threads % 32 || config->dynamicSmemBytes > shared_limit ||
+      (cooperative && grid.x * grid.y > emulator::kMultiprocessors * emulator::kBlocksPerMultiprocessor)) {
+    return cudaErrorInvalidConfiguration;
+  }
+  emulator::run_grid(grid, threads, config->dynamicSmemBytes, cooperative, [&] { kernel(arguments...); });
+  return cudaSuccess;
+}

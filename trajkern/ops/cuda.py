@@ -1,0 +1,141 @@
+"""Packs each op for the CUDA kernels, and gives them memory from torch's allocator and torch's current stream."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, empty, float32, float64, int64, uint8
+from torch.nn.functional import pad
+
+from trajkern.ops import _cuda
+from trajkern.ops.whitening import discriminants
+
+# A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
+CANDIDATE_BUDGET = 1 << 26
+# Rows scanned before the first threshold. Fewer would not fill the GPU.
+FIRST_SEGMENT = 1 << 14
+QUERY_TILE = 128
+MAX_QUERIES = 1 << 14
+
+
+def device_index(tensor: Tensor) -> int:
+    return tensor.device.index
+
+
+def current_stream(index: int) -> int:
+    # The public call builds a Stream object, which takes about as long as a launch.
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    return pad(matrix.float(), (0, -matrix.shape[1] % (_cuda.SLICE_BYTES // 4))).contiguous()
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class _Kernel:
+    def __init__(self, like: Tensor) -> None:
+        self._device, self._index = like.device, device_index(like)
+        self._held: list[Tensor] = []
+        self.tile = _cuda.CHOOSE_TILE
+
+    def _hold(self, *tensors: Tensor) -> list[int]:
+        """Keep the tensors alive for the launcher, which only has their addresses."""
+        self._held += tensors
+        return [tensor.data_ptr() for tensor in tensors]
+
+
+class surprise(_Kernel):
+    def __init__(
+        self, routes: Tensor, depth: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, variance: Tensor
+    ) -> None:
+        super().__init__(routes)
+        self._transitions = len(depth)
+        bias1 = torch.addmm(b1.double(), depth.double(), w1.double().T).float()
+        predictor = self._hold(_padded(w1), bias1, _padded(w2), b2, variance.double().rsqrt().float())
+        self._native = _cuda.Surprise(
+            self._index, *routes.shape, len(w1), *self._hold(routes), routes.dtype is float64, *predictor
+        )
+
+    def __call__(self, states: Tensor, classes: Tensor) -> Tensor:
+        batch, native, device = states.shape[0], self._native, self._device
+        terms = empty(batch, self._transitions, dtype=float32, device=device)
+        workspace = empty(native.workspace_bytes(batch), dtype=uint8, device=device)
+        native.run(
+            *(states.data_ptr(), states.dtype is float64, classes.data_ptr(), batch, terms.data_ptr()),
+            *(workspace.data_ptr(), self.tile, current_stream(self._index)),
+        )
+        return terms
+
+
+class mahalanobis(_Kernel):
+    def __init__(
+        self,
+        means: Tensor,
+        factor: Tensor,
+        background_mean: Tensor | None = None,
+        background_factor: Tensor | None = None,
+    ) -> None:
+        super().__init__(means)
+        if background_factor is None:
+            background_factor = factor[:0]
+        centre, weights, offsets = discriminants(means, factor, background_mean)
+        self._native = _cuda.Mahalanobis(
+            *(self._index, *means.shape, len(factor), len(background_factor)),
+            *(*self._hold(means), means.dtype is float64),
+            *self._hold(centre, weights, offsets, _padded(weights), offsets.float(), weights.norm(dim=1).float()),
+            *self._hold(_padded(factor), _padded(background_factor)),
+        )
+
+    def __call__(self, x: Tensor, with_background: bool) -> tuple[Any, ...]:
+        batch, native, device = x.shape[0], self._native, self._device
+        distances = empty(batch, dtype=float32, device=device)
+        classes = empty(batch, dtype=int64, device=device)
+        background = empty(batch, dtype=float32, device=device) if with_background else None
+        workspace = empty(native.workspace_bytes(batch), dtype=uint8, device=device)
+        native.run(
+            *(x.data_ptr(), x.dtype is float64, batch, distances.data_ptr(), classes.data_ptr(), _address(background)),
+            *(workspace.data_ptr(), self.tile, current_stream(self._index)),
+        )
+        return (distances, classes, background) if with_background else (distances, classes)
+
+
+class knn(_Kernel):
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__(rows)
+        self._count, width = rows.shape
+        codes = rows.new_empty(self._count, width + -width % _cuda.SLICE_BYTES, dtype=torch.int8)
+        stats = rows.new_empty(self._count, 4, dtype=float32)
+        self._native = _cuda.Knn(
+            *(self._index, self._count, width, *self._hold(rows), rows.dtype is float64),
+            *(*self._hold(rows.mean(0), codes, stats), current_stream(self._index)),
+        )
+
+    def plan(self, queries: int, k: int) -> tuple[int, int]:
+        """How many queries to search together, and how many candidates each may hold."""
+        # Running out of room costs a full scan, so there is room for a fifth of the bank, and more when queries are few.
+        least_capacity = min(self._count, max(self._count // 5, 16 * k, 4 * FIRST_SEGMENT))
+        together = max(1, min(CANDIDATE_BUDGET // least_capacity, MAX_QUERIES))
+        if together > QUERY_TILE:
+            together -= together % QUERY_TILE
+        together = max(1, min(together, queries))
+        return together, min(self._count, max(least_capacity, CANDIDATE_BUDGET // together))
+
+    def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
+        count, device = queries.shape[0], self._device
+        together, capacity = self.plan(count, k)
+        found = empty(count, 1, dtype=float32, device=device) if kth_only else empty(count, k, dtype=int64, device=device)
+        workspace = empty(self._native.workspace_bytes(together, capacity), dtype=uint8, device=device)
+        for first in range(0, count, together):
+            output = found.data_ptr() + first * found.shape[1] * found.element_size()
+            self._native.run(
+                queries.data_ptr() + first * queries.shape[1] * queries.element_size(),
+                *(queries.dtype is float64, min(together, count - first), k, capacity, max(FIRST_SEGMENT, 4 * k)),
+                *((output, 0) if kth_only else (0, output)),
+                *(workspace.data_ptr(), current_stream(self._index)),
+            )
+        if kth_only:
+            return found, None
+        halves = found.sort().values.view(torch.int32)
+        return halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long()
