@@ -44,6 +44,10 @@ def describe_backends() -> dict[str, str]:
     return lines
 
 
+def cpu_targets() -> list[str]:
+    return []
+
+
 def _forced() -> str | None:
     return os.environ.get(VARIABLE) or None
 

@@ -36,6 +36,9 @@ class Mahalanobis(Op):
         if "background_mean" in state:
             shapes |= {"background_mean": (width,), "background_factor": ("R", width)}
         checked |= {name: as_parameter(state[name], name, shape) for name, shape in shapes.items()}
+        for name, factor in checked.items():
+            if name.endswith("factor") and (len(factor) > width or factor.tril(-1).any()):
+                raise ValueError(f"{name} must be upper triangular, with at most {width} rows")
         op = cls.__new__(cls)
         op._start(checked)
         return op

@@ -1,0 +1,86 @@
+"""Runs each test that asks for `device` once on every back end that this machine has."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import trajkern.ops
+from trajkern.ops import backend as backends
+
+settings.register_profile(
+    "kernels",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow, HealthCheck.differing_executors],
+)
+settings.load_profile("kernels")
+
+NOT_CPU_KERNELS = ("reference", "cuda", "emulated")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    names = metafunc.config.getoption("backend")
+    if metafunc.config.getoption("emulator"):
+        names = ["emulated"]
+    names = names or ["reference", *backends.cpu_targets(), *(["cuda"] if torch.cuda.is_available() else [])]
+    if only := metafunc.definition.get_closest_marker("only"):
+        names = [name for name in names if (name if name in NOT_CPU_KERNELS else "cpu") in only.args]
+    if metafunc.definition.get_closest_marker("large"):
+        names = [name for name in names if name != "emulated"]
+    metafunc.parametrize("backend", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test with no back end to run on is left out, so that a skip always means something."""
+    absent = [item for item in items if "backend" in item.fixturenames and not _has_backend(item)]
+    config.hook.pytest_deselected(items=absent)
+    items[:] = [item for item in items if item not in absent]
+
+
+def _has_backend(item):
+    return isinstance(item.callspec.params["backend"], str)
+
+
+@pytest.fixture(scope="session")
+def emulated_module(request):
+    (path,) = request.config.getoption("emulator").glob("_cuda.*.so")
+    spec = importlib.util.spec_from_file_location("trajkern.ops._cuda", path)
+    trajkern.ops._cuda = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def _garbage(*shape, **options):
+    tensor = torch.empty(*shape, **options)
+    tensor.view(-1).view(torch.uint8).fill_(0xFF)
+    return tensor
+
+
+@pytest.fixture
+def device(backend, monkeypatch, request):
+    if backend == "emulated":
+        request.getfixturevalue("emulated_module")
+    else:
+        monkeypatch.setenv(backends.VARIABLE, backend)
+    if backend in ("cuda", "emulated"):
+        from trajkern.ops import cuda
+
+        monkeypatch.setattr(cuda, "empty", _garbage)
+        monkeypatch.setattr(cuda, "FIRST_SEGMENT", 256)  # so that small banks have several segments
+    if backend == "emulated":
+        monkeypatch.setattr(cuda, "device_index", lambda tensor: 0)
+        monkeypatch.setattr(cuda, "current_stream", lambda index: 0)
+        monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state: getattr(cuda, name)(**state))
+    return torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,66 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from oracles import draw, predictor
+
+from trajkern.ops import KnnBank, Mahalanobis, Surprise
+
+
+def with_nan(tensor, row):
+    tensor[row].view(-1)[0] = math.nan
+    return tensor
+
+
+def surprise(**changes):
+    return Surprise(**predictor(3, 3, 4, 5) | changes)
+
+
+def bank():
+    return KnnBank(draw(3, 4))
+
+
+FAULTS = [
+    (lambda: bank().topk(draw(1, 4), 6), ValueError, "k = 6 .* 3 rows"),
+    (lambda: bank().kth_distance(draw(1, 4), 0), ValueError, "k = 0"),
+    (lambda: bank().topk(draw(1, 4), 2.0), TypeError, "k must be an integer"),
+    (lambda: bank().topk(draw(1, 5), 1), ValueError, r"queries must have shape \(N, 4\), not \(1, 5\)"),
+    (lambda: bank().topk(draw(4), 1), ValueError, "queries must have shape"),
+    (lambda: bank().topk("text", 1), TypeError, "real numbers"),
+    (lambda: bank().topk(None, 1), TypeError, "real numbers"),
+    (lambda: bank().topk(draw(1, 4).cfloat(), 1), TypeError, "real numbers"),
+    (lambda: bank().topk(draw(1, 4).to_sparse(), 1), TypeError, "dense"),
+    (lambda: bank().topk(draw(1, 4).to("meta"), 1), TypeError, "holds data"),
+    (lambda: KnnBank(draw(0, 4)), ValueError, "the bank is empty"),
+    (lambda: KnnBank(draw(4, 0)), ValueError, "the bank is empty"),
+    (lambda: KnnBank(with_nan(draw(9, 4), 7)), ValueError, "NaN or an infinity in row 7"),
+    (lambda: KnnBank(np.array([[1, math.inf]])), ValueError, "NaN or an infinity in row 0"),
+    (lambda: Mahalanobis(draw(2, 4), torch.eye(5)), ValueError, r"covariance must have shape \(4, 4\)"),
+    (lambda: Mahalanobis(draw(2, 4), draw(4, 4)), ValueError, "not symmetric"),
+    (lambda: Mahalanobis(draw(2, 4), -torch.eye(4)), ValueError, "not positive semi-definite"),
+    (lambda: Mahalanobis(with_nan(draw(2, 4), 1), torch.eye(4)), ValueError, "means has a NaN .* row 1"),
+    (lambda: Mahalanobis(draw(2, 4), torch.eye(4)).nearest(draw(1, 3)), ValueError, "x must have shape"),
+    (lambda: Mahalanobis(draw(2, 4), torch.eye(4)).nearest_and_background(draw(1, 4)), ValueError, "no background"),
+    (lambda: Mahalanobis.from_state_dict({"means": draw(2, 4), "factor": draw(4, 4)}), ValueError, "triangular"),
+    (lambda: Mahalanobis.from_state_dict({"means": draw(2, 4), "factor": draw(99, 4).triu()}), ValueError, "rows"),
+    (lambda: surprise(routes=draw(3, 1, 4)), ValueError, "at least two layers"),
+    (lambda: surprise(w2=draw(5, 4)), ValueError, r"w2 must have shape \(4, 5\)"),
+    (lambda: surprise(variance=torch.zeros(2, 4)), ValueError, "variance must be positive"),
+    (lambda: surprise()(draw(2, 4, 4), [0, 0]), ValueError, "states must have shape"),
+    (lambda: surprise()(draw(2, 3, 4), [0]), ValueError, r"classes must have shape \(2,\)"),
+    (lambda: surprise()(draw(2, 3, 4), [0.0, 1.0]), TypeError, "classes must be integers"),
+]
+
+
+@pytest.mark.parametrize(("fault", "error", "message"), FAULTS)
+def test_the_error_names_the_cause(fault, error, message):
+    with pytest.raises(error, match=message):
+        fault()
+
+
+def test_later_writes_to_the_callers_rows_do_not_reach_the_bank():
+    rows = draw(5, 4)
+    kept, queries = KnnBank(rows), rows.clone()
+    rows.fill_(math.nan)
+    assert kept.kth_distance(queries, 1).eq(0).all()

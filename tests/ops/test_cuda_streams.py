@@ -1,0 +1,57 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+from calls import NAMES, build, inputs, same
+
+pytestmark = [pytest.mark.only("cuda"), pytest.mark.parametrize("name", NAMES)]
+
+
+@pytest.mark.parametrize("batch", [1, 200])
+def test_scoring_never_waits_for_the_host(device, name, batch):
+    _, call = build(name, device)
+    x = inputs(batch, device)
+    expected = call(x)
+    torch.cuda._sleep(200_000_000)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = call(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.cuda.current_stream().query()
+    assert same(results, expected)
+
+
+def test_work_is_queued_on_the_current_stream(device, name):
+    _, call = build(name, device)
+    x = inputs(20, device)
+    expected, late = call(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        results = call(late.copy_(x))
+    torch.cuda.synchronize()
+    assert same(results, expected)
+
+
+@pytest.mark.parametrize("batch", [1, 200])
+def test_a_captured_graph_replays_on_new_input(device, name, batch):
+    _, call = build(name, device)
+    first, second = inputs(2 * batch, device).split(batch)
+    graph, slot = torch.cuda.CUDAGraph(), first.clone()
+    with torch.cuda.graph(graph):
+        results = call(slot)
+    for x in (second, first):
+        slot.copy_(x)
+        graph.replay()
+        assert same(results, call(x))
+
+
+def test_an_op_follows_its_input_and_moves(device, name, monkeypatch):
+    monkeypatch.delenv("TRAJKERN_BACKEND")
+    op, call = build(name, torch.device("cpu"))
+    on_cpu, on_gpu = call(inputs(9, "cpu")), call(inputs(9, device))
+    assert all(result.device == device for result in on_gpu)
+    torch.testing.assert_close(on_gpu, on_cpu, rtol=1e-4, atol=0, check_device=False)
+    assert op.to(device).device == device
+    assert same(call(inputs(9, device)), on_gpu)
