@@ -1,6 +1,5 @@
 """What every detector offers: `fit`, `score` and `to`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.activations import Activations
-from trajkern.detectors.batch import Batch, Layout, check_layout, finite_rows, tensors_of
+from trajkern.detectors.batch import Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.chunks import Data
 from trajkern.detectors.fitting import Fitting, fit_parts
@@ -66,10 +65,10 @@ class Detector(Part):
         return score_together([self], acts)[0]
 
     def to(self: DetectorType, device: torch.device | str | int) -> DetectorType:
-        """Move the fitted detector, in place. It computes on this device, wherever its input is."""
-        self.layout  # noqa: B018 (raises unless fitted)
-        self._device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
-        self._gather()
+        """Move in place, to fit and score on `device` wherever the data is. Until then, `fit` follows its data."""
+        self._device = self._chosen_device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+        if self.fitted:
+            self._gather()
         return self
 
     def mark_fitted(self, layout: Layout, device: torch.device) -> None:
@@ -99,11 +98,15 @@ def fit_together(
     Without `val`, if any of them holds out part of `train`, none is fitted on that part.
     """
     check_seed(seed)
+    if not detectors or not all(isinstance(detector, Detector) for detector in detectors):
+        raise TypeError(f"detectors must be a list of what create_detector returns, not {detectors!r}")
+    chosen = [vars(detector).get("_chosen_device") for detector in detectors]
     fitting = Fitting(None if head is None else _checked_head(head), final_norm, int(seed), progress)
+    fitting.chosen_device = next(filter(None, chosen), None)
     fitted = fit_parts([detector.with_settings() for detector in detectors], train, val, fitting)
-    for detector, result in zip(detectors, fitted, strict=True):
+    for detector, result, device in zip(detectors, fitted, chosen, strict=True):
         detector.__dict__.update(result.__dict__)
-        detector.mark_fitted(fitting.layout, fitting.device)
+        detector.mark_fitted(fitting.layout, device or fitting.device)
 
 
 def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Tensor]:
@@ -120,8 +123,7 @@ def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Ten
             source, target = tensors[0].device, detector._device
             if target not in batches:
                 batches[target] = Batch(acts if source == target else acts.to(target))
-            scores = batches[target][detector].to(source)
-            results.append(scores.masked_fill(scores.isnan() | ~finite_rows(tensors), -math.inf))
+            results.append(rejecting_bad_rows(batches[target][detector].to(source), tensors))
     return results
 
 

@@ -1,5 +1,6 @@
 """One batch of activations as detectors see it."""
 
+import math
 from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
 from typing import Any
@@ -39,8 +40,17 @@ def check_layout(acts: Activations, expected: Layout) -> None:
 
 def finite_rows(tensors: list[Tensor]) -> Tensor:
     """Which rows hold no NaN or infinity in any of these (N, width) tensors."""
+    return _zero_or_nan(tensors) == 0
+
+
+def rejecting_bad_rows(scores: Tensor, tensors: list[Tensor]) -> Tensor:
+    """`scores`, with −∞ wherever a score or a row of `tensors` is not finite."""
+    return (scores + _zero_or_nan(tensors).to(scores.dtype)).nan_to_num_(-math.inf, -math.inf, -math.inf)
+
+
+def _zero_or_nan(tensors: list[Tensor]) -> Tensor:
     # Zero times anything finite is zero, so the sum cannot overflow.
-    return torch.cat(tensors, 1).mul_(0).sum(1) == 0
+    return torch.cat(tensors, 1).mul_(0).sum(1)
 
 
 class Batch:

@@ -29,7 +29,9 @@ class Fitting:
     final_norm: nn.LayerNorm | None
     seed: int
     progress: bool
+    chosen_device: torch.device | None = None
     device: torch.device = CPU
+    """Where the fit runs: the chosen device, or else the data's."""
     layout: Layout = field(default_factory=dict)
     rows: int = 0
     """Training rows so far."""
@@ -101,7 +103,7 @@ def _stream(parts: list[Part], chunks: Iterator[Activations], needs: set[str], f
 
 def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitting) -> None:
     fitting.layout = layout_of(chunk, needs)
-    fitting.device = tensors_of(chunk, next(iter(fitting.layout)))[0].device
+    fitting.device = fitting.chosen_device or tensors_of(chunk, next(iter(fitting.layout)))[0].device
     if fitting.head is not None:
         fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
     for part in parts:

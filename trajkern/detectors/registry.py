@@ -31,6 +31,8 @@ def list_detectors() -> list[str]:
 
 def create_detector(name: str, **settings: Any) -> Detector:
     """An unfitted detector. In a fusion, each setting goes to the detector that has it."""
+    if not isinstance(name, str):
+        raise TypeError(f"a detector's name must be a string, not {name!r}")
     if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
         raise ValueError(
             f"there is no detector {unknown[0]!r}: choose from {', '.join(list_detectors())}, or NAME+trajectory"

@@ -1,12 +1,10 @@
 """X-Mahalanobis: the Mahalanobis distance of a weighted mix of every block's state."""
 
-from tempfile import SpooledTemporaryFile
-
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
+from trajkern.activations import Activations
 from trajkern.detectors.base import Detector
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.fitting import Fitting
@@ -14,11 +12,11 @@ from trajkern.detectors.gaussians import factor
 from trajkern.detectors.moments import ClassMoments
 from trajkern.detectors.part import stored
 from trajkern.detectors.registry import register
+from trajkern.detectors.spool import Spool
 from trajkern.ops import Mahalanobis
 from trajkern.trajectory import project_path, random_projections, unit
 
 _PROJECTED_WIDTH = 512
-_SPOOL_BYTES = 1 << 27
 
 
 @register("xmds")
@@ -44,28 +42,23 @@ class XMahalanobis(Detector):
                 p if p is None else p.detach().to(fitting.device, torch.float32, copy=True) for p in parameters
             ]
             self.norm_eps = norm.eps
-        # The mix needs weights that only the whole stream gives, so the paths wait in a temporary file.
-        self._spool = SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115 (closed in finish)
-        self._chunk_count = 0
+        # The mix needs weights that only the whole stream gives, so the paths wait for them.
+        self._paths = Spool()
         self._sum: Tensor | float = 0.0
 
     def update(self, batch: Batch) -> None:
         path = self._path(batch)
         self._sum = path.sum(0, dtype=torch.float64) + self._sum
-        self._chunk_count += 1
-        for tensor in (path, batch.classes):
-            np.save(self._spool, tensor.cpu().numpy())
+        self._paths.add(Activations(features=path.flatten(1), labels=batch.classes))
 
     def finish(self, fitting: Fitting) -> None:
         mean = torch.as_tensor(self._sum) / fitting.rows
         variances = (1 - mean.square().sum(1)).clamp_min(1e-12)
         self.layer_weights = (variances / variances.sum()).float()[:, None]
         moments = ClassMoments(mean.shape[1], fitting.device)
-        with self._spool as spool:
-            spool.seek(0)
-            for _ in range(self._chunk_count):
-                path, classes = (torch.from_numpy(np.load(spool)).to(fitting.device) for _ in range(2))
-                moments.add(self._mix(path), classes)
+        for chunk in self._paths:
+            path = Batch(chunk).features.to(fitting.device).unflatten(1, mean.shape)
+            moments.add(self._mix(path), torch.as_tensor(chunk.labels, device=fitting.device))
         self.op = factor(moments, fitting)
 
     def evaluate(self, batch: Batch) -> Tensor:

@@ -34,7 +34,7 @@ class Calibration:
     """p = (1 + the number of calibration scores ≤ s) / (n + 1). Counting ties keeps P(p ≤ α) ≤ α for ID inputs."""
 
     def __init__(self, scores: Tensor) -> None:
-        self.scores = scores.sort().values
+        self.scores = scores.sort().values.nan_to_num()  # so that −∞ ranks below them all
         # A table, as a GPU would divide by multiplying, and round a p-value across the rate.
         ranks = torch.arange(1, len(scores) + 2, dtype=torch.float64)
         self._p_values = (ranks / torch.full_like(ranks, len(ranks))).to(scores.device)
@@ -43,8 +43,7 @@ class Calibration:
         return len(self.scores)
 
     def p_value(self, scores: Tensor) -> Tensor:
-        ranks = torch.searchsorted(self.scores, scores, right=True)
-        return self._p_values[ranks.masked_fill_(scores.isneginf(), 0)]
+        return self._p_values[torch.searchsorted(self.scores, scores, right=True)]
 
     def to(self, device: torch.device) -> "Calibration":
         return Calibration(self.scores.to(device))

@@ -1,18 +1,19 @@
 """The `Scorer` class."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trajkern import storage
 from trajkern.activations import Activations, Labels
 from trajkern.detectors import Detector, create_detector
+from trajkern.detectors.batch import rejecting_bad_rows
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.chunks import checked_chunks
+from trajkern.detectors.spool import Spool
 from trajkern.errors import MissingInputError, ModelMismatchError, NotFittedError
 from trajkern.models import Recorder, fingerprint, split_batch, stream
 from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
@@ -34,6 +35,9 @@ class Scorer:
         seed: fixes the splits and the fit.
         settings: the detector's, such as `k`.
     """
+
+    # So that setting an attribute which has no effect, such as `scorer.k`, is refused.
+    __slots__ = ("__weakref__", "_fit_head", "_model", "_rate", "_recipe", "_recorder", "_seed", "_state")
 
     def __init__(
         self,
@@ -80,7 +84,8 @@ class Scorer:
         images = images.to(device, non_blocking=device.type == "cuda")
         acts = state.head.apply(self._recorder(images))
         # A ReLU or a max pool can hide an infinity, so the activations alone do not tell.
-        score = state.detector.score(acts).masked_fill(_not_finite(images), -math.inf)
+        pixel_sums = images.sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
+        score = rejecting_bad_rows(state.detector.score(acts), [pixel_sums])
         p_value = state.calibration.p_value(score)
         return ScorerOutput(acts.logits, score, p_value, p_value <= self._rate, state.head.classes)
 
@@ -170,8 +175,8 @@ class Scorer:
             detector.fit(chain([first], rows), splits.val_rows(), **options)
             return chooser.choose()
 
-        # The logits depend on the choice of head, so the rows wait for it in host memory.
-        waiting = [chunk.to("cpu") for chunk in chain([first], rows)]
+        # The logits depend on the choice of head, so the rows wait for it.
+        waiting = Spool(chain([first], rows))
         head, device = chooser.choose(), self._recorder.device
         if head.fitted is None and first.logits is None:
             raise MissingInputError(
@@ -180,7 +185,3 @@ class Scorer:
         fit_rows, val_rows = ((head.apply(part.to(device)) for part in parts) for parts in (waiting, splits.val_rows()))
         detector.fit(fit_rows, val_rows, head.fitted or self._recorder.head, **options)
         return head
-
-
-def _not_finite(images: Tensor) -> Tensor:
-    return ~images.sum(tuple(range(1, images.ndim)), dtype=torch.float32).isfinite()

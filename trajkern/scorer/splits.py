@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from trajkern.activations import Activations
 from trajkern.detectors.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.detectors.sampling import HoldOut
+from trajkern.detectors.spool import Spool
 from trajkern.scorer.calibration import check_sample_count, samples_needed
 
 _CALIBRATION_SHARE = 0.2
@@ -20,18 +21,18 @@ class Splits:
         self._needed = samples_needed(rate)
         self._standardise = standardise
         self._seed = seed
-        self.calibration: list[Activations] = []
+        self.calibration: Iterable[Activations] = ()
         self._val: Activations | None = None
 
     def divide_val(self, chunks: Iterable[Activations]) -> None:
         """Calibrate on the user's `val`, less up to half of it for a detector that standardises."""
-        self.calibration = [chunk.to("cpu") for chunk in chunks]
-        rows = sum(map(len, self.calibration))
+        self.calibration = everything = Spool(chunks)
+        rows = everything.rows
         check_sample_count(rows, self._rate, "pass a larger val, or none, to have them held out of train")
         spare = min(rows // 2, rows - self._needed)
         if self._standardise and spare >= _FEWEST_TO_STANDARDISE:
             hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, (self._seed, 4))
-            rest = list(hold_out.rest(self.calibration))
+            rest = Spool(hold_out.rest(everything))
             if len(hold_out.held) >= _FEWEST_TO_STANDARDISE:
                 self.calibration, self._val = rest, hold_out.held
 

@@ -37,17 +37,30 @@ class State:
         if isinstance(self.head.classes, Tensor):
             tensors["head.classes"] = self.head.classes
         elif self.head.classes is not None:
-            description["classes"] = {"values": self.head.classes.tolist(), "dtype": self.head.classes.dtype.str}
+            description["classes"] = _dump_names(self.head.classes)
         return description, tensors
 
     @staticmethod
     def restore(description: dict[str, Any], tensors: dict[str, Tensor]) -> "State":
         fitted = (tensors["head.weight"], tensors["head.bias"]) if "head.weight" in tensors else None
         names = description.get("classes")
-        classes = tensors.get("head.classes") if names is None else np.array(names["values"], names["dtype"])
+        classes = tensors.get("head.classes") if names is None else _restore_names(names)
         return State(
             restore_detector(description["detector"], tensors),
             Head(fitted, classes),
             Calibration(tensors["calibration.scores"]),
             description["model_fingerprint"],
         )
+
+
+def _dump_names(labels: np.ndarray) -> dict[str, Any]:
+    # Latin-1 gives every byte a character.
+    values = (np.char.decode(labels, "latin-1") if labels.dtype.kind == "S" else labels).tolist()
+    if unknown := [value for value in values if not isinstance(value, str | int | float | None)]:
+        raise TypeError(f"a file holds labels that are numbers, strings or bytes, not {unknown[0]!r}")
+    return {"values": values, "dtype": labels.dtype.str}
+
+
+def _restore_names(names: dict[str, Any]) -> np.ndarray:
+    dtype = np.dtype(names["dtype"])
+    return np.array([value.encode("latin-1") if dtype.kind == "S" else value for value in names["values"]], dtype)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 def unit(x: Tensor) -> Tensor:
     """Scale the last dimension to length 1. A zero vector stays zero."""
-    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-30)
+    # In float32 the squares can overflow, which would turn a huge vector into an innocent zero.
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
+    return x / length.clamp_min_(1e-37).to(x.dtype)
 
 
 def random_projections(widths: Sequence[int], max_width: int, seed: int) -> list[Tensor]:

@@ -57,7 +57,7 @@ def _train(residuals: Tensor, hidden: int, epochs: int, seed: int, progress: boo
         b2=initial(width),
     )
     batch_size = min(64, max(16, count // 16))  # small data still gets enough steps
-    optimiser = torch.optim.AdamW(predictor, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+    optimiser = torch.optim.AdamW(predictor, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * math.ceil(count / batch_size))
     for _ in progress_bar("Fitting the trajectory", "epoch", progress, range(epochs)):
         for rows in torch.randperm(count, generator=generator).to(residuals.device).split(batch_size):
