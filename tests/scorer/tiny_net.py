@@ -1,0 +1,50 @@
+"""A small residual network and images for it, the same on every platform and in every release."""
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x):
+        return torch.relu(self.norm(self.conv(x)) + self.shortcut(x))
+
+
+class TinyNet(nn.Module):
+    def __init__(self, outputs=5, seed=0):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 8, 3, padding=1)
+        self.blocks = nn.Sequential(Block(8, 8), Block(8, 12), Block(12, 12))
+        self.head = nn.Linear(12, outputs) if outputs else nn.Identity()
+        random = np.random.RandomState(seed)  # NumPy never changes this generator's stream
+        for name, parameter in self.named_parameters():
+            if "norm" not in name:
+                parameter.data = torch.from_numpy(random.randint(-16, 17, parameter.shape) / 64).float()
+        self.eval()
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)).mean((2, 3)))
+
+
+def images(count, seed=0):
+    """Noisy images of three colours, and each one's colour as 0, 1 or 2."""
+    classes = np.arange(count) % 3
+    pixels = np.eye(3)[classes][:, :, None, None] + 0.5 * np.random.RandomState(seed).randn(count, 3, 6, 6)
+    return torch.from_numpy(pixels).float(), torch.from_numpy(classes)
+
+
+def outliers(count, seed=0):
+    return torch.from_numpy(3 * np.random.RandomState(seed).randn(count, 3, 6, 6) - 1).float()
+
+
+def batches(count, seed=0, names=None, size=64):
+    """(images, labels) batches, with `names[c]` as the label of colour c."""
+    pixels, classes = images(count, seed)
+    labels = classes if names is None else np.asarray(names)[classes.numpy()]
+    return [(pixels[start : start + size], labels[start : start + size]) for start in range(0, count, size)]
