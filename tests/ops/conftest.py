@@ -53,6 +53,7 @@ def emulated_module(request):
     (path,) = request.config.getoption("emulator").glob("_cuda.*.so")
     spec = importlib.util.spec_from_file_location("trajkern.ops._cuda", path)
     trajkern.ops._cuda = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(trajkern.ops._cuda)
 
 
 def _garbage(*shape, **options):

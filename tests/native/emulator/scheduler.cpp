@@ -58,9 +58,10 @@ bool is_cooperative;
 Block* current_block;
 Fiber* current_fiber;
 
-[[gnu::noinline]] void jump(void** point) { __builtin_longjmp(point, 1); }
+// Other fibers run during these calls, so the compiler must not assume what they leave in registers.
+[[gnu::noipa]] void jump(void** point) { __builtin_longjmp(point, 1); }
 
-[[gnu::noinline]] void suspend(Wait wait) {
+[[gnu::noipa]] void suspend(Wait wait) {
   current_fiber->wait = wait;
   if (!__builtin_setjmp(current_fiber->resume_point)) jump(scheduler_point);
 }
@@ -74,7 +75,7 @@ void fiber_main() {
   }
 }
 
-[[gnu::noinline]] void start(Fiber& fiber) {
+[[gnu::noipa]] void start(Fiber& fiber) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {fiber.stack.get(), 0, Fiber::kStackBytes};
@@ -83,7 +84,7 @@ void fiber_main() {
   setcontext(&context);
 }
 
-[[gnu::noinline]] Wait resume(unsigned thread) {
+[[gnu::noipa]] Wait resume(unsigned thread) {
   threadIdx.x = thread;
   current_fiber = current_block->fibers[thread].get();
   if (!__builtin_setjmp(scheduler_point)) {
