@@ -5,7 +5,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+_DELAY_SECONDS = 1
+
 
 def progress_bar(title: str, unit: str, wanted: bool, steps: Iterable[Any] | None = None) -> tqdm:
     """It appears only on a terminal, and only for work that takes over a second."""
-    return tqdm(steps, desc=title, unit=unit, disable=None if wanted else True, delay=1, leave=False)
+    return tqdm(steps, desc=title, unit=unit, disable=None if wanted else True, delay=_DELAY_SECONDS, leave=False)

@@ -30,6 +30,8 @@ def write(
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save {path}: it is a folder, so add a file name")
     header = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),

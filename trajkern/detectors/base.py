@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trajkern.activations import Activations
+from trajkern.activations import Activations, as_tensor
 from trajkern.detectors.batch import Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.chunks import Data
@@ -128,8 +128,11 @@ def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Ten
 
 
 def _checked_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:
-    weight = torch.as_tensor(head[0]).detach()
-    bias = weight.new_zeros(len(weight)) if head[1] is None else torch.as_tensor(head[1]).detach()
+    """Float32 copies, so that training the model further cannot reach a fitted detector."""
+    if not isinstance(head, tuple | list) or len(head) != 2:
+        raise ValueError(f"head must be W (C, D) and b (C,), as a pair, not a {type(head).__name__}")
+    weight = as_tensor(head[0], "the head's W")
+    bias = weight.new_zeros(weight.shape[:1]) if head[1] is None else as_tensor(head[1], "the head's b")
     if weight.ndim != 2 or bias.shape != weight.shape[:1]:
         raise ValueError(f"head must be W (C, D) and b (C,), not {tuple(weight.shape)} and {tuple(bias.shape)}")
-    return weight, bias
+    return weight.detach().to(torch.float32, copy=True), bias.detach().to(torch.float32, copy=True)

@@ -105,6 +105,9 @@ def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitt
     fitting.layout = layout_of(chunk, needs)
     fitting.device = fitting.chosen_device or tensors_of(chunk, next(iter(fitting.layout)))[0].device
     if fitting.head is not None:
+        taken = fitting.head[0].shape[1]
+        if "head" in needs and fitting.layout.get("features", [taken]) != [taken]:
+            raise ValueError(f"the head takes {taken} features, but these have {fitting.layout['features'][0]}")
         fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
     for part in parts:
         part.start(fitting)

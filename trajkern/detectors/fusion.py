@@ -1,6 +1,5 @@
 """`NAME+trajectory`: one detector's score plus what a second one adds to it."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -43,7 +42,7 @@ class Fusion(Detector, kind="fusion"):
             return detector.replaced({name: changes[name] for name in detector.setting_names() & set(changes)})
 
         weight = changes.get("weight", self.weight)
-        return replace(self, base=changed(self.base), complement=changed(self.complement), weight=weight)
+        return type(self)(base=changed(self.base), complement=changed(self.complement), weight=weight)
 
     def finish(self, fitting: Fitting) -> None:
         self.first_moments = mean_and_spread(fitting.val[self.first])
