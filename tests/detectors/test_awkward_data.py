@@ -1,0 +1,134 @@
+"""Data and settings on which other libraries gave wrong answers or unclear errors."""
+
+import numpy as np
+import pytest
+import torch
+from synthetic_paths import assert_close, create, mapped, sample
+
+import trajkern
+from trajkern import Activations
+from trajkern.errors import MissingInputError, SmallDataWarning
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_far_from_the_origin_no_distance_is_negative():
+    acts = Activations(1e4 + randn(64, 8), labels=torch.arange(64) % 2)
+    assert (create("knn", k=1).fit(acts).score(acts) == 0).all()
+    centred = Activations(acts.features - 1e4, labels=acts.labels)
+    assert_close(create("mds").fit(acts).score(acts), create("mds").fit(centred).score(centred), 1e-3)
+
+
+def test_a_given_k_must_fit_the_bank_but_the_default_shrinks():
+    acts = Activations(randn(3, 8))
+    with pytest.raises(ValueError, match=r"k = 6 .* 3 rows"):
+        create("knn", k=6).fit(acts)
+    with pytest.warns(SmallDataWarning, match="from 50 to 3"):
+        shrunk = create("knn").fit(acts)
+    assert torch.equal(shrunk.score(acts), create("knn", k=3).fit(acts).score(acts))
+
+
+def test_a_row_repeated_more_than_k_times_is_at_distance_zero():
+    rows = randn(5000, 8)
+    rows[:4097] = rows[0].clone()
+    assert create("knn", k=4096).fit(Activations(rows)).score(Activations(rows[:1])) == 0
+
+
+def test_knn_ignores_length_however_extreme():
+    detector, queries = create("knn").fit(Activations(randn(99, 8))), randn(5, 8, seed=1)
+    for length in (1e-30, 1e30):
+        assert_close(detector.score(Activations(queries * length)), detector.score(Activations(queries)))
+
+
+@pytest.mark.parametrize(("name", "rule"), [("mds", "ignored"), ("rmdspp", "ignored"), ("trajectory", "shrunk")])
+def test_a_short_rank_warns_with_the_rule(name, rule):
+    with pytest.warns(SmallDataWarning, match=f"10 rows has rank 6 in 64 dimensions.*{rule}"):
+        create(name).fit(sample(10, 0, widths=(64, 64)))
+
+
+def test_a_constant_column_is_ignored():
+    train, test = sample(200, 0), sample(20, 1)
+    without = create("mds").fit(Activations(train.features[:, 1:], labels=train.labels))
+    train.features[:, 0] = 0.1
+    with pytest.warns(SmallDataWarning, match="rank 19 in 20"):
+        detector = create("mds").fit(train)
+    assert_close(detector.score(test), without.score(Activations(test.features[:, 1:])))
+
+
+def test_default_still_works_with_fewer_rows_than_dimensions():
+    widths = (16, 16, 200)
+    with pytest.warns(SmallDataWarning):
+        detector = create("default").fit(sample(100, 0, widths=widths))
+    scores = (detector.score(sample(100, 1, widths=widths, ood=ood)) for ood in (False, True))
+    assert trajkern.metrics.evaluate(*scores).auroc > 0.95
+
+
+@pytest.mark.parametrize("name", ["trajectory", "default"])
+@pytest.mark.parametrize("widths", [(32, 32, 32), (32, 32, 48)])
+def test_a_silent_channel_that_fires_once_does_not_swamp_the_score(name, widths):
+    train, test = sample(400, 0, widths=widths), sample(200, 1, widths=widths)
+    typical = test.states[1][:, 7].std()
+    train.states[1][:, 7] = test.states[1][:, 7] = 0
+    detector = create(name).fit(train)
+    before = detector.score(test)
+    test.states[1][:, 7] = typical / 2
+    assert detector.score(test).median() > before.quantile(0.05)
+
+
+def test_one_class_is_refused_only_where_it_means_nothing():
+    train = sample(200, 0)
+    unlabelled = Activations(train.features, states=train.states)
+    detector = create("default").fit(unlabelled)
+    assert trajkern.metrics.evaluate(*(detector.score(sample(99, 1, ood=ood)) for ood in (False, True))).auroc > 0.95
+    with pytest.raises(ValueError, match="two classes"):
+        create("rmds").fit(train[::4])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "error", "message"),
+    [
+        ("mahalanobis", {}, ValueError, "no detector 'mahalanobis'.*mdspp"),
+        ("knn+", {}, ValueError, "no detector ''"),
+        (None, {}, TypeError, "must be a string"),
+        ("mds", {"k": 3}, TypeError, "no setting 'k'"),
+        ("knn+trajectory", {"kk": 3}, TypeError, "no setting 'kk'.*epochs"),
+        ("knn", {"k": 0}, ValueError, "k must be a positive integer"),
+        ("knn+trajectory", {"k": 2.5}, ValueError, "k must be a positive integer"),
+        ("trajectory", {"epochs": -1}, ValueError, "epochs must be"),
+        ("default", {"gate": float("nan")}, ValueError, "gate must be"),
+    ],
+)
+def test_bad_names_and_settings(name, settings, error, message):
+    with pytest.raises(error, match=message):
+        trajkern.create_detector(name, **settings)
+
+
+def test_bad_fit_arguments():
+    train, detector = sample(80, 0), create("mdspp+trajectory")
+    with pytest.raises(TypeError, match="Activations"):
+        detector.fit(train.features)
+    with pytest.raises(TypeError, match="Activations"):
+        detector.score(train.features)
+    with pytest.raises(TypeError, match="create_detector"):
+        trajkern.fit_together(["knn"], train)
+    with pytest.raises(ValueError, match="widths"):
+        detector.fit([train, mapped(train, lambda tensor: tensor[:, 1:])])
+    with pytest.raises(ValueError, match="widths"):
+        detector.fit(train, mapped(train, lambda tensor: tensor[:, 1:]))
+    with pytest.raises(ValueError, match="2 held-out ID rows, but there are 1"):
+        detector.fit(train, train[:1])
+    with pytest.raises(ValueError, match="only some batches of train have labels"):
+        create("knn").fit([train, Activations(train.features)])
+    with pytest.raises(ValueError, match="label is NaN"):
+        create("mds").fit(Activations(train.features, labels=np.r_[np.nan, np.ones(79)]))
+    with pytest.raises(ValueError, match=r"head must be W \(C, D\)"):
+        detector.fit(train, head=(torch.ones(4, 20), torch.ones(5)))
+    with pytest.raises(ValueError, match=r"head must be W \(C, D\)"):
+        detector.fit(train, head=torch.nn.Linear(20, 4))
+    with pytest.raises(ValueError, match="seed"):
+        detector.fit(train, seed=-1)
+    with pytest.raises(MissingInputError, match="two blocks"):
+        detector.fit(Activations(train.features, states=train.states[:1], labels=train.labels))
+    assert not detector.fitted
