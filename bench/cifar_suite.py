@@ -1,6 +1,6 @@
 """The small CIFAR suite: each CIFAR as ID, the other as near OOD, and three far OOD sets, on frozen backbones.
 
-    python bench/cifar_suite.py DATA --cache CACHE --models resnet18
+    python bench/cifar_suite.py DATA --cache CACHE --models resnet18 --bf16
 
 DATA holds NAME.npz for each name in SETS, with `images` (uint8, N×H×W×3 or N×H×W) and `labels`.
 """
@@ -21,13 +21,14 @@ from torch import Tensor, nn
 
 import trajkern
 from trajkern.models import Recorder
+from trajkern.scorer.linear import fit_linear
 
 MODELS = ("resnet18", "resnet50", "dinov2")
 NEAR = {"cifar10": "cifar100_test", "cifar100": "cifar10_test"}
 FAR = ("mnist_test", "fashion_mnist_test", "textures32_test")
 SETS = ("cifar10_train", "cifar10_test", "cifar100_test", *FAR, "cifar100_train")
 BASES = ("mdspp", "rmdspp", "xmds", "knn")
-DETECTORS = ("mds", "rmds", *BASES, "trajectory", *(f"{base}+trajectory" for base in BASES), "default")
+DETECTORS = ("msp", "mds", "rmds", *BASES, "trajectory", *(f"{base}+trajectory" for base in BASES), "default")
 
 # All three models take ImageNet's normalisation.
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
@@ -67,16 +68,28 @@ def cached_activations(model: nn.Module, source: Path, cache: Path) -> trajkern.
     return trajkern.Activations(features, states=[tensors[name] for name in sorted(tensors)], labels=labels)
 
 
+def with_logits(acts: dict[str, trajkern.Activations], train: trajkern.Activations) -> dict[str, trajkern.Activations]:
+    """Every set, with the logits of the linear head that `Scorer` fits for a frozen backbone."""
+    weight, bias = fit_linear(train.features, train.labels, int(train.labels.max()) + 1, progress=True)
+    return {
+        key: trajkern.Activations(part.features, part.features @ weight.T + bias, part.states, part.labels)
+        for key, part in acts.items()
+    }
+
+
 def run(name: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     model = load_model(name).to(options.device)
-    acts = {
-        key: cached_activations(model, options.data / f"{key}.npz", options.cache / f"{name}-{key}.safetensors")
-        for key in SETS
-    }
+    prefix = f"{name}-{'bf16' if options.bf16 else 'float32'}"
+    with torch.autocast(torch.device(options.device).type, torch.bfloat16, enabled=options.bf16):
+        acts = {
+            key: cached_activations(model, options.data / f"{key}.npz", options.cache / f"{prefix}-{key}.safetensors")
+            for key in SETS
+        }
     recorder = Recorder(model)
     recorder(torch.zeros(1, 3, 224, 224))
-    for seed in options.seeds:
-        for inside, near in NEAR.items():
+    for inside, near in NEAR.items():
+        acts = with_logits(acts, acts[f"{inside}_train"])
+        for seed in options.seeds:
             detectors = [trajkern.create_detector(detector) for detector in DETECTORS]
             start = time.perf_counter()
             trajkern.fit_together(detectors, acts[f"{inside}_train"], final_norm=recorder.final_norm, seed=seed)
@@ -108,6 +121,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--device", default="cpu", help="where the model runs")
+    parser.add_argument("--bf16", action="store_true", help="run the model under bfloat16 autocast")
     options = parser.parse_args()
     options.cache.mkdir(parents=True, exist_ok=True)
 
