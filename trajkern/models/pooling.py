@@ -71,7 +71,7 @@ def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
 def _first_averaged_token(trace: Trace, tokens: int) -> int:
     """k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`; otherwise 0."""
     picks: list[object] = []
-    for step in trace.values:
+    for step in filter(trace.output.depends_on, trace.values):
         if step.sources and len(step.sources[0].shape) == 3 and step.sources[0].shape[1] == tokens:
             if step.operation in ADDITIONS:
                 picks = []

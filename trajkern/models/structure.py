@@ -10,7 +10,7 @@ from torch import nn
 from trajkern.models.blocks import find_blocks, residual_blocks
 from trajkern.models.head import HeadTerm, find_head
 from trajkern.models.pooling import Pooling, choose_pooling
-from trajkern.models.trace import Call, Trace
+from trajkern.models.trace import PROBE_ROWS, Call, Trace
 
 _LISTED_CANDIDATES = 40
 
@@ -35,10 +35,7 @@ class Structure:
 
 def find_structure(trace: Trace, layers: Sequence[str] | None) -> Structure:
     head = find_head(trace)
-    if layers is None:
-        blocks = _name_blocks(trace, head)
-    else:
-        blocks = [(name, _named_call(trace, name)) for name in layers]
+    blocks = _name_blocks(trace, head) if layers is None else [(name, _named_call(trace, name)) for name in layers]
     states = [_tap(trace, name, call) for name, call in blocks]
     head_taps = [_tap(trace, term.call.name, term.call) for term in head]
     output_pooling = None if head else choose_pooling(trace, trace.output, "the model")
@@ -67,7 +64,8 @@ def _tap(trace: Trace, name: str, call: Call) -> Tap:
 
 def _name_blocks(trace: Trace, head: list[HeadTerm]) -> list[tuple[str, Call]]:
     logits = [term.call.output.index for term in head if term.call.output]
-    blocks = [call for call in find_blocks(trace) if call.output and not any(call.output.index >= i for i in logits)]
+    found = dict.fromkeys(map(_with_batch_axis, find_blocks(trace)))
+    blocks = [call for call in found if call.output and not any(call.output.index >= i for i in logits)]
     if not blocks:
         raise ValueError(
             f"found no repeated blocks in {type(trace.root.module).__name__}, so name the modules to record with "
@@ -75,6 +73,13 @@ def _name_blocks(trace: Trace, head: list[HeadTerm]) -> list[tuple[str, Call]]:
         )
     calls = Counter(call.module for call in trace.root.descendants())
     return [(call.name if calls[call.module] == 1 else f"{call.name}#{call.repeat + 1}", call) for call in blocks]
+
+
+def _with_batch_axis(call: Call) -> Call:
+    """A block that runs on patches folded into the batch, as MobileViT's do, gives way to the one that unfolds them."""
+    while call.parent is not None and call.output is not None and PROBE_ROWS not in call.output.shape[:2]:
+        call = call.parent
+    return call
 
 
 def _named_call(trace: Trace, name: str) -> Call:

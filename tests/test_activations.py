@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trajkern import Activations
+
+
+def numbered(rows, names=False):
+    """Every field of row i holds i."""
+    column = np.arange(rows, dtype=np.float32)[:, None]
+    labels = np.arange(rows).astype(str) if names else np.arange(rows)
+    return Activations(column.repeat(3, 1), column.repeat(2, 1), [column, column.repeat(4, 1)], labels)
+
+
+def row_numbers(acts):
+    numbers = [int(label) for label in acts.labels]
+    for field in (acts.features, acts.logits, *acts.states):
+        assert field[:, -1].tolist() == numbers
+    return numbers
+
+
+def test_every_field_is_optional():
+    assert len(Activations()) == 0
+    acts = Activations(logits=np.zeros((4, 2)))
+    assert (len(acts), acts.features, acts.states, acts.labels) == (4, None, None, None)
+
+
+def test_arrays_of_any_layout_become_float_tensors():
+    array = np.arange(6).reshape(3, 2)
+    array.flags.writeable = False
+    acts = Activations(features=array[::-1], logits=torch.ones(3, 2, requires_grad=True))
+    torch.testing.assert_close(acts.features, torch.tensor([[4.0, 5], [2, 3], [0, 1]]))
+    assert not acts.logits.requires_grad
+
+
+@pytest.mark.parametrize("labels", [[3, 7, 42], np.uint8([3, 7, 42]), torch.tensor([3, 7, 42]), ["a", "b", "é"]])
+def test_labels_keep_their_values(labels):
+    assert Activations(labels=labels).labels.tolist() == np.asarray(labels).tolist()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"features": np.zeros(3)}, r"features must have shape \(N, width\)"),
+        ({"features": np.zeros((3, 0))}, r"features must have shape \(N, width\)"),
+        ({"features": [["a"]]}, "real numbers"),
+        ({"logits": torch.zeros(3, 2, dtype=torch.cfloat)}, "real numbers"),
+        ({"states": torch.zeros(3, 2, 4)}, r"states.unbind\(1\)"),
+        ({"states": [np.zeros((3, 2)), np.zeros((3, 2, 2))]}, r"states\[1\] must have shape"),
+        ({"labels": np.eye(3)}, "one label per row"),
+        ({"features": np.zeros((3, 2)), "labels": [1, 2]}, "features has 3, labels has 2"),
+    ],
+)
+def test_bad_fields_are_named(fields, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Activations(**fields)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(
+    st.slices(9) | st.integers(-9, 8) | st.lists(st.integers(-9, 8)) | st.lists(st.booleans(), min_size=9, max_size=9),
+    st.booleans(),
+)
+def test_indexing_selects_the_rows_that_numpy_does(index, names):
+    assert row_numbers(numbered(9, names)[index]) == np.atleast_1d(np.arange(9)[index]).tolist()
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.lists(st.integers(0, 12)).map(sorted), st.booleans())
+def test_concatenating_undoes_any_split(cuts, names):
+    acts = numbered(12, names)
+    parts = (acts[start:stop] for start, stop in zip([0, *cuts], [*cuts, 12], strict=True))
+    assert row_numbers(Activations.concatenate(parts)) == list(range(12))
+
+
+def test_an_index_out_of_range_raises():
+    with pytest.raises(IndexError):
+        numbered(3)[torch.tensor([3])]
+
+
+@pytest.mark.parametrize("other", [Activations(features=np.zeros((1, 3))), numbered(1, names=True)])
+def test_unlike_parts_are_not_concatenated(other):
+    with pytest.raises(ValueError, match="same fields"):
+        Activations.concatenate([numbered(2), other])

@@ -1,0 +1,158 @@
+"""Turn a name or a path into a model and the preprocessing that it was trained with."""
+
+import difflib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from trajkern.models.checkpoints import load_checkpoint
+from trajkern.models.optional import import_optional
+
+Preprocess = Callable[[Image], Tensor]
+
+_TORCHVISION = "torchvision/"
+_TRANSFORMERS = "transformers torchvision"  # its image processors need torchvision
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: nn.Module
+    preprocess: Preprocess  # from an RGB image to a (3, H, W) tensor
+    source: str  # with `architecture`, loads the same model from any working directory
+    architecture: str | None
+
+
+def load_model(source: str, architecture: str | None = None) -> LoadedModel:
+    """Load a pretrained model, on the CPU in float32 and in eval mode.
+
+    Args:
+        source: a timm name (`resnet18.a1_in1k`), a Hugging Face repository (`facebook/dinov2-small`, `timm/...`),
+            `torchvision/NAME[.WEIGHTS]`, a folder saved by timm or transformers, or a file of weights.
+        architecture: the timm or torchvision name of the model that a file of weights belongs to.
+    """
+    path = Path(source).expanduser()
+    is_local = path.is_file() or (path / "config.json").is_file()
+    if architecture is not None and not path.is_file():
+        raise FileNotFoundError(f"an architecture goes with a file of weights, but there is no file {source}")
+
+    if architecture is not None:
+        model, preprocess = _load_named(architecture, path)
+    elif is_local:
+        model, preprocess = _load_local(path)
+    elif source.startswith((".", "~")) or path.is_absolute() or path.suffix in _WEIGHT_SUFFIXES:
+        raise FileNotFoundError(f"{source} is neither a file of weights nor a folder with a config.json")
+    elif "/" in source and not source.startswith(_TORCHVISION):
+        model, preprocess = _load_from_hub(source.removeprefix("hf-hub:"))
+    else:
+        model, preprocess = _load_named(source, None)
+    return LoadedModel(model.float().eval(), preprocess, str(path.absolute()) if is_local else source, architecture)
+
+
+def _load_named(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]:
+    if name.startswith(_TORCHVISION):
+        return _load_torchvision(name.removeprefix(_TORCHVISION), weights)
+    timm = import_optional("timm")
+    name = name.removeprefix("timm/")
+    architecture, _, tag = name.partition(".")
+    if timm.is_model(architecture):
+        releases = timm.models.get_arch_pretrained_cfgs(architecture)
+        if tag and name not in releases:
+            raise ValueError(f"timm's {architecture} has no weights {tag!r}; it has {', '.join(releases)}")
+        return _load_timm(name, weights)
+    if architecture in _torchvision_names():
+        return _load_torchvision(name, weights)
+    raise _unknown_model(name, timm.list_pretrained() + timm.list_models() + _torchvision_names())
+
+
+def _load_local(path: Path) -> tuple[nn.Module, Preprocess]:
+    folder = path if path.is_dir() else path.parent
+    config = folder / "config.json"
+    if path.is_file() and not (path.name == "model.safetensors" and config.is_file()):
+        raise ValueError(f"{path} holds only weights: say which model they belong to, as in --architecture resnet18")
+    return _load_timm(f"local-dir:{folder}", None) if _is_timm_config(config) else _load_transformers(str(folder))
+
+
+def _load_from_hub(repository: str) -> tuple[nn.Module, Preprocess]:
+    hub = import_optional("huggingface_hub", "timm" if repository.startswith("timm/") else _TRANSFORMERS)
+    try:
+        config = Path(hub.hf_hub_download(repository, "config.json"))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise OSError(f"{repository} is no local model, and Hugging Face did not provide it: {reason}") from error
+    return _load_timm(f"hf-hub:{repository}", None) if _is_timm_config(config) else _load_transformers(repository)
+
+
+def _is_timm_config(path: Path) -> bool:
+    try:
+        return "architecture" in json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def _load_timm(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]:
+    timm = import_optional("timm")
+    build = partial(timm.create_model, name)
+    model = build(pretrained=True) if weights is None else load_checkpoint(weights, build)
+    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+
+def _torchvision_names() -> list[str]:
+    models = import_optional("torchvision").models
+    return models.list_models(models)  # classifiers only
+
+
+def _load_torchvision(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]:
+    models = import_optional("torchvision").models
+    architecture, _, tag = name.partition(".")
+    if architecture not in _torchvision_names():
+        raise _unknown_model(architecture, _torchvision_names())
+    releases = models.get_model_weights(architecture).__members__
+    release = releases.get(tag.upper() or "DEFAULT")
+    if release is None:
+        raise ValueError(f"torchvision's {architecture} has no weights {tag!r}; it has {', '.join(releases)}")
+    build = partial(models.get_model, architecture)
+    return build(weights=release) if weights is None else load_checkpoint(weights, build), release.transforms()
+
+
+def _load_transformers(source: str) -> tuple[nn.Module, Preprocess]:
+    transformers = import_optional("transformers", _TRANSFORMERS)
+    import_optional("torchvision")
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    saved_as = (config.architectures or [""])[0]
+    if saved_as.endswith("VisionModelWithProjection"):  # AutoModel would drop the projection
+        kind = getattr(transformers, saved_as)
+    elif "ImageClassification" in saved_as:
+        kind = transformers.AutoModelForImageClassification
+    else:
+        kind = transformers.AutoModel
+    model, report = kind.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
+
+    # transformers fills missing weights at random, so the features would differ on every load.
+    missing = sorted(report["missing_keys"])
+    if missing and not all(name.startswith("pooler.") for name in missing):
+        raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, starting with {missing[0]!r}")
+    if missing:
+        model.pooler = None
+    if hasattr(model, "text_model"):
+        model = getattr(model, "vision_model", model)
+    if model.main_input_name == "input_ids":
+        raise ValueError(f"{source} is a {type(model).__name__}, which takes text and not images")
+    processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    return model, partial(_process, processor)
+
+
+def _process(processor: Any, image: Image) -> Tensor:
+    return processor(images=image, return_tensors="pt")["pixel_values"][0]
+
+
+def _unknown_model(name: str, known: list[str]) -> ValueError:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean {nearest[0]}?" if nearest else "give a timm name, OWNER/NAME, torchvision/NAME or a path"
+    return ValueError(f"unknown model {name!r}; {hint}")
