@@ -1,0 +1,67 @@
+"""Listing folders and image lists."""
+
+import os
+
+import pytest
+
+from trajkern.data import find_images
+
+
+def create(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return [folder / name for name in names]
+
+
+def test_a_folder_gives_its_images_in_sorted_order_with_their_classes(tmp_path):
+    images = create(tmp_path, "a, b/deep/er/x.JPG", "a, b/y z.Png", "crème/é.webp", "crème/ü.TIFF")
+    create(tmp_path, "crème/._é.webp", ".cache/x.jpg", "__MACOSX/a/x.jpg", "crème/@eaDir/x.jpg", "crème/Thumbs.db")
+    found = find_images(tmp_path)
+    assert found.paths == images
+    assert found.classes() == ["a, b", "a, b", "crème", "crème"]
+
+
+def test_a_flat_folder_and_a_single_image_have_no_classes(tmp_path):
+    (image,) = create(tmp_path, "x.jpg")
+    for source in (tmp_path, image):
+        assert (find_images(source).paths, find_images(source).classes()) == ([image], None)
+
+
+def test_an_image_outside_the_class_folders_is_named(tmp_path):
+    create(tmp_path, "cat/x.jpg", "stray.jpg")
+    with pytest.raises(ValueError, match=r"stray\.jpg is in no class folder"):
+        find_images(tmp_path).classes()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
+def test_links_are_followed_but_not_around_a_loop_and_pipes_are_passed_over(tmp_path):
+    create(tmp_path, "store/x.jpg", "data/notes.txt")
+    (tmp_path / "data/cat").symlink_to(tmp_path / "store")
+    (tmp_path / "store/back").symlink_to(tmp_path / "data")
+    os.mkfifo(tmp_path / "store/pipe.jpg")
+    assert find_images(tmp_path / "data").paths == [tmp_path / "data/cat/x.jpg"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_list_keeps_its_order_as_windows_saves_it(tmp_path, encoding):
+    dog, cat = create(tmp_path, "dog/é 1.jpg", "cat/a,b.jpg")
+    (tmp_path / "list.txt").write_bytes(f'dog\\é 1.jpg\r\n\r\n"{cat}" \r\ndog/é 1.jpg\r\n'.encode(encoding))
+    found = find_images(tmp_path / "list.txt")
+    assert (found.paths, found.classes()) == ([dog, cat, dog], ["dog", "cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("list.txt", b"a.jpg\ngone.jpg\n", r"gone\.jpg, named in .*list\.txt, does not exist"),
+        ("list.txt", "é.jpg".encode("cp1252"), "save it as UTF-8"),
+        ("list.txt", b"\n", "holds no images"),
+        ("images.zip", b"", "not a folder, an image or a .txt list"),
+    ],
+)
+def test_a_bad_source_is_explained(tmp_path, name, content, message):
+    create(tmp_path, "a.jpg")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        find_images(tmp_path / name)

@@ -1,0 +1,141 @@
+"""An image reads the same however it was stored, and a bad one is named."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from trajkern.data import ImageBatches, UnreadableImageError, read_image
+
+COLOUR = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
+GREY = COLOUR[..., 0]
+DEEP_GREY = GREY.astype(np.uint16) * 257
+
+
+def stored(folder, image, name, **options):
+    image.save(folder / name, **options)
+    return np.asarray(read_image(folder / name))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "bmp", "webp"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_lossless_colour(tmp_path, suffix, mode):
+    assert np.array_equal(stored(tmp_path, Image.fromarray(COLOUR).convert(mode), f"a.{suffix}", lossless=True), COLOUR)
+
+
+@pytest.mark.parametrize(
+    ("levels", "suffix"),
+    [
+        (GREY, "png"),
+        (np.dstack([GREY, np.full_like(GREY, 255)]), "png"),
+        (DEEP_GREY, "png"),
+        (DEEP_GREY, "tiff"),
+        (DEEP_GREY.astype(">u2"), "tiff"),
+        (DEEP_GREY.astype(np.int32), "pgm"),
+        (GREY.astype(np.float32) / 255, "tiff"),
+    ],
+)
+def test_grey_of_any_depth(tmp_path, levels, suffix):
+    assert np.array_equal(stored(tmp_path, Image.fromarray(levels), f"a.{suffix}"), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize("suffix", ["png", "gif"])
+def test_palette(tmp_path, suffix):
+    image = Image.fromarray(COLOUR).quantize(16)
+    colours = np.reshape(image.getpalette(), (-1, 3))
+    assert np.array_equal(stored(tmp_path, image, f"a.{suffix}"), colours[np.asarray(image)])
+
+
+def test_transparent_pixels_are_white_whatever_colour_they_hide(tmp_path):
+    opaque = GREY > 127
+    image = Image.fromarray(np.dstack([COLOUR, opaque * np.uint8(255)]))
+    assert np.array_equal(stored(tmp_path, image, "a.png"), np.where(opaque[..., None], COLOUR, 255))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
+@pytest.mark.parametrize(
+    ("orientation", "pixels"),
+    [(2, COLOUR[:, ::-1]), (3, COLOUR[::-1, ::-1]), (6, np.rot90(COLOUR)), (8, np.rot90(COLOUR, -1))],
+)
+def test_exif_orientation(tmp_path, suffix, orientation, pixels):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    assert np.array_equal(stored(tmp_path, Image.fromarray(pixels), f"a.{suffix}", exif=exif, lossless=True), COLOUR)
+
+
+def test_cmyk_jpeg(tmp_path):
+    pixels = stored(tmp_path, Image.new("CMYK", (16, 16), (255, 128, 0, 0)), "a.jpg", quality=100)
+    np.testing.assert_allclose(pixels[8, 8], (0, 127, 255), atol=2)
+
+
+def test_the_content_decides_the_format(tmp_path):
+    assert np.array_equal(stored(tmp_path, Image.fromarray(COLOUR), "a.jpg", format="PNG"), COLOUR)
+
+
+@pytest.mark.parametrize(
+    ("write", "reason"),
+    [
+        (lambda path: None, "No such file"),
+        (lambda path: path.touch(), "not an image"),
+        (lambda path: Image.new("RGB", (4, 4)).save(path, "EPS"), "not an image"),
+        (lambda path: Image.new("L", (2000, 1)).save(path, "PNG"), "2000x1"),
+        (lambda path: path.write_bytes(b"P5 50000 50000 255 "), "exceeds limit"),
+        (lambda path: Image.fromarray(GREY.astype(np.float32)).save(path, "TIFF"), "outside 0 to 1"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_reason(tmp_path, write, reason):
+    write(tmp_path / "bad.jpg")
+    with pytest.raises(UnreadableImageError, match=f"bad.jpg: .*{reason}"):
+        read_image(tmp_path / "bad.jpg")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF"])
+def test_a_damaged_file_is_read_or_refused_and_a_truncated_one_is_refused(tmp_path, form):
+    buffer, path, draw = io.BytesIO(), tmp_path / "a.jpg", random.Random(0)
+    Image.fromarray(COLOUR).save(buffer, form)
+    whole = buffer.getvalue()
+    for _ in range(30):
+        damaged = bytearray(whole)
+        damaged[draw.randrange(len(whole))] ^= 1 << draw.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            assert read_image(path).mode == "RGB"
+        except UnreadableImageError:
+            continue
+    path.write_bytes(whole[: len(whole) * 9 // 10])
+    with pytest.raises(UnreadableImageError):
+        read_image(path)
+
+
+def first_level(image):
+    return torch.tensor(image.getpixel((0, 0))[:1])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_keep_images_labels_and_paths_together_around_broken_files(tmp_path, seed):
+    draw = random.Random(seed)
+    paths = [tmp_path / f"{level}.png" for level in range(12)]
+    readable = sorted(draw.sample(range(12), draw.randint(1, 11)))
+    for level in readable:
+        Image.new("L", (2, 2), level).save(paths[level])
+
+    errors = []
+    batches = list(ImageBatches(paths, first_level, range(12), draw.randint(1, 5), errors.append))
+    assert torch.cat([batch.inputs for batch in batches]).flatten().tolist() == readable
+    assert [label for batch in batches for label in batch.labels] == readable
+    assert [int(path.stem) for batch in batches for path in batch.paths] == readable
+    assert len(errors) == 12 - len(readable)
+    with pytest.raises(UnreadableImageError):
+        list(ImageBatches(paths, first_level))
+
+
+def test_images_that_stay_of_different_sizes_are_explained(tmp_path):
+    paths = [tmp_path / "a.png", tmp_path / "b.png"]
+    for width, path in enumerate(paths, 1):
+        Image.new("L", (width, 1)).save(path)
+    with pytest.raises(ValueError, match="batch size of 1"):
+        list(ImageBatches(paths, lambda image: torch.zeros(image.size)))

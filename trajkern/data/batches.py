@@ -1,0 +1,76 @@
+"""Stack image files into batches."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from trajkern.data.images import UnreadableImageError, read_image
+
+
+class ImageBatch(NamedTuple):
+    """Starts with (inputs, labels), as `extract` and `Scorer.fit` expect."""
+
+    inputs: Tensor
+    labels: list[Any] | None
+    paths: list[Path]
+
+
+class ImageBatches:
+    """Preprocessed images in the order given, one batch in memory at a time. Can be iterated many times.
+
+    An unreadable image raises, unless `on_unreadable` is given: that receives the error, and the image is left out.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        preprocess: Callable[[Image], Tensor],
+        labels: Sequence[Any] | None = None,
+        batch_size: int = 32,
+        on_unreadable: Callable[[UnreadableImageError], None] | None = None,
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"the batch size must be at least 1, not {batch_size}")
+        if labels is not None and len(labels) != len(paths):
+            raise ValueError(f"there are {len(paths)} images but {len(labels)} labels")
+        self._paths = paths
+        self._preprocess = preprocess
+        self._labels = labels
+        self._batch_size = batch_size
+        self._on_unreadable = on_unreadable
+
+    def __len__(self) -> int:
+        """The number of batches, if every image is readable."""
+        return math.ceil(len(self._paths) / self._batch_size)
+
+    def __iter__(self) -> Iterator[ImageBatch]:
+        # Pillow decodes and resizes without the GIL, so threads serve as well as processes.
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(self._paths), self._batch_size):
+                inputs = self._read(range(start, min(start + self._batch_size, len(self._paths))), pool)
+                if inputs:
+                    yield self._stack(inputs)
+
+    def _read(self, rows: range, pool: ThreadPoolExecutor) -> dict[int, Tensor]:
+        jobs = {row: pool.submit(lambda path: self._preprocess(read_image(path)), self._paths[row]) for row in rows}
+        inputs = {}
+        for row, job in jobs.items():
+            try:
+                inputs[row] = job.result()
+            except UnreadableImageError as error:
+                if self._on_unreadable is None:
+                    raise
+                self._on_unreadable(error)
+        return inputs
+
+    def _stack(self, inputs: dict[int, Tensor]) -> ImageBatch:
+        if len(shapes := {tuple(image.shape) for image in inputs.values()}) > 1:
+            raise ValueError(f"preprocessing gave images of several shapes, {sorted(shapes)}: use a batch size of 1")
+        labels = None if self._labels is None else [self._labels[row] for row in inputs]
+        return ImageBatch(torch.stack(list(inputs.values())), labels, [self._paths[row] for row in inputs])

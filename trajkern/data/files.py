@@ -1,0 +1,81 @@
+"""List the images in a folder or a text file, before any is decoded."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from trajkern.data.images import IMAGE_SUFFIXES
+
+# Where archivers, file servers and Windows keep thumbnails and deleted files.
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    paths: list[Path]
+    folders: list[str]  # the name of each image's class folder, or "" if it is in none
+
+    def classes(self) -> list[str] | None:
+        """The class of each image, or None if no image is in a class folder."""
+        if not any(self.folders):
+            return None
+        if not all(self.folders):
+            stray = self.paths[self.folders.index("")]
+            raise ValueError(f"{stray} is in no class folder, although other images are: move it into one")
+        return self.folders
+
+
+def find_images(source: str | os.PathLike[str]) -> ImageFiles:
+    """The images of a folder in sorted order, those of a `.txt` list in its order, or one image.
+
+    In a folder, an image's class is the subfolder at the top of its path. A list has one path per line, relative to
+    the list, and the class is the folder that holds the image.
+    """
+    source = Path(source)
+    if source.is_dir():
+        paths = list(_walk(source, frozenset()))
+        folders = ["".join(path.parent.relative_to(source).parts[:1]) for path in paths]
+    elif not source.exists():
+        raise FileNotFoundError(f"{source} does not exist")
+    elif source.suffix.lower() == ".txt":
+        entries = _read_list(source)
+        paths, folders = [source.parent / entry for entry in entries], [entry.parent.name for entry in entries]
+        if missing := [path for path in paths if not path.is_file()]:
+            others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""
+            raise FileNotFoundError(f"{missing[0]}, named in {source}, does not exist{others}")
+    elif source.suffix.lower() in IMAGE_SUFFIXES:
+        paths, folders = [source], [""]
+    else:
+        raise ValueError(f"{source} is not a folder, an image or a .txt list of images")
+
+    if not paths:
+        raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
+    return ImageFiles(paths, folders)
+
+
+def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
+    """Follow links, as data sets are often assembled from them, but not around a loop."""
+    real = folder.resolve()
+    if real in parents:
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
+            continue
+        if path.is_dir():
+            yield from _walk(path, parents | {real})
+        # Reading a pipe would block for ever. A dangling link stays, to be reported as unreadable.
+        elif path.suffix.lower() in IMAGE_SUFFIXES and (path.is_file() or not path.exists()):
+            yield path
+
+
+def _read_list(path: Path) -> list[Path]:
+    """Windows tools add byte-order marks, quotes and backslashes, and PowerShell writes UTF-16."""
+    content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not Unicode text: save it as UTF-8 ({error})") from error
+    return [Path(name.replace("\\", "/")) for line in lines if (name := line.strip().strip('"'))]
