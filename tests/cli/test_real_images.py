@@ -1,0 +1,58 @@
+"""The commands with a pretrained model on real images."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+
+from trajkern.cli import main
+from trajkern.models import load_model
+
+MODEL = "resnet18.a1_in1k"
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def weights():
+    try:
+        load_model(MODEL)
+    except OSError as error:
+        pytest.skip(f"cannot download {MODEL}: {error}")
+
+
+def rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_demo_separates_the_sets_and_leaves_a_usable_scorer(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("trajkern.cli.digits._TRAIN_PER_DIGIT", 24)
+    monkeypatch.setattr("trajkern.cli.digits._TEST_PER_DIGIT", 4)
+    monkeypatch.setattr("trajkern.cli.digits._CROPS_PER_PHOTOGRAPH", 4)
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--out", "demo"]) == 0
+    out = capsys.readouterr().out
+    assert all(word in out for word in ("AUROC", "FPR95", "mdspp+trajectory", "back end"))
+    auroc = {row["category"]: float(row["auroc"]) for row in rows("demo/results.csv") if row["detector"] == "default"}
+    assert auroc["near"] > 75
+    assert auroc["far"] > 99
+    assert main(["score", "demo/digits.safetensors", "demo/photographs", "--out", "scores.csv"]) == 0
+    assert {row["is_ood"] for row in rows("scores.csv")} == {"True"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")
+def test_flowers_pass_at_the_rate_asked_for_and_imagenette_is_flagged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("flowers17", "imagenette"):
+        shutil.unpack_archive(DATA / f"{name}.zip")
+    assert main(["fit", "flowers17/train", "--model", MODEL, "--out", "scorer"]) == 0
+    assert main(["score", "scorer", "flowers17/test", "--out", "flowers.csv"]) == 0
+    assert main(["score", "scorer", "imagenette/test", "--out", "imagenette.csv"]) == 0
+
+    flowers, imagenette = rows("flowers.csv"), rows("imagenette.csv")
+    # With 82 calibration images and 204 scored, the count is beta-binomial: mean 10, and under 30 in 99.5% of splits.
+    assert sum(row["is_ood"] == "True" for row in flowers) < 30
+    assert sum(row["label"] == Path(row["path"]).parent.name for row in flowers) > 0.7 * len(flowers)
+    assert sum(row["is_ood"] == "True" for row in imagenette) > 0.9 * len(imagenette)

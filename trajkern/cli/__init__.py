@@ -1,0 +1,5 @@
+"""The `trajkern` command."""
+
+from trajkern.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,113 @@
+"""Fit and calibrate a scorer on images that are in distribution."""
+
+import argparse
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.options import add_run_options
+from trajkern.cli.outputs import check_output
+from trajkern.cli.saved import save_scorer
+from trajkern.data import ImageBatches, ImageFiles, find_images
+from trajkern.detectors import create_detector, list_detectors
+from trajkern.models import load_model
+from trajkern.scorer import Scorer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="DATA", help="a folder with a subfolder per class, or a .txt list")
+    parser.add_argument(
+        "--model",
+        required=True,
+        metavar="NAME_OR_FILE",
+        help="a timm name (resnet18.a1_in1k), a Hugging Face repository (facebook/dinov2-small), torchvision/NAME, "
+        "a saved model's folder, or a file of weights",
+    )
+    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the scorer, as a safetensors file")
+    parser.add_argument("--val", type=Path, metavar="DATA", help="images to calibrate on (default: part of DATA)")
+    parser.add_argument(
+        "--false-alarm-rate",
+        type=float,
+        default=0.05,
+        metavar="RATE",
+        help="the share of in-distribution images that may be flagged (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--detector", default="default", metavar="NAME", help=f"{', '.join(list_detectors())}, or NAME+trajectory"
+    )
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="NAME=VALUE",
+        help="a setting of the detector, such as k=20; can be repeated",
+    )
+    parser.add_argument("--layers", nargs="+", metavar="NAME", help="modules to record in place of the native blocks")
+    parser.add_argument(
+        "--fit-head",
+        action=argparse.BooleanOptionalAction,
+        help="fit a linear head (default: only if the model's own does not predict the classes)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    add_run_options(parser)
+
+
+def run(options: argparse.Namespace) -> Status:
+    detector = create_detector(options.detector, **dict(options.settings))
+    train = find_images(options.data)
+    val = None if options.val is None else find_images(options.val)
+    classes = train.classes()
+    if classes is None and "labels" in detector.inputs:
+        raise ValueError(
+            f"the {options.detector} detector needs classes, but {options.data} has no subfolders of images: "
+            "make one per class, or use the default detector"
+        )
+    if val is not None:
+        _check_apart(train, val)
+    val_classes = val.classes() if val and classes else None
+    check_output(options.out, [options.data, Path(options.model)])
+
+    loaded = load_model(options.model, options.architecture)
+    scorer = Scorer(
+        loaded.model.to(options.device),
+        detector,
+        options.false_alarm_rate,
+        layers=options.layers,
+        fit_head=options.fit_head,
+        seed=options.seed,
+    )
+    skipped = SkippedImages()
+    scorer.fit(
+        ImageBatches(train.paths, loaded.preprocess, classes, options.batch_size, skipped),
+        None if val is None else ImageBatches(val.paths, loaded.preprocess, val_classes, options.batch_size, skipped),
+    )
+    save_scorer(scorer, loaded, options.out)
+
+    if classes is not None:
+        names = sorted(set(classes))
+        print(textwrap.shorten(f"Classes ({len(names)}): {', '.join(names)}", 100, placeholder=" ..."))
+    images = len(train.paths) + (len(val.paths) if val else 0) - skipped.count
+    print(
+        f"Fitted {options.detector} on {images} images, of which {scorer.calibration_size} calibrate "
+        f"a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
+    )
+    return skipped.finish()
+
+
+def _check_apart(train: ImageFiles, val: ImageFiles) -> None:
+    """Calibrating on fitted images would raise the false-alarm rate far above the one asked for."""
+    if shared := {path.resolve() for path in train.paths} & {path.resolve() for path in val.paths}:
+        raise ValueError(f"--val must be apart from DATA, but {len(shared)} images are in both, such as {min(shared)}")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE with a JSON value, such as k=20") from None

@@ -1,0 +1,39 @@
+"""Say which back end runs and why, and what is installed."""
+
+import argparse
+import platform
+from importlib import metadata
+
+import torch
+
+from trajkern import __version__, list_detectors, ops
+from trajkern.cli.console import Status
+
+_OPTIONAL_PACKAGES = ("timm", "torchvision", "transformers", "scikit-learn")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has no options."""
+
+
+def run(options: argparse.Namespace) -> Status:
+    lines = {
+        "trajkern": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        "Threads": str(torch.get_num_threads()),
+        **ops.describe_backends(),
+        **{package: _installed_version(package) for package in _OPTIONAL_PACKAGES},
+        "Detectors": " ".join(list_detectors()),
+    }
+    width = max(map(len, lines))
+    for name, text in lines.items():
+        print(f"{name:<{width}}  {text}")
+    return Status.OK
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return f"not installed (pip install {package})"

@@ -1,0 +1,66 @@
+"""Score images with a fitted scorer, and write one row for each."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.options import add_run_options
+from trajkern.cli.outputs import check_output, write_csv
+from trajkern.cli.saved import open_scorer
+from trajkern.data import ImageBatch, ImageBatches, find_images
+from trajkern.progress import progress_bar
+from trajkern.scorer import Scorer
+
+
+class Row(NamedTuple):
+    path: Path
+    label: object
+    score: float
+    p_value: float
+    is_ood: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scorer", type=Path, metavar="FILE", help="what `trajkern fit` wrote")
+    parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, a .txt list of them, or one image")
+    parser.add_argument("--out", type=Path, required=True, metavar="CSV", help=f"columns: {', '.join(Row._fields)}")
+    parser.add_argument("--model", metavar="NAME_OR_FILE", help="where the model is now (default: what FILE names)")
+    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
+    add_run_options(parser)
+
+
+def run(options: argparse.Namespace) -> Status:
+    paths = find_images(options.data).paths
+    check_output(options.out, [options.scorer, options.data])
+    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture)
+    if options.false_alarm_rate is not None:
+        scorer.false_alarm_rate = options.false_alarm_rate
+
+    skipped = SkippedImages()
+    batches = ImageBatches(paths, loaded.preprocess, batch_size=options.batch_size, on_unreadable=skipped)
+    verdicts: Counter[bool] = Counter()
+
+    def rows() -> Iterator[Row]:
+        for batch in progress_bar("Scoring", " batches", True, batches):
+            for row in _score(scorer, batch):
+                verdicts[row.is_ood] += 1
+                yield row
+        if not verdicts:
+            raise ValueError(f"no image in {options.data} could be read")
+
+    write_csv(options.out, Row._fields, rows())
+    print(
+        f"Flagged {verdicts[True]} of {verdicts.total()} images ({verdicts[True] / verdicts.total():.1%}) as OOD, "
+        f"at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
+    )
+    return skipped.finish()
+
+
+def _score(scorer: Scorer, batch: ImageBatch) -> Iterator[Row]:
+    out = scorer(batch.inputs)
+    labels = [None] * len(batch.paths) if out.label is None else out.label.tolist()
+    return map(Row, batch.paths, labels, out.score.tolist(), out.p_value.tolist(), out.is_ood.tolist())

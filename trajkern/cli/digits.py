@@ -1,0 +1,44 @@
+"""The demo's images: the handwritten digits and the two photographs that scikit-learn ships."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from trajkern.models.optional import import_optional
+
+TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
+
+KNOWN_DIGITS = range(5)
+_TRAIN_PER_DIGIT = 70
+_TEST_PER_DIGIT = 20
+_CROPS_PER_PHOTOGRAPH = 25
+_CROP_SIZE = 128
+_DIGIT_WHITE = 16
+
+
+def write_images(folder: Path) -> None:
+    """Fill one subfolder of `folder` for each of the four sets, always with the same images."""
+    datasets = import_optional("sklearn.datasets", "scikit-learn")
+    random = np.random.default_rng(0)
+
+    digits = datasets.load_digits()
+    pixels = np.rint(digits.images * (255 / _DIGIT_WHITE)).astype(np.uint8)
+    for digit in range(10):
+        images = pixels[random.permutation(np.flatnonzero(digits.target == digit))]
+        test, train = images[:_TEST_PER_DIGIT], images[_TEST_PER_DIGIT:][:_TRAIN_PER_DIGIT]
+        _save(test, folder / (HELD_OUT if digit in KNOWN_DIGITS else OTHER_DIGITS) / str(digit))
+        if digit in KNOWN_DIGITS:
+            _save(train, folder / TRAIN / str(digit))
+
+    samples = datasets.load_sample_images()
+    for name, photograph in zip(samples.filenames, samples.images, strict=True):
+        corners = random.integers(np.subtract(photograph.shape[:2], _CROP_SIZE), size=(_CROPS_PER_PHOTOGRAPH, 2))
+        crops = [photograph[top : top + _CROP_SIZE, left : left + _CROP_SIZE] for top, left in corners]
+        _save(np.stack(crops), folder / PHOTOGRAPHS / Path(name).stem)
+
+
+def _save(images: np.ndarray, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"{number:03}.png")

@@ -1,0 +1,58 @@
+"""Parse the command line, run a subcommand, and turn its failure into a message."""
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Sequence
+
+from PIL import Image
+
+from trajkern import __version__
+from trajkern.cli import commands
+from trajkern.cli.console import Status, complain
+
+# Pillow's default would refuse a phone's 200-megapixel photographs.
+MAX_PIXELS = 250_000_000
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # it warns above this, and refuses above twice this
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        try:
+            return int(options.run(options))
+        except KeyboardInterrupt:
+            complain("interrupted")
+            return int(Status.INTERRUPTED)
+        except Exception as error:
+            if options.traceback:
+                raise
+            complain(f"error: {_explain(error)}")
+            return int(Status.FAILED)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trajkern", description="Tell when an image is out of distribution (OOD) for a model."
+    )
+    parser.add_argument("--version", action="version", version=f"trajkern {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for _, name, _ in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{name}")
+        summary = inspect.getdoc(command)
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        command.add_arguments(subparser)
+        subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
+    return str(error) if speaks_for_itself else f"{error!r}; --traceback shows where it came from"
