@@ -34,7 +34,11 @@ if(TRAJKERN_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
 endif()
 
-# CPU_KERNELS
+add_subdirectory(csrc/cpu)
+if(TRAJKERN_PYTHON)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu.cpp)
+  target_link_libraries(_cpu PRIVATE cpu_kernels)
+endif()
 
 set(cuda_sources knn.cu mahalanobis.cu surprise.cu)
 list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/)

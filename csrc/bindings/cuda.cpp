@@ -27,10 +27,18 @@ PYBIND11_MODULE(_cuda, module) {
   const py::call_guard<py::gil_scoped_release> release_gil;
 
   py::class_<Surprise>(module, "Surprise", py::module_local())
-      .def(py::init([](int device, int classes, int layers, int width, int hidden, Address routes, bool wide, Address w1,
-                       Address bias1, Address w2, Address b2, Address scale) {
-        return Surprise(device, {classes, layers, width, hidden, {at(routes), wide}, at<float>(w1), at<float>(bias1),
-                                 at<float>(w2), at<float>(b2), at<float>(scale)});
+      .def(py::init([](int device, int classes, int layers, int width, int hidden, Address routes, bool wide,
+                       Address w1, Address bias1, Address w2, Address b2, Address scale) {
+        return Surprise(device, {classes,
+                                 layers,
+                                 width,
+                                 hidden,
+                                 {at(routes), wide},
+                                 at<float>(w1),
+                                 at<float>(bias1),
+                                 at<float>(w2),
+                                 at<float>(b2),
+                                 at<float>(scale)});
       }))
       .def("workspace_bytes", &Surprise::workspace_bytes)
       .def(
@@ -45,9 +53,18 @@ PYBIND11_MODULE(_cuda, module) {
       .def(py::init([](int device, int classes, int width, int rank, int background_rank, Address means, bool wide,
                        Address centre, Address exact_weights, Address exact_offsets, Address weights, Address offsets,
                        Address weight_norms, Address factor, Address background_factor) {
-        return Mahalanobis(device, {classes, width, rank, background_rank, {at(means), wide}, at<double>(centre),
-                                    at<double>(exact_weights), at<double>(exact_offsets), at<float>(weights),
-                                    at<float>(offsets), at<float>(weight_norms), at<float>(factor),
+        return Mahalanobis(device, {classes,
+                                    width,
+                                    rank,
+                                    background_rank,
+                                    {at(means), wide},
+                                    at<double>(centre),
+                                    at<double>(exact_weights),
+                                    at<double>(exact_offsets),
+                                    at<float>(weights),
+                                    at<float>(offsets),
+                                    at<float>(weight_norms),
+                                    at<float>(factor),
                                     at<float>(background_factor)});
       }))
       .def("workspace_bytes", &Mahalanobis::workspace_bytes)
@@ -64,7 +81,12 @@ PYBIND11_MODULE(_cuda, module) {
       .def(py::init([](int device, int64_t count, int width, Address rows, bool wide, Address centre, Address codes,
                        Address stats, Address stream) {
         return Knn(device,
-                   {count, width, {at(rows), wide}, {at(centre), wide}, at<int8_t>(codes), at<trajkern::CodeStats<float>>(stats)},
+                   {count,
+                    width,
+                    {at(rows), wide},
+                    {at(centre), wide},
+                    at<int8_t>(codes),
+                    at<trajkern::CodeStats<float>>(stats)},
                    at(stream));
       }))
       .def("workspace_bytes", &Knn::workspace_bytes)

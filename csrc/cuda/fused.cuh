@@ -61,7 +61,8 @@ Residency measure_residency(int device, KernelFor kernel_for) {
     with_fused_tile(tile, [&](auto shape) {
       using Shape = decltype(shape);
       static_assert(Shape::kThreads == kFusedThreads);
-      residency.blocks[tile] = residency.multiprocessors * reserve(kernel_for(shape), kFusedThreads, Shape::kSharedBytes);
+      residency.blocks[tile] =
+          residency.multiprocessors * reserve(kernel_for(shape), kFusedThreads, Shape::kSharedBytes);
     });
   }
   return residency;

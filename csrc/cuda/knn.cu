@@ -75,8 +75,7 @@ __device__ void keep_nearest(const Candidates& list, unsigned count, unsigned k)
   const float kth = kth_upper(list, count, k);
   count = keep_if(list, count, [&](float distance, unsigned) { return distance <= kth; });
   if (count == k) return;
-  const unsigned last_tied =
-      kth_smallest(count, k, [&](unsigned i) { return list.upper[i] < kth ? 0 : list.row[i]; });
+  const unsigned last_tied = kth_smallest(count, k, [&](unsigned i) { return list.upper[i] < kth ? 0 : list.row[i]; });
   keep_if(list, count, [&](float distance, unsigned row) { return distance < kth || row <= last_tied; });
 }
 
@@ -123,7 +122,8 @@ Queries lay_out(Arena& arena, int width, int count, int capacity) {
           arena.take<int8_t>(int64_t{count} * padded<int8_t>(width)),
           arena.take<CodeStats<float>>(count),
           arena.take<Progress>(count),
-          {arena.take<float>(slots), arena.take<float>(slots), arena.take<unsigned>(slots), static_cast<unsigned>(capacity)}};
+          {arena.take<float>(slots), arena.take<float>(slots), arena.take<unsigned>(slots),
+           static_cast<unsigned>(capacity)}};
 }
 
 void encode(const KnnBank& bank, Values rows, int64_t count, int8_t* codes, CodeStats<float>* stats, Progress* progress,
@@ -134,8 +134,8 @@ void encode(const KnnBank& bank, Values rows, int64_t count, int8_t* codes, Code
 
 void filter(const KnnBank& bank, const Queries& queries, const Segment& segment, int64_t tiles, Stream stream) {
   if (queries.count <= 4) {
-    launch(queries.count == 1 ? filter_dp4a_kernel<1> : filter_dp4a_kernel<4>, {dim3(tiles), kTileRows, 0, stream}, bank,
-           queries, segment);
+    launch(queries.count == 1 ? filter_dp4a_kernel<1> : filter_dp4a_kernel<4>, {dim3(tiles), kTileRows, 0, stream},
+           bank, queries, segment);
   } else {
     const dim3 grid(tiles * ceil_div(queries.count, FilterTile::kRows));
     launch(filter_mma_kernel, {grid, FilterTile::kThreads, FilterTile::kSharedBytes, stream}, bank, queries, segment);

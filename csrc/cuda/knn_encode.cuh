@@ -15,7 +15,7 @@ __device__ inline void rotate(float* values, int padded_width) {
   const float gain = 1 / sqrtf(static_cast<float>(size));
   for (int pass = 0; pass < 2; ++pass) {
     float* part = values + pass * (padded_width - size);
-    for (int i = threadIdx.x; i < size; i += kEncodeThreads) part[i] *= flips_sign(pass, i) ? -gain : gain;
+    for (int i = threadIdx.x; i < size; i += kEncodeThreads) part[i] *= sign_flip<uint32_t>(pass, i) ? -gain : gain;
     __syncthreads();
     for (int stride = 1; stride < size; stride *= 2) {
       for (int pair = threadIdx.x; pair < size / 2; pair += kEncodeThreads) {
@@ -29,8 +29,8 @@ __device__ inline void rotate(float* values, int padded_width) {
 }
 
 // One block a row. For queries, `progress` is given, and starts their searches.
-__global__ void __launch_bounds__(kEncodeThreads) encode_kernel(Values rows, Values centre, int width, int8_t* codes,
-                                                                CodeStats<float>* stats, Progress* progress) {
+__global__ void __launch_bounds__(kEncodeThreads)
+    encode_kernel(Values rows, Values centre, int width, int8_t* codes, CodeStats<float>* stats, Progress* progress) {
   float* values = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
   const int padded_width = padded<int8_t>(width);
   const int64_t row = blockIdx.x;

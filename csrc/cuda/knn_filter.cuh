@@ -1,4 +1,5 @@
-// The int8 pass over a segment of the bank. A row joins a query's candidates unless its lower bound passes the threshold.
+// The int8 pass over a segment of the bank. A row joins a query's candidates unless its lower bound passes the
+// threshold.
 #pragma once
 
 #include "cuda/knn_candidates.cuh"
@@ -24,8 +25,10 @@ struct Segment {
   __device__ int64_t first_row(int64_t position) const { return (first + position) * stride % tiles * kTileRows; }
 };
 
-// For many queries, where multiplies are the limit. Blocks that share a tile of the bank run together, so it is read once.
-__global__ void __launch_bounds__(FilterTile::kThreads, 2) filter_mma_kernel(KnnBank bank, Queries queries, Segment segment) {
+// For many queries, where multiplies are the limit. Blocks that share a tile of the bank run together, so it is read
+// once.
+__global__ void __launch_bounds__(FilterTile::kThreads, 2)
+    filter_mma_kernel(KnnBank bank, Queries queries, Segment segment) {
   const int query_tiles = (queries.count + FilterTile::kRows - 1) / FilterTile::kRows;
   const int first_query = blockIdx.x % query_tiles * FilterTile::kRows, lane = lane_index();
   const int64_t first_row = segment.first_row(blockIdx.x / query_tiles);
@@ -37,7 +40,8 @@ __global__ void __launch_bounds__(FilterTile::kThreads, 2) filter_mma_kernel(Knn
   constexpr int kParts = kTileRows / 32;
   CodeStats<float> row_stats[kParts];
 #pragma unroll
-  for (int part = 0; part < kParts; ++part) row_stats[part] = bank.stats[lesser(first_row + 32 * part + lane, bank.count - 1)];
+  for (int part = 0; part < kParts; ++part)
+    row_stats[part] = bank.stats[lesser(first_row + 32 * part + lane, bank.count - 1)];
   const int warp_query = first_query + 32 * warp_index(), own_query = lesser(warp_query + lane, queries.count - 1);
   const CodeStats<float> own_stats = queries.stats[own_query];
   const float own_threshold = queries.progress[own_query].threshold;
@@ -59,7 +63,8 @@ __global__ void __launch_bounds__(FilterTile::kThreads, 2) filter_mma_kernel(Knn
     const float threshold = __shfl_sync(kAllLanes, own_threshold, q);
     if (threshold == kClosed) continue;
     for_each_part(q, [&](int part, Interval<float> bounds) {
-      const unsigned mask = __ballot_sync(kAllLanes, first_row + 32 * part + lane < bank.count && bounds.lower <= threshold);
+      const unsigned mask =
+          __ballot_sync(kAllLanes, first_row + 32 * part + lane < bank.count && bounds.lower <= threshold);
       if (lane == q) own_masks[part] = mask, own_count += __popc(mask);
     });
   }
@@ -88,11 +93,13 @@ __global__ void __launch_bounds__(kTileRows) filter_dp4a_kernel(KnnBank bank, Qu
     int4 codes[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      codes[j] = __ldg(reinterpret_cast<const int4*>(bank.codes + lesser(row - member + j, bank.count - 1) * pitch + byte));
+      codes[j] =
+          __ldg(reinterpret_cast<const int4*>(bank.codes + lesser(row - member + j, bank.count - 1) * pitch + byte));
     }
 #pragma unroll
     for (int q = 0; q < Count; ++q) {
-      const int4 query = __ldg(reinterpret_cast<const int4*>(queries.codes + lesser(q, queries.count - 1) * pitch + byte));
+      const int4 query =
+          __ldg(reinterpret_cast<const int4*>(queries.codes + lesser(q, queries.count - 1) * pitch + byte));
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         sums[q][j] = __dp4a(codes[j].x, query.x, __dp4a(codes[j].y, query.y, sums[q][j]));

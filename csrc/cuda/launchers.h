@@ -25,12 +25,12 @@ struct Residency {
 
 struct SurpriseModel {
   int classes, layers, width, hidden;
-  Values routes;         // (classes, layers, width)
-  const float* w1;       // (hidden, width), padded
-  const float* bias1;    // (layers - 1, hidden): w1 * depth + b1
-  const float* w2;       // (width, hidden), padded
-  const float* b2;       // (width)
-  const float* scale;    // (layers - 1, width): 1 / sqrt(variance)
+  Values routes;       // (classes, layers, width)
+  const float* w1;     // (hidden, width), padded
+  const float* bias1;  // (layers - 1, hidden): w1 * depth + b1
+  const float* w2;     // (width, hidden), padded
+  const float* b2;     // (width)
+  const float* scale;  // (layers - 1, width): 1 / sqrt(variance)
 };
 
 class Surprise {

@@ -148,7 +148,8 @@ void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classe
     Arena arena(workspace);
     const Workspace work(arena, model_, count);
     const Outputs out{distances + first, classes + first, background ? background + first : nullptr};
-    const int chosen = tile == kChooseTile ? choose_tile(residency_, count, greater(model_.classes, model_.rank / 2)) : tile;
+    const int chosen =
+        tile == kChooseTile ? choose_tile(residency_, count, greater(model_.classes, model_.rank / 2)) : tile;
     with_fused_tile(chosen, [&](auto shape) {
       using Shape = decltype(shape);
       const int tasks = greater(count, tile_count<Shape>(count, greater(model_.classes, model_.rank)));

@@ -21,7 +21,7 @@ struct Tile {
   static constexpr int kSliceSpan = (kRows + kColumns + (WarpsK > 1)) * kSliceBytes;
   static constexpr int kStageBytes = WarpsK * kSliceSpan;
   static constexpr int kResultPitch = kColumns + 8;
-  static constexpr int kSharedBytes = greater(Stages * kStageBytes, WarpsK* kRows* kResultPitch * 4);
+  static constexpr int kSharedBytes = greater(Stages * kStageBytes, WarpsK * kRows * kResultPitch * 4);
 };
 
 struct Int8 {

@@ -45,7 +45,8 @@ __device__ void subtract_routes(const SurpriseModel& model, Values states, const
 
 template <class Shape>
 __global__ void __launch_bounds__(kFusedThreads, 2)
-    surprise_kernel(SurpriseModel model, Values states, const int64_t* classes, int batch, float* terms, Workspace work) {
+    surprise_kernel(SurpriseModel model, Values states, const int64_t* classes, int batch, float* terms,
+                    Workspace work) {
   const int transitions = model.layers - 1, rows = transitions * batch;
   const int pitch = padded<float>(model.width), hidden_pitch = padded<float>(model.hidden);
 

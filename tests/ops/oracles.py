@@ -35,7 +35,9 @@ def assert_relative(actual, expected, tolerance):
 
 
 def squared_distances(rows, queries):
-    return torch.cdist(queries.cpu().double(), rows.cpu().double(), compute_mode="donot_use_mm_for_euclid_dist").square()
+    return torch.cdist(
+        queries.cpu().double(), rows.cpu().double(), compute_mode="donot_use_mm_for_euclid_dist"
+    ).square()
 
 
 def check_knn(rows, queries, ks, device):

@@ -12,19 +12,20 @@ from torch import Tensor
 from trajkern.ops import reference
 
 VARIABLE = "TRAJKERN_BACKEND"
+FAMILIES = ("reference", "portable", "avx2", "avx512", "neon", "cuda")
 OPS = ("knn", "mahalanobis", "surprise")
 
 Kernel = Callable[..., Any]
 
 
-def pack(name: str, state: dict[str, Tensor], device: torch.device) -> Kernel:
+def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_options: Any) -> Kernel:
     """Build op `name` for `device`, where `state` already is."""
     kernel = None
     if _forced() != "reference" and not _needs_float64(state):
         if device.type == "cuda":
             kernel = _pack_for_cuda(name, state, device)
         elif device.type == "cpu":
-            kernel = _pack_for_cpu(name, state)
+            kernel = _pack_for_cpu(name, state | cpu_options)
     kernel = kernel or getattr(reference, name)(**state)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may come on any stream
@@ -45,11 +46,30 @@ def describe_backends() -> dict[str, str]:
 
 
 def cpu_targets() -> list[str]:
-    return []
+    """The instruction sets that the kernels can use here, fastest first. `TRAJKERN_BACKEND` may name any of them."""
+    if find_spec("trajkern.ops._cpu") is None:
+        return []
+    from trajkern.ops import _cpu
+
+    return _cpu.targets()
 
 
 def _forced() -> str | None:
-    return os.environ.get(VARIABLE) or None
+    name = os.environ.get(VARIABLE) or None
+    if name == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(f"{VARIABLE}=cuda, but torch sees no GPU")
+    if name not in (None, "reference", "cuda") and not _targets_named(name):
+        cause = "this processor or this build lacks it" if name in FAMILIES else "there is no such back end here"
+        raise RuntimeError(f"{VARIABLE}={name}, but {cause}; choose from {', '.join(['reference', *cpu_targets()])}")
+    return name
+
+
+def _targets_named(name: str | None) -> list[str]:
+    """The target of that name, or else its family's."""
+    targets = cpu_targets()
+    if name in (None, "cuda"):
+        return targets
+    return [name] if name in targets else [target for target in targets if target.startswith(f"{name}-")]
 
 
 def _needs_float64(state: dict[str, Tensor]) -> bool:
@@ -57,12 +77,25 @@ def _needs_float64(state: dict[str, Tensor]) -> bool:
     return any(key.endswith("factor") and tensor.dtype is torch.float64 for key, tensor in state.items())
 
 
-def _pack_for_cpu(name: str, state: dict[str, Tensor]) -> Kernel | None:
-    return None
+def _pack_for_cpu(name: str, state: dict[str, Any]) -> Kernel | None:
+    targets = _targets_named(_forced())
+    if not targets:
+        warnings.warn(f"trajkern runs on its slow {_describe_cpu()}", RuntimeWarning, stacklevel=2)
+        return None
+    from trajkern.ops import cpu
+
+    return getattr(cpu, name)(targets[0], **state)
 
 
 def _describe_cpu() -> str:
-    return "reference"
+    forced = _forced()
+    if forced == "reference":
+        return f"torch twins, because {VARIABLE}=reference"
+    if not (targets := _targets_named(forced)):
+        return "torch twins, because this copy of the source has not been built: run `pip install -e .` in it"
+    if forced in (None, "cuda"):
+        return f"{targets[0]}, the fastest that this processor runs, of {', '.join(targets)}"
+    return f"{targets[0]}, because {VARIABLE}={forced}"
 
 
 def _has_cuda_kernels() -> bool:
@@ -100,7 +133,9 @@ def _pack_for_cuda(name: str, state: dict[str, Tensor], device: torch.device) ->
         return None
     if name == "knn" and state["rows"].shape[1] > _cuda.MAX_KNN_WIDTH:
         if _forced() == "cuda":
-            raise RuntimeError(f"{VARIABLE}=cuda, but the kNN kernel takes rows of at most {_cuda.MAX_KNN_WIDTH} values")
+            raise RuntimeError(
+                f"{VARIABLE}=cuda, but the kNN kernel takes rows of at most {_cuda.MAX_KNN_WIDTH} values"
+            )
         return None
     return getattr(cuda, name)(**state)
 

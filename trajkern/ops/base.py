@@ -42,8 +42,11 @@ class Op:
         kernel = self._kernels.get(device)
         if kernel is None:
             state = {name: tensor.to(device) for name, tensor in self._state.items()}
-            kernel = self._kernels[device] = backend.pack(self.kernel_name, state, device)
+            kernel = self._kernels[device] = backend.pack(self.kernel_name, state, device, **self._cpu_options())
         return kernel
+
+    def _cpu_options(self) -> dict[str, Any]:
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kernels": {}}

@@ -7,6 +7,7 @@ from torch import Tensor, empty, float32, float64, int64, uint8
 from torch.nn.functional import pad
 
 from trajkern.ops import _cuda
+from trajkern.ops.folding import first_bias_and_scale
 from trajkern.ops.whitening import discriminants
 
 # A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
@@ -52,8 +53,8 @@ class surprise(_Kernel):
     ) -> None:
         super().__init__(routes)
         self._transitions = len(depth)
-        bias1 = torch.addmm(b1.double(), depth.double(), w1.double().T).float()
-        predictor = self._hold(_padded(w1), bias1, _padded(w2), b2, variance.double().rsqrt().float())
+        bias1, scale = first_bias_and_scale(depth, w1, b1, variance)
+        predictor = self._hold(_padded(w1), bias1, _padded(w2), b2, scale)
         self._native = _cuda.Surprise(
             self._index, *routes.shape, len(w1), *self._hold(routes), routes.dtype is float64, *predictor
         )
@@ -125,7 +126,9 @@ class knn(_Kernel):
     def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
         count, device = queries.shape[0], self._device
         together, capacity = self.plan(count, k)
-        found = empty(count, 1, dtype=float32, device=device) if kth_only else empty(count, k, dtype=int64, device=device)
+        found = (
+            empty(count, 1, dtype=float32, device=device) if kth_only else empty(count, k, dtype=int64, device=device)
+        )
         workspace = empty(self._native.workspace_bytes(together, capacity), dtype=uint8, device=device)
         for first in range(0, count, together):
             output = found.data_ptr() + first * found.shape[1] * found.element_size()

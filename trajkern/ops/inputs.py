@@ -15,7 +15,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided or value.is_nested or value.is_meta:
             raise TypeError(f"{name} must be a dense tensor that holds data")
-        return value.detach() if value.requires_grad else value
+        return (value.detach() if value.requires_grad else value).resolve_neg()
     array = np.asarray(value)
     if array.dtype.kind not in "fiu":
         raise TypeError(
@@ -41,7 +41,7 @@ def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
         type(value) is Tensor
         and value.dtype is torch.float32
         and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_meta)
+        and not (value.requires_grad or value.is_nested or value.is_meta or value.is_neg())
         and value.shape[1:] == row_shape
     ):
         return value.contiguous()

@@ -29,7 +29,9 @@ def _case(name: str, draw: Callable[..., Tensor]) -> Case:
 
 def _compare(name: str, device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
-    state, calls = _case(name, lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu"))
+    state, calls = _case(
+        name, lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    )
     twin = getattr(reference, name)(**state)
     kernel = getattr(cuda, name)(**{key: tensor.to(device) for key, tensor in state.items()})
     for arguments in calls:

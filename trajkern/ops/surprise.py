@@ -1,5 +1,8 @@
 """How far each step of a path departs from its prediction."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from trajkern.ops.base import Op
@@ -11,13 +14,26 @@ class Surprise(Op):
 
     f(x) = w2·gelu(w1·x + b1) + b2, with the erf form of GELU.
     Shapes: routes (C, L, D), depth and variance (L−1, D), w1 (H, D), b1 (H,), w2 (D, H), b2 (D,).
+
+    `bfloat16` allows both products to round their operands to 8 bits, which a CPU with AVX-512 BF16 multiplies twice
+    as fast. Elsewhere it changes nothing.
     """
 
     kernel_name = "surprise"
 
     def __init__(
-        self, routes: Array, depth: Array, w1: Array, b1: Array, w2: Array, b2: Array, variance: Array
+        self,
+        routes: Array,
+        depth: Array,
+        w1: Array,
+        b1: Array,
+        w2: Array,
+        b2: Array,
+        variance: Array,
+        *,
+        bfloat16: bool = False,
     ) -> None:
+        self._bfloat16 = bool(bfloat16)
         routes = as_parameter(routes, "routes", ("C", "L", "D"))
         self._class_count, layers, width = routes.shape
         if layers < 2:
@@ -35,6 +51,12 @@ class Surprise(Op):
             raise ValueError("variance must be positive everywhere: give it a floor")
         self._path_shape = (layers, width)
         self._start({"routes": routes} | {name: tensor.float() for name, tensor in predictor.items()})
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return super().state_dict() | ({"bfloat16": torch.tensor(True)} if self._bfloat16 else {})
+
+    def _cpu_options(self) -> dict[str, Any]:
+        return {"bfloat16": self._bfloat16}
 
     def __call__(self, states: Array, classes: Array) -> Tensor:
         """The (B, L−1) terms for states (B, L, D).

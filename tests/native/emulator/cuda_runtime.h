@@ -13,10 +13,18 @@
 #define __device__
 #define __launch_bounds__(...)
 
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(16) int4 { int x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 namespace emulator {
 
@@ -71,9 +79,13 @@ inline int __dp4a(int a, int b, int sum) {
 }
 
 template <class T>
-T __ldg(const T* address) { return *address; }
+T __ldg(const T* address) {
+  return *address;
+}
 template <class T>
-T __ldcs(const T* address) { return *address; }
+T __ldcs(const T* address) {
+  return *address;
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::copy_bits<unsigned>(value); }
@@ -85,7 +97,9 @@ using cudaStream_t = void*;
 
 struct cudaLaunchAttribute {
   int id;
-  struct { int cooperative; } val;
+  struct {
+    int cooperative;
+  } val;
 };
 
 struct cudaLaunchConfig_t {
@@ -102,7 +116,9 @@ inline const char* cudaGetErrorString(cudaError_t status) {
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
-inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = emulator::kMultiprocessors, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
+  return *value = emulator::kMultiprocessors, cudaSuccess;
+}
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel kernel, int, int bytes) {
@@ -117,12 +133,14 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, i
 }
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
   const dim3 grid = config->gridDim;
   const unsigned threads = config->blockDim.x;
   const bool cooperative = config->numAttrs > 0;
   const size_t shared_limit = emulator::shared_limits.emplace(reinterpret_cast<void*>(kernel), 48 * 1024).first->second;
-  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || threads > 1024 || threads % 32 || config->dynamicSmemBytes > shared_limit ||
+  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || threads > 1024 || threads % 32 ||
+      config->dynamicSmemBytes > shared_limit ||
       (cooperative && grid.x * grid.y > emulator::kMultiprocessors * emulator::kBlocksPerMultiprocessor)) {
     return cudaErrorInvalidConfiguration;
   }

@@ -113,7 +113,9 @@ Wait run_block(Block& block) {
   current_block = &block;
   blockIdx = block.index;
   const auto run_warp = [&](unsigned warp) {
-    return run_group(32, Wait::kWarp, [&](unsigned lane) { return resume(32 * warp + lane); }, [&] { block.warps[warp].parity ^= 1; });
+    return run_group(
+        32, Wait::kWarp, [&](unsigned lane) { return resume(32 * warp + lane); },
+        [&] { block.warps[warp].parity ^= 1; });
   };
   return run_group(block.warps.size(), Wait::kBlock, run_warp, [] {});
 }
@@ -133,8 +135,9 @@ void run_grid(dim3 grid, int threads, int shared_bytes, bool cooperative, const 
   for (size_t first = 0; first < order.size(); first += resident) {
     std::vector<Block> blocks;
     for (size_t i = 0; i < resident; ++i) {
-      blocks.push_back({dim3(order[first + i] % grid.x, order[first + i] / grid.x, 0), std::vector<char>(shared_bytes, -1),
-                        std::vector<Warp>(threads / 32), &fiber_pool[i * threads]});
+      blocks.push_back({dim3(order[first + i] % grid.x, order[first + i] / grid.x, 0),
+                        std::vector<char>(shared_bytes, -1), std::vector<Warp>(threads / 32),
+                        &fiber_pool[i * threads]});
     }
     run_group(resident, Wait::kGrid, [&](unsigned i) { return run_block(blocks[i]); }, [] {});
   }

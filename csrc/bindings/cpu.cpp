@@ -1,0 +1,174 @@
+// Exports the CPU kernels. Every array's dtype and shape is checked here, so that no call can read out of bounds.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include "cpu/dispatch.h"
+#include "cpu/mahalanobis.h"
+#include "cpu/surprise.h"
+
+namespace py = pybind11;
+using namespace trajkern;
+using namespace trajkern::cpu;
+
+namespace {
+
+using Shape = std::initializer_list<int64_t>;
+
+// Keeps every index along one row within 32 bits, and a query's codes wider than one bit.
+constexpr int64_t kMaxWidth = 1 << 22;
+
+template <class T>
+const T* checked(const py::array& array, Shape shape) {
+  if (!py::isinstance<py::array_t<T, py::array::c_style>>(array) ||
+      reinterpret_cast<uintptr_t>(array.data()) % alignof(T) ||
+      !std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim())) {
+    throw std::invalid_argument("an array has the wrong dtype, shape or layout for this kernel");
+  }
+  return static_cast<const T*>(array.data());
+}
+
+Values values(const py::array& array, Shape shape) {
+  if (array.itemsize() == sizeof(double)) return {checked<double>(array, shape), true};
+  return {checked<float>(array, shape), false};
+}
+
+int size(const py::array& array, int axis, int64_t least = 1, int64_t most = kMaxWidth) {
+  if (array.shape(axis) < least || array.shape(axis) > most) {
+    throw std::invalid_argument("a size of " + std::to_string(array.shape(axis)) + " is outside the kernel's range, " +
+                                std::to_string(least) + " to " + std::to_string(most));
+  }
+  return array.shape(axis);
+}
+
+const Target& find_target(const std::string& name) {
+  for (const Target* target : available_targets()) {
+    if (name == target->name) return *target;
+  }
+  throw std::invalid_argument("this processor or this build has no " + name);
+}
+
+// `parts` is as in trajkern.ops.knn_index: rows, centre, mirror, order, heads, tails, stats, centroids.
+KnnBank describe_bank(const py::tuple& parts) {
+  const auto part = [&](int i) {
+    if (!py::isinstance<py::array>(parts[i])) throw std::invalid_argument("a bank's parts must be arrays");
+    return py::array(parts[i]);
+  };
+  const int count = size(part(0), 0, 1, INT32_MAX), width = size(part(0), 1), head = size(part(2), 1, 0, width - 1);
+  if (head % kPanel) throw std::invalid_argument("a bank's head must fill whole panels");
+  const int64_t panels = ceil_div(count, kPanel);
+  const auto codes = [&](int i, int bytes) {
+    return reinterpret_cast<Word*>(const_cast<int32_t*>(checked<int32_t>(part(i), {panels, bytes / 4, kPanel})));
+  };
+  const auto floats = [&](int i, int64_t columns) {
+    return const_cast<float*>(checked<float>(part(i), {panels, columns}));
+  };
+  return {count,
+          width,
+          head,
+          values(part(0), {count, width}),
+          values(part(1), {width}),
+          checked<float>(part(2), {width, head}),
+          checked<int64_t>(part(3), {count}),
+          codes(4, head),
+          codes(5, Coder::tail_size(width, head)),
+          reinterpret_cast<PanelStats*>(floats(6, sizeof(PanelStats) / sizeof(float))),
+          floats(7, head + 1)};
+}
+
+void bind_knn(py::module_& module) {
+  module.attr("PANEL") = kPanel;
+  module.attr("PANEL_STATS") = sizeof(PanelStats) / sizeof(float);
+  module.def("tail_size", &Coder::tail_size);
+  module.def("encode_bank", [](const std::string& target, const py::tuple& parts, int threads) {
+    const KnnBank bank = describe_bank(parts);
+    for (int i = 4; i < 8; ++i) py::array(parts[i]).mutable_data();  // raises if it is read-only
+    py::gil_scoped_release release;
+    encode_bank(find_target(target), bank, threads);
+  });
+  py::class_<Knn>(module, "Knn", py::module_local())
+      .def(py::init([](const std::string& target, const py::tuple& parts) {
+             return new Knn(find_target(target), describe_bank(parts));
+           }),
+           py::keep_alive<1, 3>())
+      .def("run", [](const Knn& op, const py::array& queries, int64_t k, bool kth_only, int threads) {
+        if (k < 1 || k > op.bank().count) throw std::invalid_argument("k must be between 1 and the bank's size");
+        const int64_t count = queries.shape(0);
+        py::array_t<float> distances({count, kth_only ? 1 : k});
+        py::array_t<int64_t> indices({count, kth_only ? 0 : k});
+        const KnnSearch search{values(queries, {count, op.bank().width}), count, k, distances.mutable_data(),
+                               kth_only ? nullptr : indices.mutable_data()};
+        {
+          py::gil_scoped_release release;
+          op.run(search, threads);
+        }
+        return py::make_tuple(distances, indices);
+      });
+}
+
+void bind_mahalanobis(py::module_& module) {
+  py::class_<Mahalanobis>(module, "Mahalanobis", py::module_local())
+      .def(py::init([](const std::string& target, const py::array& means, const py::array& centre, const Knn& whitened,
+                       const py::array& factor, const py::array& background) {
+             const int width = size(means, 1), rank = size(factor, 0, 1, width),
+                       background_rank = size(background, 0, 0, width);
+             checked<float>(factor, {whitened.bank().width, width});
+             return new Mahalanobis(find_target(target),
+                                    {width, background_rank, values(means, {whitened.bank().count, width}),
+                                     values(centre, {width}), &whitened, checked<float>(factor, {rank, width}),
+                                     checked<float>(background, {background_rank, width})});
+           }),
+           py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
+      .def("run", [](const Mahalanobis& op, const py::array& x, bool with_background, int threads) {
+        const int64_t batch = x.shape(0);
+        const Values input = values(x, {batch, op.model().width});
+        py::array_t<float> distances(batch), background(with_background ? batch : 0);
+        py::array_t<int64_t> classes(batch);
+        {
+          py::gil_scoped_release release;
+          op.run(input, batch, distances.mutable_data(), classes.mutable_data(),
+                 with_background ? background.mutable_data() : nullptr, threads);
+        }
+        return py::make_tuple(distances, classes, background);
+      });
+}
+
+void bind_surprise(py::module_& module) {
+  py::class_<Surprise>(module, "Surprise", py::module_local())
+      .def(py::init([](const std::string& target, const py::array& routes, const py::array& w1, const py::array& bias1,
+                       const py::array& w2, const py::array& b2, const py::array& scale, bool bfloat16) {
+             const int classes = size(routes, 0), layers = size(routes, 1, 2), width = size(routes, 2),
+                       hidden = size(w1, 0);
+             return new Surprise(find_target(target),
+                                 {classes, layers, width, hidden, values(routes, {classes, layers, width}),
+                                  checked<float>(w1, {hidden, width}), checked<float>(bias1, {layers - 1, hidden}),
+                                  checked<float>(w2, {width, hidden}), checked<float>(b2, {width}),
+                                  checked<float>(scale, {layers - 1, width})},
+                                 bfloat16);
+           }),
+           py::keep_alive<1, 3>())
+      .def("run", [](const Surprise& op, const py::array& states, const py::array& classes, int threads) {
+        const int64_t batch = states.shape(0), layers = op.model().layers;
+        const Values input = values(states, {batch, layers, op.model().width});
+        const int64_t* labels = checked<int64_t>(classes, {batch});
+        py::array_t<float> terms({batch, layers - 1});
+        {
+          py::gil_scoped_release release;
+          op.run(input, labels, batch, terms.mutable_data(), threads);
+        }
+        return terms;
+      });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("targets", [] {
+    py::list names;
+    for (const Target* target : available_targets()) names.append(target->name);
+    return names;
+  });
+  module.def("_borrow_threads", [](uintptr_t address) { borrow_threads(reinterpret_cast<OpenMpParallel>(address)); });
+  bind_knn(module);
+  bind_mahalanobis(module);
+  bind_surprise(module);
+}

@@ -1,0 +1,59 @@
+// Aligned memory for packed weights and for scratch rows.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "cpu/target.h"
+
+namespace trajkern::cpu {
+
+// Its contents start undefined.
+template <class T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(int64_t count) { reserve(count); }
+
+  // Loses the contents if it has to grow.
+  T* reserve(int64_t count) {
+    if (data_ && count <= count_) return data();
+    constexpr size_t kHugePage = 2 << 20;
+    const size_t bytes = greater<size_t>(count * sizeof(T), 1);
+    void* memory = nullptr;
+    if (posix_memalign(&memory, bytes < kHugePage ? 64 : kHugePage, bytes)) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    data_.reset(static_cast<T*>(memory));
+    count_ = count;
+    return data();
+  }
+
+  T* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* memory) const { std::free(memory); }
+  };
+  std::unique_ptr<T, Free> data_;
+  int64_t count_ = 0;
+};
+
+// Rows of words, with room for whole panels, an odd number of cache lines apart so that they do not share cache sets.
+template <class T>
+struct Rows {
+  T* data;
+  int64_t pitch;
+
+  Rows(Buffer<T>& buffer, int64_t count, int64_t width) : pitch(round_up(width, kPanel) + 16) {
+    static_assert(sizeof(T) == sizeof(Word));
+    data = buffer.reserve(count * pitch);
+  }
+  T* operator[](int64_t row) const { return data + row * pitch; }
+};
+
+}  // namespace trajkern::cpu

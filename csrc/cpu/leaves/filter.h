@@ -1,0 +1,124 @@
+// The int8 filter over one panel of the bank, and the selection of a threshold. docs/kernels.md proves the bounds.
+#pragma once
+
+#include "cpu/leaves/product.h"
+
+namespace trajkern::cpu {
+namespace {
+
+// Twice the dot product of one part of a query with that part of kLanes rows, and how far off it may be.
+struct Estimate {
+  Floats value, slack;
+
+  TRAJKERN_INLINE Estimate(const CodedQuery::Part& query, const PanelStats::Part& rows, int first, const Word* dots) {
+    const Words unbiased = load<Words>(dots + first) - (kSeenBias ? query.bias : 0);
+    value = load(rows.scale + first) * (2 * query.stats.scale) * __builtin_convertvector(Ints(unbiased), Floats);
+    slack = multiply_add(load(rows.error + first), splat(2 * query.stats.reach),
+                         load(rows.reach + first) * (2 * query.stats.error));
+  }
+};
+
+// The queries that the head could not dismiss, gathered until they fill a tile.
+struct Survivors {
+  int count = 0;
+  int ids[2 * kTileRows];
+  alignas(64) Word head_dots[2 * kTileRows][kPanel];
+};
+
+// Whether any row may be near enough even so, were its tail parallel to the query's.
+TRAJKERN_INLINE bool survives_head(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots) {
+  uint32_t near = 0;
+  for (int i = 0; i < kPanel; i += kLanes) {
+    const Estimate head(query.head, panel.stats->head, i, head_dots);
+    const Floats most = multiply_add(load(panel.stats->tail.reach + i), splat(2 * query.tail.stats.reach), head.slack);
+    const Floats norms = load(panel.stats->norm2 + i) + query.norm2;
+    near |=
+        not_greater(norms * (1 - panel.relative_slack) - (head.value + most), splat(query.threshold + kAbsoluteSlack));
+  }
+  return near;
+}
+
+// Multiplies the tails for the last `count` survivors.
+Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Survivors& survivors, int count, Hit* hit) {
+  const int first = survivors.count -= count;
+  const void* rows[kTileRows];
+  alignas(64) Word tail_dots[kTileRows][kPanel];
+  for (int r = 0; r < count; ++r) rows[r] = queries[survivors.ids[first + r]].tail.codes;
+  multiply<CodeProduct>(rows, count, panel.tail, panel.tail_words, tail_dots[0]);
+
+  for (int r = 0; r < count; ++r) {
+    const CodedQuery query = queries[survivors.ids[first + r]];
+    uint32_t near = 0;
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const Estimate head(query.head, panel.stats->head, i, survivors.head_dots[first + r]);
+      const Estimate tail(query.tail, panel.stats->tail, i, tail_dots[r]);
+      const Floats norms = load(panel.stats->norm2 + i) + query.norm2, middle = norms - (head.value + tail.value);
+      const Floats slack = multiply_add(norms, splat(panel.relative_slack), head.slack + tail.slack) + kAbsoluteSlack;
+      store(hit->lower + i, middle - slack), store(hit->upper + i, middle + slack);
+      near |= not_greater(middle - slack, splat(query.threshold)) << i;
+    }
+    hit->rows = near, hit->query = survivors.ids[first + r];
+    hit += near != 0;
+  }
+  return hit;
+}
+
+int filter(const CodedPanel& panel, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
+  Hit* next = hits;
+  Survivors survivors;
+  for (int first = 0; first < count; first += kTileRows) {
+    const int tile_rows = lesser(count - first, kTileRows);
+    const void* rows[kTileRows];
+    alignas(64) Word head_dots[kTileRows][kPanel];
+    for (int r = 0; r < tile_rows; ++r) rows[r] = queries[ids[first + r]].head.codes;
+    multiply<CodeProduct>(rows, tile_rows, panel.head, panel.head_words, head_dots[0]);
+    int kept = survivors.count;
+    for (int r = 0; r < tile_rows; ++r) {
+      const bool survives = survives_head(panel, queries[ids[first + r]], head_dots[r]);
+      survivors.ids[kept] = ids[first + r];
+      for (int i = 0; i < kPanel; i += kLanes) store(survivors.head_dots[kept] + i, load<Words>(head_dots[r] + i));
+      kept += survives;
+    }
+    survivors.count = kept;
+    if (kept >= kTileRows) next = finish_survivors(panel, queries, survivors, kTileRows, next);
+  }
+  if (survivors.count > 0) next = finish_survivors(panel, queries, survivors, survivors.count, next);
+  return static_cast<int>(next - hits);
+}
+
+// Folds the bits of `values`, which order as the values do, with the last vector filled by `padding`.
+template <class Step>
+TRAJKERN_INLINE Ints fold_bits(const float* values, int64_t count, int32_t padding, Ints state, Step step) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) state = step(state, load<Ints>(values + i));
+  if (count >= kLanes) {
+    const Ints is_new = lane_indices() >= static_cast<int>(i + kLanes - count);
+    return step(state, is_new ? load<Ints>(values + count - kLanes) : splat<Ints>(padding));
+  }
+  Ints last = splat<Ints>(padding);
+  for (; i < count; ++i) last[i] = load<int32_t>(values + i);
+  return step(state, last);
+}
+
+// By bisection, since counting has no branch to mispredict.
+float kth_smallest(const float* values, int64_t count, int64_t k) {
+  constexpr int32_t kAbove = 0x7fffffff;
+  const auto largest_up_to = [&](int32_t limit) {
+    const auto step = [=](Ints best, Ints bits) { return kMax(best, bits & (bits <= limit)); };
+    return reduce(fold_bits(values, count, 0, Ints{}, step), kMax);
+  };
+  int32_t low = reduce(fold_bits(values, count, kAbove, splat<Ints>(kAbove), kMin), kMin);
+  int32_t high = k == 1 ? low : largest_up_to(kAbove);
+  while (low < high) {
+    const int32_t middle = low + (high - low) / 2;
+    const auto step = [=](Ints counts, Ints bits) { return counts - (bits <= middle); };
+    const int64_t within = reduce(fold_bits(values, count, kAbove, Ints{}, step), kSum);
+    if (within == k) low = high = largest_up_to(middle);
+    if (within > k) high = middle;
+    if (within < k) low = middle + 1;
+  }
+  return load<float>(&low);
+}
+
+}  // namespace
+}  // namespace trajkern::cpu

@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, with the TRAJKERN_ names below defined by the build.
+#include TRAJKERN_SIMD_HEADER
+// The leaves are written over that header.
+#include "cpu/leaves/elementwise.h"
+#include "cpu/leaves/encode.h"
+#include "cpu/leaves/filter.h"
+#include "cpu/leaves/product.h"
+
+namespace trajkern::cpu {
+
+extern const Target TRAJKERN_TARGET = {
+    TRAJKERN_TARGET_NAME,
+    kQueryLevels,
+    multiply<FloatProduct>,
+#ifdef TRAJKERN_HAS_BFLOAT16
+    multiply<Bfloat16Product>,
+    to_bfloat16,
+#else
+    nullptr,
+    nullptr,
+#endif
+    subtract,
+    add_scaled,
+    distance,
+    sum_squares,
+    gelu,
+    squared_error,
+    encode,
+    filter,
+    kth_smallest,
+};
+
+}  // namespace trajkern::cpu

@@ -1,0 +1,48 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+
+#include <future>
+#include <vector>
+
+namespace trajkern::cpu {
+namespace {
+
+std::atomic<OpenMpParallel> borrowed{nullptr};
+
+struct Team {
+  const std::function<void(int)>& body;
+  std::atomic<int> workers{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
+
+  static void work(void* data) {
+    Team& team = *static_cast<Team*>(data);
+    try {
+      team.body(team.workers++);
+    } catch (...) {
+      if (!team.failed.exchange(true)) team.error = std::current_exception();
+    }
+  }
+};
+
+}  // namespace
+
+void borrow_threads(OpenMpParallel parallel) {
+  // In a forked child, GNU OpenMP waits for ever on threads that stayed in the parent.
+  if (!borrowed.exchange(parallel)) pthread_atfork(nullptr, nullptr, [] { borrowed = nullptr; });
+}
+
+void run_on_threads(int threads, const std::function<void(int)>& body) {
+  Team team{body};
+  if (const OpenMpParallel parallel = borrowed) {
+    parallel(Team::work, &team, threads, 0);
+  } else {
+    std::vector<std::future<void>> others;  // each waits for its thread when it is destroyed
+    for (int i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, Team::work, &team));
+    Team::work(&team);
+  }
+  if (team.error) std::rethrow_exception(team.error);
+}
+
+}  // namespace trajkern::cpu

@@ -1,0 +1,108 @@
+"""The codes that the CPU's kNN filter scans, and the choices behind them. Those affect its speed, never its answers."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from trajkern.ops import _cpu
+from trajkern.ops.precision import full_precision
+
+_SAMPLE_ROWS = 4096
+_ORDERING_COMPONENTS = 64
+_CHUNK_ELEMENTS = 1 << 20
+
+
+class KnnIndex(NamedTuple):
+    """csrc/cpu/knn.h describes each part."""
+
+    centre: Tensor
+    mirror: Tensor
+    order: Tensor
+    heads: Tensor
+    tails: Tensor
+    stats: Tensor
+    centroids: Tensor
+
+    def arrays(self, rows: Tensor) -> tuple[np.ndarray, ...]:
+        return tuple(part.numpy() for part in (rows, *self))
+
+
+def head_size(count: int, width: int) -> int:
+    """How many principal components to split off: none where projecting a query would cost more than it saves."""
+    if width < 128 or count < max(4096, 4 * width):
+        return 0
+    return min(256, -(-width // 512) * 64)
+
+
+def build_index(rows: Tensor, target: str) -> KnnIndex:
+    count, width = rows.shape
+    head, panels = head_size(count, width), -(-count // _cpu.PANEL)
+    generator = torch.Generator().manual_seed(0)
+    sample = rows[torch.randperm(count, generator=generator, device="cpu")[:_SAMPLE_ROWS]].double()
+    centre = sample.mean(0).to(rows.dtype)
+    mirror, order = rows.new_empty(width, 0, dtype=torch.float32), torch.arange(count, device="cpu")
+    if head:
+        with full_precision():
+            components = _principal_components(sample - centre, head, generator)
+            leading = components[:, :_ORDERING_COMPONENTS].to(rows.dtype)
+            keys = rows.new_empty(count, leading.shape[1], dtype=torch.float32)
+            step = max(1, _CHUNK_ELEMENTS // width)
+            for part, chunk in zip(keys.split(step), rows.split(step), strict=True):
+                part.copy_((chunk - centre) @ leading)
+            mirror, order = _mirror(components), _similar_rows_together(keys)
+            del keys
+    index = KnnIndex(
+        *(centre, mirror, order),
+        heads=_aligned_empty((panels, head // 4, _cpu.PANEL), np.int32),
+        tails=_aligned_empty((panels, _cpu.tail_size(width, head) // 4, _cpu.PANEL), np.int32),
+        stats=_aligned_empty((panels, _cpu.PANEL_STATS), np.float32),
+        centroids=_aligned_empty((panels, head + 1), np.float32),
+    )
+    _cpu.encode_bank(target, index.arrays(rows), torch.get_num_threads())
+    return index
+
+
+def _principal_components(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Orthonormal columns, by subspace iteration. Rows count alike, so that a few huge ones cannot take over."""
+    directions = normalize(centred, eps=1e-300).nan_to_num().float()
+    basis = torch.randn(centred.shape[1], count, generator=generator, dtype=torch.float32, device="cpu")
+    for _ in range(4):
+        basis = torch.linalg.qr(directions.T @ (directions @ basis)).Q
+    return torch.linalg.qr(basis.double()).Q
+
+
+def _mirror(components: Tensor) -> Tensor:
+    """The W for which I − 2WWᵀ maps the components' span onto the first axes. It bisects their principal angles."""
+    count = components.shape[1]
+    axes, _, directions = torch.linalg.svd(components[:count])
+    bisectors = components @ directions.T
+    bisectors[:count] += axes
+    return normalize(bisectors, dim=0).float().contiguous()
+
+
+def _similar_rows_together(keys: Tensor) -> Tensor:
+    """Halves the rows again and again, each group along its widest direction, until a panel holds two groups."""
+    count = len(keys)
+    levels = (2 * count // _cpu.PANEL).bit_length() - 1
+    order = torch.arange(count + -count % 2**levels, device="cpu")  # padded, so that the groups are equal
+    for level in range(levels):
+        order = order.view(2**level, -1)
+        groups = keys.index_select(0, order.flatten() % count).view(*order.shape, -1)
+        sample = groups[:, :: max(1, order.shape[1] // 256)]
+        sample = sample - sample.mean(1, keepdim=True)
+        direction = sample[:, :1]
+        for _ in range(3):
+            direction = normalize(normalize(direction @ sample.mT, dim=2) @ sample, dim=2)
+        order = order.gather(1, (direction @ groups.mT)[:, 0].argsort(1))
+    return order[order < count]
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: type[np.generic]) -> Tensor:
+    """From NumPy, which unlike torch asks for huge pages; a scan is a third faster on them."""
+    size = int(np.prod(shape))
+    memory = np.empty(size + 16, dtype)
+    start = -memory.ctypes.data % 64 // 4
+    return torch.from_numpy(memory[start : start + size].reshape(shape))
