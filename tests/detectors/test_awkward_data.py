@@ -1,5 +1,7 @@
 """Data and settings on which other libraries gave wrong answers or unclear errors."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,21 @@ def test_far_from_the_origin_no_distance_is_negative():
     assert (create("knn", k=1).fit(acts).score(acts) == 0).all()
     centred = Activations(acts.features - 1e4, labels=acts.labels)
     assert_close(create("mds").fit(acts).score(acts), create("mds").fit(centred).score(centred), 1e-3)
+
+
+@pytest.mark.skipif(os.environ.get("TRAJKERN_BACKEND") == "reference", reason="only the kernels promise this")
+@pytest.mark.parametrize("name", ["mds", "rmds", "mdspp", "rmdspp", "knn"])
+def test_a_query_scores_the_same_alone_and_in_a_batch_on_any_threads(name):
+    train, test = (sample(1024, seed, widths=(12, 150)) for seed in (0, 1))
+    train.features += randn(1024, 150)
+    detector, threads = create(name).fit(train), torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        together = detector.score(test)[::100]
+        torch.set_num_threads(1)
+        assert torch.equal(torch.cat([detector.score(test[row]) for row in range(0, 1024, 100)]), together)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_a_given_k_must_fit_the_bank_but_the_default_shrinks():
