@@ -2,7 +2,8 @@
 
     python bench/cifar_suite.py DATA --cache CACHE --models resnet18 --bf16
 
-DATA holds NAME.npz for each name in SETS, with `images` (uint8, N×H×W×3 or N×H×W) and `labels`.
+DATA holds cifar10_train.npz, cifar10_test.npz, cifar100_train.npz, cifar100_test.npz, mnist_test.npz,
+fashion_mnist_test.npz and textures32_test.npz, each with `images` (uint8, N×H×W×3 or N×H×W) and `labels`.
 """
 
 import argparse
