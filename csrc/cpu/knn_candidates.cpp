@@ -31,6 +31,14 @@ void keep_if(Candidates& list, Keep keep) {
   list.resize(next - list.data());
 }
 
+template <class Key>
+float tighten_by(const Target& target, Candidates& list, int64_t k, Key key) {
+  if (static_cast<int64_t>(list.size()) < k) return kInfinity;
+  const float threshold = kth(target, list, k, key);
+  keep_if(list, [=](const Candidate& c) { return c.lower <= threshold; });
+  return threshold;
+}
+
 void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate) {
   const float distance = target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width);
   candidate.lower = candidate.upper = distance == distance ? distance : kInfinity;  // NaN would break the sorting
@@ -72,11 +80,12 @@ void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& 
 
 }  // namespace
 
-float tighten(const Target& target, Candidates& list, int64_t k) {
-  if (static_cast<int64_t>(list.size()) < k) return kInfinity;
-  const float threshold = kth(target, list, k, kUpper);
-  keep_if(list, [=](const Candidate& c) { return c.lower <= threshold; });
-  return threshold;
+float tighten(const Target& target, Candidates& list, int64_t k) { return tighten_by(target, list, k, kUpper); }
+
+float tighten_boldly(const Target& target, Candidates& list, int64_t k, float share) {
+  return tighten_by(target, list, k, [=](const Candidate& c) {
+    return c.lower == c.upper ? c.upper : c.lower + share * (c.upper - c.lower);
+  });
 }
 
 float keep_nearest(const Target& target, const KnnBank& bank, Values query, Candidates& list, int64_t k) {

@@ -15,6 +15,9 @@ using Candidates = std::vector<Candidate>;
 // Drops what the k-th upper bound rules out, and returns that bound. It is infinite for fewer than k candidates.
 float tighten(const Target& target, Candidates& list, int64_t k);
 
+// The same, but betting that each distance is in the lowest `share` of its interval. The caller must check the bet.
+float tighten_boldly(const Target& target, Candidates& list, int64_t k, float share);
+
 // Measures every candidate and keeps the k nearest. This bounds the memory where the filter does not bite.
 float keep_nearest(const Target& target, const KnnBank& bank, Values query, Candidates& list, int64_t k);
 

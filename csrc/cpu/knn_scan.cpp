@@ -13,7 +13,14 @@ constexpr int64_t kMaxQueries = 1024, kMaxQueryBytes = 1 << 20;
 constexpr int64_t kCandidateBudget = 1 << 23;
 constexpr int kSegmentGrowth = 3;
 
-int64_t list_limit(const KnnBank& bank, int64_t k) { return lesser(bank.count, 8 * k + 8192); }
+int64_t list_limit(const KnnBank& bank, int64_t k) { return lesser(bank.count, 16 * k + 8192); }
+
+// The part of `search` that is `count` queries from `first` on.
+KnnSearch part_of(const KnnSearch& search, int width, int64_t first, int64_t count) {
+  const int64_t columns = search.indices ? search.k : 1;
+  return {search.queries + first * width, count, search.k, search.distances + first * columns,
+          search.indices ? search.indices + first * columns : nullptr};
+}
 
 bool is_finite(Values values, int count) {
   for (int i = 0; i < count; ++i) {
@@ -26,12 +33,13 @@ bool is_finite(Values values, int count) {
 
 class Scan {
  public:
-  Scan(const Knn& knn, const KnnSearch& search, int threads)
+  Scan(const Knn& knn, const KnnSearch& search, int threads, bool bold)
       : knn_(knn),
         target_(knn.target_),
         bank_(knn.bank_),
         search_(search),
         threads_(threads),
+        bold_(bold),
         relative_slack_(knn.coder_.relative_slack()),
         codes_(code_buffer_, search.count, (knn.coder_.head() + knn.coder_.tail()) / 4),
         queries_(search.count),
@@ -48,6 +56,14 @@ class Scan {
     scan_seeds();
     scan_segments();
     rerank(target_, bank_, search_, lists_.data(), threads_);
+
+    // Only rows beyond the threshold were dropped, so an answer within it is proven.
+    const int64_t columns = search_.indices ? search_.k : 1;
+    for (const int query : live_) {
+      if (bold_ && search_.distances[(query + 1) * columns - 1] > queries_[query].threshold) {
+        Scan(knn_, part_of(search_, bank_.width, query, 1), threads_, false).run();
+      }
+    }
   }
 
  private:
@@ -161,15 +177,20 @@ class Scan {
     }
   }
 
+  bool is_long(const Candidates& list) const {
+    const int64_t limit = list_limit(bank_, search_.k);
+    return limit < bank_.count && 4 * static_cast<int64_t>(list.size()) > 3 * limit;
+  }
+
   float shorten(int query, Candidates& list) const {
     const float threshold = tighten(target_, list, search_.k);
-    const int64_t limit = list_limit(bank_, search_.k);
-    if (limit == bank_.count || 4 * static_cast<int64_t>(list.size()) <= 3 * limit) return threshold;
-    return keep_nearest(target_, bank_, original(query), list, search_.k);
+    return is_long(list) ? keep_nearest(target_, bank_, original(query), list, search_.k) : threshold;
   }
 
   // Gathers each query's candidates in the first worker's list, and lowers its threshold.
   void merge_lists() {
+    // An estimate's real error has a deviation of about 1 / sqrt(2 width) of its bound. This allows seven of those.
+    const float likely_share = lesser(1.f, 0.5f + 2.5f / std::sqrt(static_cast<float>(bank_.width)));
     parallel_for(threads_, live_.size(), [&](int64_t i, int) {
       const int query = live_[i];
       Candidates& merged = lists_[query];
@@ -178,7 +199,9 @@ class Scan {
         merged.insert(merged.end(), list.begin(), list.end());
         list.clear();
       }
-      queries_[query].threshold = lesser(queries_[query].threshold, shorten(query, merged));
+      float& threshold = queries_[query].threshold;
+      if (bold_) threshold = lesser(threshold, tighten_boldly(target_, merged, search_.k, likely_share));
+      if (!bold_ || is_long(merged)) threshold = lesser(threshold, shorten(query, merged));
     });
   }
 
@@ -187,6 +210,7 @@ class Scan {
   const KnnBank& bank_;
   const KnnSearch search_;
   const int threads_;
+  const bool bold_;
   const float relative_slack_;
   Buffer<Word> code_buffer_;
   const Rows<Word> codes_;
@@ -200,12 +224,10 @@ void Knn::run(const KnnSearch& search, int threads) const {
   const int64_t most = lesser(kMaxQueries, greater<int64_t>(Coder::kBlockRows, kMaxQueryBytes / bank_.width));
   const int64_t groups =
       ceil_div(search.count, std::clamp<int64_t>(kCandidateBudget / list_limit(bank_, search.k), 1, most));
-  const int64_t columns = search.indices ? search.k : 1;
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = search.count * group / groups, count = search.count * (group + 1) / groups - first;
-    const KnnSearch part{search.queries + first * bank_.width, count, search.k, search.distances + first * columns,
-                         search.indices ? search.indices + first * columns : nullptr};
-    Scan(*this, part, threads_for(threads, 0.25 * count * bank_.count * bank_.width)).run();
+    const int team = threads_for(threads, 0.25 * count * bank_.count * bank_.width);
+    Scan(*this, part_of(search, bank_.width, first, count), team, true).run();
   }
 }
 

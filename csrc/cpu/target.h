@@ -27,7 +27,7 @@ struct PanelStats {
 
 struct CodedQuery {
   float norm2;
-  float threshold;  // at least the k-th distance
+  float threshold;  // rows that are surely farther are dropped
   struct Part {
     CodeStats<float> stats;
     const Word* codes;
