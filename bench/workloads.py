@@ -66,7 +66,11 @@ def predictor(device: str = "cpu", classes: int = 1000, layers: int = 12, width:
         "variance": (layers - 1, width),
     }
     model = {name: noise(*shape, device=device, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-    return model | {"w1": model["w1"] / width**0.5, "w2": model["w2"] / hidden**0.5, "variance": model["variance"].exp()}
+    return model | {
+        "w1": model["w1"] / width**0.5,
+        "w2": model["w2"] / hidden**0.5,
+        "variance": model["variance"].exp(),
+    }
 
 
 def paths(model: dict, batch: int) -> tuple[Tensor, Tensor]:
