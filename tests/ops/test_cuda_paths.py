@@ -61,7 +61,7 @@ def test_the_twin_takes_over_from_a_kernel_that_fails_its_self_check(device, mon
     assert "torch twins run for knn" in backends._describe_gpu(device)
 
     monkeypatch.setenv(backends.VARIABLE, "cuda")
-    with pytest.raises(RuntimeError, match="TRAJKERN_BACKEND=cuda, but .* failed its self-check"):
+    with pytest.raises(RuntimeError, match=r"TRAJKERN_BACKEND=cuda, but .* failed its self-check"):
         ops.KnnBank(draw(50, 8).to(device))
 
 
@@ -70,7 +70,7 @@ def test_a_cuda_error_becomes_an_exception(device, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(cuda, "device_index", lambda tensor: 99)
-        with pytest.raises(RuntimeError, match="CUDA error .* invalid device ordinal"):
+        with pytest.raises(RuntimeError, match=r"CUDA error .* invalid device ordinal"):
             cuda.knn(draw(50, 8).to(device))
     assert torch.ones(2, device=device).sum() == 2
     check_knn(draw(50, 8), draw(2, 8, seed=1), [3], device)

@@ -115,7 +115,7 @@ class knn(_Kernel):
 
     def plan(self, queries: int, k: int) -> tuple[int, int]:
         """How many queries to search together, and how many candidates each may hold."""
-        # Running out of room costs a full scan, so there is room for a fifth of the bank, and more when queries are few.
+        # Running out costs a full scan, so there is room for a fifth of the bank, and more when queries are few.
         least_capacity = min(self._count, max(self._count // 5, 16 * k, 4 * FIRST_SEGMENT))
         together = max(1, min(CANDIDATE_BUDGET // least_capacity, MAX_QUERIES))
         if together > QUERY_TILE:
