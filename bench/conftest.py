@@ -17,6 +17,8 @@ notes = []
 
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="also write the table to this Markdown file")
+    parser.addoption("--plot", type=Path, help="draw the ratios in this image file")
+    parser.addoption("--activations", type=Path, help="the cache of cifar_suite.py, for the rows on real features")
 
 
 @pytest.fixture
@@ -36,13 +38,13 @@ def race(benchmark):
                 run(*arguments)
             wait()
 
+        time.sleep(0.2)  # the last contender's threads spin for a while
         with torch.no_grad():
             if expected is not None:
                 torch.testing.assert_close(torch.as_tensor(run(*calls[0])), expected, rtol=tolerance, atol=0)
-            one_round()
             start = time.perf_counter()
             one_round()
-            rounds = min(2000, max(5, int(budget / (time.perf_counter() - start))))
+            rounds = min(2000, max(3, int(budget / (time.perf_counter() - start))))
             benchmark.group = work
             benchmark.pedantic(one_round, rounds=rounds)
         seconds[work][contender] = benchmark.stats.stats.median / len(calls)

@@ -1,5 +1,6 @@
 """The same work in other libraries, each in its best float32 form. A factory does all that can be done in advance."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +31,31 @@ def numpy_knn(rows: Tensor, k: int) -> Callable[[Tensor], np.ndarray]:
 
     def kth(queries: Tensor) -> np.ndarray:
         x = queries.numpy()
-        partial = (-2 * x) @ bank.T
-        partial += norms
-        partial.partition(k - 1, axis=1)
-        return partial[:, k - 1] + np.einsum("qd,qd->q", x, x)
+        # Tiles of the bank keep the partial distances in the cache, and in memory that is already mapped.
+        step = max(16 * k, (1 << 22) // len(x))
+        scaled, nearest = -2 * x, []
+        buffer = np.empty((len(x), min(step, len(bank))), np.float32)
+        for first in range(0, len(bank), step):
+            tile = bank[first : first + step]
+            partial = np.matmul(scaled, tile.T, out=buffer[:, : len(tile)])
+            partial += norms[first : first + step]
+            partial.partition(min(k, len(tile)) - 1, axis=1)
+            nearest.append(partial[:, :k].copy())
+        return np.partition(np.hstack(nearest), k - 1, axis=1)[:, k - 1] + np.einsum("qd,qd->q", x, x)
 
     return kth
 
 
+def pytorch_ood_knn(rows: Tensor, k: int) -> Callable[[Tensor], Tensor]:
+    from pytorch_ood.detector import KNN
+
+    detector = KNN(None, k, normalize=False).fit_features(rows, torch.zeros(len(rows), dtype=torch.int64))
+    return lambda queries: detector.predict_features(queries).square().float()
+
+
 def faiss_knn(rows: Tensor, k: int) -> Callable[[Tensor], Any]:
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")  # faiss's own OpenBLAS takes recent CPUs for AVX2
     import faiss
 
     if rows.is_cuda:
@@ -86,6 +103,15 @@ def numpy_mahalanobis(means: Tensor, covariance: Tensor) -> Callable[[Tensor], n
         return partial.min(1) + np.einsum("bd,bd->b", white, white)
 
     return nearest
+
+
+def pytorch_ood_mahalanobis(means: Tensor, covariance: Tensor) -> Callable[[Tensor], Tensor]:
+    """A product with the precision matrix for each class. OpenOOD has the same loop."""
+    from pytorch_ood.detector import Mahalanobis
+
+    detector = Mahalanobis(None)
+    detector.mu, detector.precision = means, torch.linalg.inv(covariance).float()
+    return lambda x: 2 * detector.predict_features(x)
 
 
 def _folded(model: dict[str, Tensor]) -> tuple[Tensor, ...]:

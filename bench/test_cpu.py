@@ -1,0 +1,124 @@
+"""The CPU kernels beside their peers, on torch's thread count. The first contender's answer checks the others'."""
+
+from functools import lru_cache
+from importlib.util import find_spec
+
+import peers
+import pytest
+import torch
+import workloads
+from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
+from torch.nn.functional import normalize
+
+from trajkern import ops
+
+KNN_PEERS = {
+    "faiss": peers.faiss_knn,
+    "NumPy": peers.numpy_knn,
+    "eager": peers.torch_knn,
+    "torch.compile": lambda rows, k: peers.torch_knn(rows, k, compile_=True),
+    "pytorch-ood": peers.pytorch_ood_knn,
+}
+MAHALANOBIS_PEERS = {
+    "NumPy": peers.numpy_mahalanobis,
+    "eager": peers.torch_mahalanobis,
+    "torch.compile": lambda *gaussian: peers.compiled(peers.torch_mahalanobis(*gaussian)),
+    "pytorch-ood": peers.pytorch_ood_mahalanobis,
+}
+SURPRISE_PEERS = {
+    "NumPy": peers.numpy_surprise,
+    "eager": peers.torch_surprise,
+    "torch.compile": lambda model: peers.compiled(peers.torch_surprise(model)),
+}
+SINGLE_CALLS = 8
+
+
+@pytest.fixture(autouse=True)
+def same_threads(contender):
+    if contender == "pytorch-ood" and not find_spec("pytorch_ood"):
+        pytest.skip("pytorch-ood is not installed")
+    with threadpool_limits(torch.get_num_threads()):
+        yield
+
+
+@lru_cache(maxsize=1)
+def synthetic_bank(kind, count, width):
+    if kind == "isotropic":
+        return ops.KnnBank(workloads.noise(count, width)), workloads.noise(500, width, seed=1)
+    features = workloads.Features(width)
+    return ops.KnnBank(features.rows(count)), features.queries(500)
+
+
+def race_knn(race, name, contender, bank, queries, k, count):
+    run = (lambda part: bank.kth_distance(part, k)) if contender == "trajkern" else KNN_PEERS[contender](bank.rows, k)
+    calls = [(part,) for part in queries.split(count)[: SINGLE_CALLS if count == 1 else 1]]
+    sizes = f"{len(bank):,} × {bank.rows.shape[1]:,}, k = {k:,}, {count} {'query' if count == 1 else 'queries'}"
+    race(f"{name}, {sizes}", contender, run, calls, bank.kth_distance(*calls[0], k))
+
+
+@pytest.mark.parametrize("contender", ["trajkern", *KNN_PEERS])
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "k", "count"),
+    [
+        ("clustered", 200_000, 768, 50, 500),
+        ("clustered", 200_000, 768, 50, 1),
+        ("clustered", 100_000, 2048, 1000, 300),
+        ("isotropic", 200_000, 768, 50, 500),
+        ("isotropic", 200_000, 768, 50, 1),
+    ],
+)
+def test_knn(race, kind, rows, width, k, count, contender):
+    name = "kNN" if kind == "clustered" else "kNN on isotropic noise"
+    race_knn(race, name, contender, *synthetic_bank(kind, rows, width), k, count)
+
+
+@lru_cache(maxsize=1)
+def real_bank(folder):
+    """Both CIFARs' training features. Queries alternate between CIFAR-10 and the far OOD sets."""
+
+    def features(*names):
+        return normalize(torch.cat([load_file(folder / f"{name}.safetensors")["features"] for name in names]))
+
+    far = features("mnist_test", "fashion_mnist_test", "textures32_test")[::6]
+    queries = torch.stack([features("cifar10_test")[::4], far], 1).flatten(0, 1)
+    return ops.KnnBank(features("cifar10_train", "cifar100_train")), queries
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "faiss", "NumPy", "eager"])
+@pytest.mark.parametrize("count", [500, 1])
+@pytest.mark.parametrize("model", ["resnet50", "dinov2"])
+def test_knn_on_real_features(race, request, model, count, contender):
+    cache = request.config.getoption("activations")
+    folders = sorted(cache.glob(f"{model}*")) if cache else []
+    if not folders:
+        pytest.skip(f"needs --activations, with {model} in it")
+    race_knn(race, f"kNN on {model} features", contender, *real_bank(folders[0]), 50, count)
+
+
+@pytest.fixture(scope="module")
+def gaussian():
+    features = workloads.Features(2048)
+    moments = features.gaussian()
+    return moments, ops.Mahalanobis(*moments), features.queries(1024)
+
+
+@pytest.mark.parametrize("contender", ["trajkern", *MAHALANOBIS_PEERS])
+@pytest.mark.parametrize("batch", [1024, 1])
+def test_mahalanobis(race, gaussian, batch, contender):
+    if contender == "pytorch-ood" and batch > 1:
+        pytest.skip("one call takes a minute")
+    moments, op, x = gaussian
+    run = (lambda part: op.nearest(part)[0]) if contender == "trajkern" else MAHALANOBIS_PEERS[contender](*moments)
+    calls = [(part,) for part in x.split(batch)[:SINGLE_CALLS]]
+    race(f"Mahalanobis, 1,000 classes, D = 2,048, batch {batch:,}", contender, run, calls, op.nearest(*calls[0])[0])
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "trajkern in bfloat16", *SURPRISE_PEERS])
+@pytest.mark.parametrize("batch", [256, 1])
+def test_surprise(race, batch, contender):
+    model = workloads.predictor()
+    call, rounds = workloads.paths(model, batch), "bfloat16" in contender
+    run = SURPRISE_PEERS[contender](model) if contender in SURPRISE_PEERS else ops.Surprise(**model, bfloat16=rounds)
+    work = f"Surprise, L = 12, D = 768, H = 512, batch {batch}"
+    race(work, contender, run, [call], ops.Surprise(**model)(*call), tolerance=5e-3 if rounds else 1e-3)
