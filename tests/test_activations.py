@@ -35,6 +35,11 @@ def test_arrays_of_any_layout_become_float_tensors():
     assert not acts.logits.requires_grad
 
 
+@pytest.mark.parametrize("array", [np.float32([[1, 2]])[::-1], np.array([[1, 2]], dtype=">f4")])
+def test_a_reversed_single_row_and_a_foreign_byte_order(array):
+    assert Activations(features=array).features.tolist() == [[1, 2]]
+
+
 @pytest.mark.parametrize("labels", [[3, 7, 42], np.uint8([3, 7, 42]), torch.tensor([3, 7, 42]), ["a", "b", "é"]])
 def test_labels_keep_their_values(labels):
     assert Activations(labels=labels).labels.tolist() == np.asarray(labels).tolist()
@@ -49,6 +54,7 @@ def test_labels_keep_their_values(labels):
         ({"logits": torch.zeros(3, 2, dtype=torch.cfloat)}, "real numbers"),
         ({"states": torch.zeros(3, 2, 4)}, r"states.unbind\(1\)"),
         ({"states": [np.zeros((3, 2)), np.zeros((3, 2, 2))]}, r"states\[1\] must have shape"),
+        ({"labels": np.uint64([2**63])}, "does not fit in int64"),
         ({"labels": np.eye(3)}, "one label per row"),
         ({"features": np.zeros((3, 2)), "labels": [1, 2]}, "features has 3, labels has 2"),
     ],

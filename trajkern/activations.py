@@ -19,8 +19,9 @@ def as_tensor(values: Any, name: str) -> Tensor:
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a tensor or an array of real numbers, not {type(values).__name__}")
-    # torch cannot share read-only memory or negative strides.
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    # torch cannot share read-only memory, a foreign byte order, or a negative stride, even on an axis of length one.
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+    return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
 
 
 def as_labels(values: Any) -> Labels:
@@ -29,6 +30,8 @@ def as_labels(values: Any) -> Labels:
         labels: Labels = values.to(torch.int64)
     else:
         array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+        if array.dtype.kind == "u" and (array > np.iinfo(np.int64).max).any():
+            raise ValueError(f"label {array.max()} does not fit in int64: pass the labels as strings")
         is_integer = array.dtype.kind in "iu" or (array.size == 0 and array.dtype.kind == "f")
         labels = torch.from_numpy(array.astype(np.int64)) if is_integer else array
     if labels.ndim != 1:
