@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import transformers as hf
 from PIL import Image
 
 from trajkern.models import Recorder, fingerprint, load_model
+from trajkern.models.checkpoints import load_checkpoint
 
 VIT = {"image_size": 32, "patch_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 70, 3), dtype=np.uint8))
@@ -58,6 +60,20 @@ def test_a_file_of_weights_with_any_number_of_classes(tmp_path, monkeypatch, nam
     assert loaded.source == str(tmp_path / name)
     assert not loaded.model.training
     assert loaded.preprocess(PICTURE).shape == model.pretrained_cfg["input_size"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(timm.create_model, "vit_small_patch14_dinov2", img_size=28, embed_dim=12, depth=2),
+        torchvision.models.squeezenet1_1,
+    ],
+    ids=["no head by default", "a convolution as head"],
+)
+def test_the_number_of_classes_is_found_whatever_the_default_head(tmp_path, build):
+    model = build(num_classes=3)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    assert fingerprint(load_checkpoint(tmp_path / "weights.pt", build)) == fingerprint(model)
 
 
 def test_torchvision_weights_come_with_torchvision_preprocessing(tmp_path):

@@ -14,33 +14,33 @@ from torch import Tensor, nn
 # Where timm's and torchvision's training scripts, and torch's tutorial, put the weights in a checkpoint.
 _CHECKPOINT_KEYS = ("state_dict", "model", "model_state_dict")
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from data parallelism and torch.compile
+_UNUSUAL_CLASS_COUNT = 1009  # a prime, so no other layer's width
 
 
 def load_checkpoint(path: Path, build: Callable[..., nn.Module]) -> nn.Module:
     """Return `build(num_classes=...)` holding the weights in `path`, with as many classes as they have."""
     weights = _read_state_dict(path)
     model = build()
-    matrices = [(name, tensor) for name, tensor in model.state_dict().items() if tensor.ndim == 2]
-    for name, head in matrices[-1:]:
-        classes = len(weights[name]) if name in weights else 0
-        if classes != len(head):
-            model = build(num_classes=classes)
-
-    expected = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    found = {name: tensor.shape for name, tensor in weights.items()}
-    # Old checkpoints lack this counter, and torch fills it in.
-    differing = sorted(
-        name
-        for name in expected.keys() | found.keys()
-        if expected.get(name) != found.get(name) and not name.endswith("num_batches_tracked")
-    )
-    if differing:
+    if _differing(model.state_dict(), weights):
+        # The head is whatever changes with the number of classes; by default, a backbone such as DINOv2 has none.
+        probe = build(num_classes=_UNUSUAL_CLASS_COUNT).state_dict()
+        head = [name for name, tensor in probe.items() if tensor.shape[:1] == (_UNUSUAL_CLASS_COUNT,)]
+        model = build(num_classes=next((len(weights[name]) for name in head if name in weights), 0))
+    if differing := _differing(model.state_dict(), weights):
         raise ValueError(
             f"the weights in {path} do not fit the architecture: {len(differing)} tensors are missing, "
             f"extra or of another shape, starting with {differing[0]!r}"
         )
     model.load_state_dict(weights)
     return model
+
+
+def _differing(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
+    """The names of the tensors that are missing, extra or of another shape."""
+    unmatched = {(name, tensor.shape) for name, tensor in expected.items()}
+    unmatched ^= {(name, tensor.shape) for name, tensor in found.items()}
+    # Old checkpoints lack this counter, and torch fills it in.
+    return sorted({name for name, _ in unmatched if not name.endswith("num_batches_tracked")})
 
 
 def _read_state_dict(path: Path) -> dict[str, Tensor]:
