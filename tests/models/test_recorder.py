@@ -144,6 +144,12 @@ def test_logits_are_taken_before_a_softmax():
     torch.testing.assert_close(Recorder(model)(x).logits, model[0](x))
 
 
+def test_a_head_called_by_keyword():
+    model, x = Net().eval(), images()
+    model.forward = lambda x: model.fc(input=model.body(model.stem(x)).mean((2, 3)))
+    torch.testing.assert_close(model.fc(Recorder(model)(x).features), model(x))
+
+
 def test_layers_override_the_blocks_in_the_order_given():
     model, x = Net().eval(), images()
     stem = model.stem(x)
@@ -242,6 +248,25 @@ def test_a_data_parallel_model_is_looked_through():
     recorder(images())
     assert recorder.layers == ["body.0", "body.1", "body.2"]
     assert fingerprint(nn.DataParallel(model)) == fingerprint(model)
+
+
+@pytest.mark.parametrize(
+    "compile_part",
+    [
+        lambda model, backend: model.compile(backend=backend),
+        lambda model, backend: setattr(model, "body", torch.compile(model.body, backend=backend)),
+        lambda model, backend: setattr(model, "forward", torch.compile(model.forward, backend=backend)),
+    ],
+    ids=["in place", "a submodule", "its forward"],
+)
+def test_a_compiled_model_is_recorded_eagerly_and_stays_compiled(compile_part):
+    model, x, graphs = Net().eval(), images(), []
+    expected = Recorder(model)(x)
+    compile_part(model, lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(Recorder(model)(x).states, expected.states)
+    assert not graphs
+    model(x)
+    assert graphs
 
 
 def test_an_empty_batch_gives_an_empty_result():

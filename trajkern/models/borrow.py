@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ Hooks = Mapping[nn.Module, Callable[..., None]]
 _lock = threading.Lock()
 # Modules taken out of training mode, and how many passes still rely on that. The last one puts it back.
 _borrowers: dict[nn.Module, int] = {}
+# torch's switch for running compiled code eagerly is process-wide, so overlapping passes share one use of it.
+_eager_passes = 0
+_eager_stance = ExitStack()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -39,9 +42,9 @@ def borrowed(modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = 
             for module, hook in (before or {}).items():
                 handles.append(module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True))
             for module, hook in after.items():
-                handles.append(module.register_forward_hook(_in_this_thread(hook)))
+                handles.append(module.register_forward_hook(_in_this_thread(hook), with_kwargs=True))
         # Detectors train on the results, which autograd refuses for tensors made in inference mode.
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _uncompiled(modules):
             yield
     finally:
         with _lock:
@@ -52,6 +55,32 @@ def borrowed(modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = 
                 if not _borrowers[module]:
                     del _borrowers[module]
                     module.training = True
+
+
+@contextmanager
+def _uncompiled(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Compiled parts of a model would skip the hooks, or try to compile them."""
+    global _eager_passes
+    if not any(map(_is_compiled, modules)):
+        yield
+        return
+    with _lock:
+        if not _eager_passes:
+            _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_passes += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _eager_passes -= 1
+            if not _eager_passes:
+                _eager_stance.close()
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """`module.compile()` sets the first attribute; `torch.compile` of a module or of its `forward` sets the second."""
+    own = vars(module)
+    return own.get("_compiled_call_impl") is not None or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
 
 
 def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trajkern.activations import Activations, as_tensor
 from trajkern.models.borrow import borrowed, unwrap
 from trajkern.models.head import head_weights
-from trajkern.models.outputs import block_output, model_output
+from trajkern.models.outputs import block_output, model_output, tensors_in
 from trajkern.models.structure import Structure, Tap, find_structure, named_module
 from trajkern.models.trace import Call, trace
 
@@ -119,13 +119,13 @@ class _Pass:
         outputs: dict[Call, Tensor] = {}
         head_inputs: dict[Call, Tensor] = {}
 
-        def record(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             tap = self.taps.get((module, repeats[module]))
             repeats[module] += 1
             if tap is not None and (tensor := block_output(output)) is not None:
                 outputs[tap.call] = tap.pooling(tensor)
                 if tap.call in self.head_calls:
-                    head_inputs[tap.call] = tap.pooling(args[0])
+                    head_inputs[tap.call] = tap.pooling(next(tensors_in((args, kwargs))))
 
         def recorded(tap: Tap) -> Tensor:
             if tap.call not in outputs:

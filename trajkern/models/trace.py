@@ -105,7 +105,7 @@ class _Tracer(TorchFunctionMode):
         self.calls.append(call)
         self.running = call
 
-    def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         assert self.running is not None
         self.running.output = next(iter(self._values_in(block_output(output))), None)
         self.running = self.running.parent
