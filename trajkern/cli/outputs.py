@@ -11,12 +11,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
 
 
-def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     """Refuse, before the long work, a path that cannot be written or that would replace one of `inputs`."""
     if path.exists():
         if not path.is_file():
             raise ValueError(f"cannot write {path}: it is a folder or a device, and --out takes a file")
-        if any(source.exists() and path.samefile(source) for source in inputs):
+        if any(source and source.exists() and path.samefile(source) for source in inputs):
             raise ValueError(f"cannot write {path}: it is one of the inputs")
     try:
         TemporaryFile(dir=path.resolve().parent).close()

@@ -70,7 +70,9 @@ def run(options: argparse.Namespace) -> Status:
     if val is not None:
         _check_apart(train, val)
     val_classes = val.classes() if val and classes else None
-    check_output(options.out, [options.data, Path(options.model)])
+    check_output(
+        options.out, [options.data, options.val, Path(options.model), *train.paths, *(val.paths if val else ())]
+    )
 
     loaded = load_model(options.model, options.architecture)
     scorer = Scorer(
