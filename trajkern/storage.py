@@ -1,4 +1,4 @@
-"""The container of a saved scorer: one safetensors file, with a JSON description in its header."""
+"""The container of a saved scorer or bank: one safetensors file, with a JSON description in its header."""
 
 import json
 import os
@@ -8,21 +8,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from trajkern.errors import FileFormatError
 
-FORMAT = "trajkern-scorer"
 FORMAT_VERSION = 1
+
+MAPPED_BYTES = 1 << 30
+"""A tensor this large stays in its file, and is never copied whole."""
 
 FilePath = str | os.PathLike[str]
 
 
 def write(
-    path: FilePath, description: Mapping[str, Any], tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+    path: FilePath,
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    content: str = "scorer",
 ) -> None:
     """Write atomically: if this fails or is killed, an earlier file at `path` is still whole."""
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
@@ -33,13 +38,13 @@ def write(
     if target.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder, so add a file name")
     header = {
-        "format": FORMAT,
+        "format": f"trajkern-{content}",
         "format_version": str(FORMAT_VERSION),
-        "scorer": json.dumps(description),
+        content: json.dumps(description),
         "metadata": json.dumps(dict(metadata)),
     }
     # Copies, because safetensors refuses tensors that share memory.
-    dense = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    dense = {name: _own(tensor.cpu().contiguous()) for name, tensor in tensors.items()}
     with TemporaryDirectory(prefix=".trajkern-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
         draft.touch()
@@ -52,29 +57,33 @@ def write(
 
 
 @contextmanager
-def read(path: FilePath) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+def read(path: FilePath, content: str = "scorer") -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
     """Give the description and the tensors, on the CPU. Failing to make sense of them is a `FileFormatError`."""
-    with _opened(path) as file:
+    with _opened(path, content) as file:
         names = file.keys()
-        # Cloned out of the mapped file, which someone may overwrite.
-        yield json.loads(file.metadata()["scorer"]), {name: file.get_tensor(name).clone() for name in names}
+        # Copied out of the mapped file, which someone may overwrite.
+        yield json.loads(file.metadata()[content]), {name: _own(file.get_tensor(name)) for name in names}
 
 
 def read_metadata(path: FilePath) -> dict[str, str]:
     """The `metadata` that was given to `Scorer.save`. It reads only the header."""
-    with _opened(path) as file:
+    with _opened(path, "scorer") as file:
         return dict(json.loads(file.metadata()["metadata"]))
 
 
+def _own(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.nbytes < MAPPED_BYTES else tensor
+
+
 @contextmanager
-def _opened(path: FilePath) -> Iterator[Any]:
+def _opened(path: FilePath, content: str) -> Iterator[Any]:
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no scorer file {path}")
+        raise FileNotFoundError(f"there is no {content} file {path}")
     try:
         with safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
-            if header.get("format") != FORMAT:
-                raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern scorer")
+            if header.get("format") != f"trajkern-{content}":
+                raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}")
             if (version := int(header["format_version"])) > FORMAT_VERSION:
                 raise FileFormatError(
                     f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this trajkern "
@@ -84,4 +93,4 @@ def _opened(path: FilePath) -> Iterator[Any]:
     except FileFormatError:
         raise
     except (SafetensorError, LookupError, TypeError, ValueError) as error:
-        raise FileFormatError(f"{path} is damaged, or is not a saved scorer ({error!r})") from error
+        raise FileFormatError(f"{path} is damaged, or is not a saved {content} ({error!r})") from error

@@ -2,7 +2,6 @@
 
 import warnings
 
-import torch
 from torch import Tensor
 
 from trajkern.detectors.base import Detector
@@ -13,6 +12,7 @@ from trajkern.detectors.part import Part, stored, uses
 from trajkern.detectors.registry import register
 from trajkern.errors import SmallDataWarning
 from trajkern.ops import KnnBank
+from trajkern.ops.rows import RowCollector
 
 
 class FeatureBank(Part, kind="feature-bank"):
@@ -23,15 +23,13 @@ class FeatureBank(Part, kind="feature-bank"):
     op: KnnBank = stored()
 
     def start(self, fitting: Fitting) -> None:
-        self._chunks: list[Tensor] = []
+        self._rows = RowCollector()
 
     def update(self, batch: Batch) -> None:
-        self._chunks.append(batch.unit_features.float())
+        self._rows.add(batch.unit_features.float())
 
     def finish(self, fitting: Fitting) -> None:
-        rows = torch.cat(self._chunks)
-        self._chunks.clear()
-        self.op = KnnBank(rows)
+        self.op = KnnBank.from_collector(self._rows)
 
     def neighbour(self, k: int | None, default: int) -> int:
         """Resolve a setting `k`: the default shrinks to fit the bank, but a value that the user gave does not."""

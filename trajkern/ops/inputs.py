@@ -50,14 +50,25 @@ def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
 
 def as_parameter(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     """A fitted quantity: not empty, finite, and a copy, so that the caller's later writes cannot reach it."""
+    tensor = as_filled(value, name, shape)
+    check_finite(tensor, name)
+    return tensor.clone()
+
+
+def as_filled(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     tensor = as_floats(value, name, shape)
     if tensor.numel() == 0:
         raise ValueError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
+    return tensor
+
+
+def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
+    if tensor.numel() == 0:
+        return
     rows = tensor.view(len(tensor), -1)
-    finite = rows.amin(1).isfinite() & rows.amax(1).isfinite()
-    if not finite.all():
-        raise ValueError(f"{name} has a NaN or an infinity in row {int(finite.logical_not().nonzero()[0])}")
-    return tensor.clone()
+    bad = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())
+    if bad.any():
+        raise ValueError(f"{name} has a NaN or an infinity in row {first_row + int(bad.nonzero()[0])}")
 
 
 def as_classes(value: Any, count: int, device: torch.device) -> Tensor:

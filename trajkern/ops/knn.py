@@ -1,11 +1,20 @@
 """Exact k-nearest-neighbour search."""
 
 import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from trajkern import storage
 from trajkern.ops.base import Op
-from trajkern.ops.inputs import Array, as_batch, as_parameter
+from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
+from trajkern.ops.rows import RowCollector, joined
+
+_INDEX_PREFIX = "index."
+_FILE_CONTENT = "bank"
 
 
 class KnnBank(Op):
@@ -17,7 +26,57 @@ class KnnBank(Op):
     kernel_name = "knn"
 
     def __init__(self, rows: Array) -> None:
-        self._start({"rows": as_parameter(rows, "the bank", ("N", "D"))})
+        rows = as_filled(rows, "the bank", ("N", "D"))
+        check_finite(rows, "the bank")
+        self._adopt(joined([rows]), {})
+
+    @classmethod
+    def from_chunks(cls, chunks: Iterable[Array], *, directory: str | os.PathLike[str] | None = None) -> "KnnBank":
+        """Build from (n, D) chunks, read once. From 1 GiB on, the rows stay in a temporary file under `directory`."""
+        collector = RowCollector(directory)
+        for chunk in chunks:
+            collector.add(chunk)
+        return cls.from_collector(collector)
+
+    @classmethod
+    def from_collector(cls, collector: RowCollector) -> "KnnBank":
+        return cls.__new__(cls)._adopt(collector.rows(), {})
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "KnnBank":
+        """Rows of 1 GiB or more are used where they are, and not read if their index comes with them."""
+        rows = as_filled(state["rows"], "the bank", ("N", "D"))
+        index = {key.removeprefix(_INDEX_PREFIX): joined([part]) for key, part in state.items() if key != "rows"}
+        small = rows.nbytes < storage.MAPPED_BYTES
+        if small or not index:
+            check_finite(rows, "the bank")
+        return cls.__new__(cls)._adopt(joined([rows]) if small else rows, index)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The rows, and for a large bank on the CPU the index too, which saves packing it again."""
+        index = getattr(self._kernels.get(torch.device("cpu")), "index", None)
+        if index is None or self.rows.nbytes < storage.MAPPED_BYTES:
+            return super().state_dict()
+        return super().state_dict() | {_INDEX_PREFIX + key: part for key, part in index._asdict().items()}
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write one safetensors file, atomically."""
+        storage.write(path, {}, self.state_dict(), {}, content=_FILE_CONTENT)
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "KnnBank":
+        """Open a saved bank on the CPU. Rows of 1 GiB or more stay in the file, which must not be edited in place."""
+        with storage.read(path, content=_FILE_CONTENT) as (_, tensors):
+            return cls.from_state_dict(tensors)
+
+    def _adopt(self, rows: Tensor, index: dict[str, Tensor]) -> "KnnBank":
+        self._saved_index = index
+        self._start({"rows": rows})
+        self._saved_index = {}
+        return self
+
+    def _cpu_options(self) -> dict[str, Any]:
+        return {"index": self._saved_index}
 
     @property
     def rows(self) -> Tensor:

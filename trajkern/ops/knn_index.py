@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from trajkern.ops import _cpu
 from trajkern.ops.precision import full_precision
+from trajkern.ops.rows import empty_on_huge_pages
 
 _SAMPLE_ROWS = 4096
 _ORDERING_COMPONENTS = 64
@@ -56,10 +57,10 @@ def build_index(rows: Tensor, target: str) -> KnnIndex:
             del keys
     index = KnnIndex(
         *(centre, mirror, order),
-        heads=_aligned_empty((panels, head // 4, _cpu.PANEL), np.int32),
-        tails=_aligned_empty((panels, _cpu.tail_size(width, head) // 4, _cpu.PANEL), np.int32),
-        stats=_aligned_empty((panels, _cpu.PANEL_STATS), np.float32),
-        centroids=_aligned_empty((panels, head + 1), np.float32),
+        heads=empty_on_huge_pages((panels, head // 4, _cpu.PANEL), torch.int32),
+        tails=empty_on_huge_pages((panels, _cpu.tail_size(width, head) // 4, _cpu.PANEL), torch.int32),
+        stats=empty_on_huge_pages((panels, _cpu.PANEL_STATS), torch.float32),
+        centroids=empty_on_huge_pages((panels, head + 1), torch.float32),
     )
     _cpu.encode_bank(target, index.arrays(rows), torch.get_num_threads())
     return index
@@ -98,11 +99,3 @@ def _similar_rows_together(keys: Tensor) -> Tensor:
             direction = normalize(normalize(direction @ sample.mT, dim=2) @ sample, dim=2)
         order = order.gather(1, (direction @ groups.mT)[:, 0].argsort(1))
     return order[order < count]
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: type[np.generic]) -> Tensor:
-    """From NumPy, which unlike torch asks for huge pages; a scan is a third faster on them."""
-    size = int(np.prod(shape))
-    memory = np.empty(size + 16, dtype)
-    start = -memory.ctypes.data % 64 // 4
-    return torch.from_numpy(memory[start : start + size].reshape(shape))

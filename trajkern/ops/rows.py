@@ -1,0 +1,71 @@
+"""Where a bank's rows live: in memory, or in a mapped file once they are large."""
+
+import os
+import weakref
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern import storage
+from trajkern.ops.inputs import Array, as_floats, check_finite
+
+
+def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """From NumPy, which unlike torch asks for huge pages; a scan is a third faster on them."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def joined(chunks: list[Tensor]) -> Tensor:
+    """Always a copy."""
+    first = chunks[0]
+    if not first.is_cpu:
+        return torch.cat(chunks)
+    return torch.cat(chunks, out=empty_on_huge_pages((sum(map(len, chunks)), *first.shape[1:]), first.dtype))
+
+
+class RowCollector:
+    """Gathers copies of (n, D) chunks, in the dtype and on the device of the first. Its file has no name."""
+
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        self._directory = directory
+        self._chunks: list[Tensor] = []
+        self._no_rows: Tensor | None = None
+        self._file: IO[bytes] | None = None
+        self._count = 0
+
+    def add(self, chunk: Array) -> None:
+        rows = as_floats(chunk, "a chunk of the bank", ("N", "D" if self._no_rows is None else self._no_rows.shape[1]))
+        if self._no_rows is None:
+            self._no_rows = rows[:0].clone()
+        rows = rows.to(self._no_rows, copy=True)
+        check_finite(rows, "the bank", first_row=self._count)
+        self._chunks.append(rows)
+        self._count += len(rows)
+        if rows.is_cpu and self._count * rows.shape[1] * rows.element_size() >= storage.MAPPED_BYTES:
+            self._spill()
+
+    def rows(self) -> Tensor:
+        """All of them. Call it once."""
+        if self._no_rows is None or not self._count * self._no_rows.shape[1]:
+            raise ValueError("the bank is empty: no chunk held a value")
+        if self._file is None:
+            chunks, self._chunks = self._chunks, []
+            return joined(chunks)
+        shape = (self._count, self._no_rows.shape[1])
+        return torch.from_numpy(np.memmap(self._file, self._no_rows.numpy().dtype, "r+", shape=shape))
+
+    def _spill(self) -> None:
+        if self._file is None:
+            self._file = TemporaryFile(dir=self._directory)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.writelines(chunk.numpy().data for chunk in self._chunks)
+        self._file.flush()
+        self._chunks.clear()
