@@ -18,7 +18,10 @@ notes = []
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="also write the table to this Markdown file")
     parser.addoption("--plot", type=Path, help="draw the ratios in this image file")
-    parser.addoption("--activations", type=Path, help="the cache of cifar_suite.py, for the rows on real features")
+    parser.addoption(
+        "--activations", type=Path, help="the cache of cifar_suite.py --bf16, for the rows on real features"
+    )
+    parser.addoption("--data", type=Path, help="the images of cifar_suite.py, for the time of a fit")
 
 
 @pytest.fixture
@@ -86,3 +89,7 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write("\n" + text)
         if path := config.getoption("table"):
             path.write_text(text, encoding="utf-8")
+        if path := config.getoption("plot"):
+            import plot
+
+            plot.draw(seconds, OURS, path)

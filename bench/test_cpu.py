@@ -74,11 +74,11 @@ def test_knn(race, kind, rows, width, k, count, contender):
 
 
 @lru_cache(maxsize=1)
-def real_bank(folder):
+def real_bank(prefix):
     """Both CIFARs' training features. Queries alternate between CIFAR-10 and the far OOD sets."""
 
     def features(*names):
-        return normalize(torch.cat([load_file(folder / f"{name}.safetensors")["features"] for name in names]))
+        return normalize(torch.cat([load_file(f"{prefix}-{name}.safetensors")["features"] for name in names]))
 
     far = features("mnist_test", "fashion_mnist_test", "textures32_test")[::6]
     queries = torch.stack([features("cifar10_test")[::4], far], 1).flatten(0, 1)
@@ -90,10 +90,9 @@ def real_bank(folder):
 @pytest.mark.parametrize("model", ["resnet50", "dinov2"])
 def test_knn_on_real_features(race, request, model, count, contender):
     cache = request.config.getoption("activations")
-    folders = sorted(cache.glob(f"{model}*")) if cache else []
-    if not folders:
-        pytest.skip(f"needs --activations, with {model} in it")
-    race_knn(race, f"kNN on {model} features", contender, *real_bank(folders[0]), 50, count)
+    if cache is None:
+        pytest.skip("needs --activations")
+    race_knn(race, f"kNN on {model} features", contender, *real_bank(cache / f"{model}-bf16"), 50, count)
 
 
 @pytest.fixture(scope="module")

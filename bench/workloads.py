@@ -1,8 +1,12 @@
 """Seeded inputs for the kernel benchmarks."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+
+from trajkern import Activations
 
 CHUNK = 1 << 15
 
@@ -77,3 +81,15 @@ def paths(model: dict, batch: int) -> tuple[Tensor, Tensor]:
     routes = model["routes"]
     classes = torch.arange(batch, device=routes.device) * 37 % len(routes)
     return routes[classes] + noise(batch, *routes.shape[1:], device=str(routes.device), seed=9), classes
+
+
+RESNET50_WIDTHS = 3 * [256] + 4 * [512] + 6 * [1024] + 3 * [2048]
+
+
+def resnet50_like(count: int, chunk: int = 2000) -> Iterator[Activations]:
+    """A stream of activations with ResNet-50's widths, in 1,000 classes."""
+    features = Features(2048)
+    for first in range(0, count, chunk):
+        rows, labels = features.labelled(min(chunk, count - first))
+        states = [rows.roll(block, 1)[:, :width] for block, width in enumerate(RESNET50_WIDTHS)]
+        yield Activations(features=rows, states=states, labels=labels)
