@@ -34,7 +34,7 @@ step tests "${pytest[@]}" -m "" tests/ops/test_{*_op,cuda_*,bad_input}.py tests/
 for tool in memcheck racecheck synccheck; do
   # Without torch's cache each tensor is its own allocation, so that an overrun shows.
   step "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-    --kernel-name kns=trajkern "${pytest[@]}" tests/ops/test_cuda_paths.py -k "tile_shape or than_fit or check_passes"
+    --kernel-name kns=trajkern "${pytest[@]}" tests/ops/test_cuda_paths.py -k "tile_shape or in_stages or than_fit or check_passes"
 done
 step benchmarks "$python" -m pytest -q bench/test_gpu.py --table "$results/table.md"
 cat "$results/table.md"

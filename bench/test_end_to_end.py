@@ -55,9 +55,7 @@ def test_fit(note, request, model):
     extraction, acts = timed(trajkern.extract, model, batches)
     extraction -= preprocessing
     fit = timed(trajkern.create_detector("default").fit, acts)[0]
-    note(
-        f"Fitting default on {len(acts):,} images takes {fit:.1f} s, {fit / extraction:.1%} of the {extraction:.0f} s to extract them"
-    )
+    note(f"Fitting on {len(acts):,} images takes {fit:.1f} s, {fit / extraction:.1%} of {extraction:.0f} s to extract")
 
 
 def test_packing(note):

@@ -47,6 +47,26 @@ PYBIND11_MODULE(_cuda, module) {
              Address workspace, int tile, Address stream) {
             op.run({at(states), wide}, at<int64_t>(classes), batch, at<float>(terms), at(workspace), tile, at(stream));
           },
+          release_gil)
+      .def("max_batch", &Surprise::max_batch)
+      .def(
+          "subtract",
+          [](const Surprise& op, Address states, bool wide, Address classes, int batch, Address residuals,
+             Address stream) {
+            op.subtract({at(states), wide}, at<int64_t>(classes), batch, at<float>(residuals), at(stream));
+          },
+          release_gil)
+      .def(
+          "activate",
+          [](const Surprise& op, int batch, Address hidden, Address stream) {
+            op.activate(batch, at<float>(hidden), at(stream));
+          },
+          release_gil)
+      .def(
+          "add_errors",
+          [](const Surprise& op, int batch, Address residuals, Address products, Address terms, Address stream) {
+            op.add_errors(batch, at<float>(residuals), at<float>(products), at<float>(terms), at(stream));
+          },
           release_gil);
 
   py::class_<Mahalanobis>(module, "Mahalanobis", py::module_local())

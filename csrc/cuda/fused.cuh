@@ -12,7 +12,7 @@ namespace trajkern::cuda {
 // the GPU. Each fits the 99 KB of shared memory that a block gets on every GPU from sm_80 on.
 using FusedTile0 = Tile<1, 1, 8, 1, 2, 5>;  // 16 x 16
 using FusedTile1 = Tile<1, 2, 4, 2, 2, 5>;  // 32 x 32
-using FusedTile2 = Tile<2, 2, 2, 2, 4, 4>;  // 64 x 64
+using FusedTile2 = Tile<2, 4, 1, 2, 2, 4>;  // 64 x 64
 using FusedTile3 = Tile<4, 2, 1, 2, 4, 4>;  // 128 x 64
 constexpr int kFusedThreads = 256, kLeastTileColumns = FusedTile0::kColumns;
 

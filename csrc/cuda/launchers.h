@@ -40,6 +40,15 @@ class Surprise {
   void run(Values states, const int64_t* classes, int64_t batch, float* terms, void* workspace, int tile,
            Stream stream) const;
 
+  // The stages of `run`, for at most `max_batch` samples. Rows are ordered by layer, then by sample.
+  int64_t max_batch() const;
+  // Fills `residuals` (layers * batch, width), padded.
+  void subtract(Values states, const int64_t* classes, int batch, float* residuals, Stream stream) const;
+  // In place, on the product of w1 with all but the last layer's residuals.
+  void activate(int batch, float* hidden, Stream stream) const;
+  // `products` is w2 times `hidden`.
+  void add_errors(int batch, const float* residuals, const float* products, float* terms, Stream stream) const;
+
  private:
   int device_;
   SurpriseModel model_;

@@ -52,7 +52,8 @@ __device__ double subtract(Values x, Values mean, int width, float* row) {
 }
 
 // The block finds one sample's class. Classes that float32 cannot tell apart are scored again in float64.
-__device__ int nearest_class(const MahalanobisModel& model, Values x, const float* dots, float norm) {
+// Inlined, it would make the largest tile spill registers.
+__device__ __noinline__ int nearest_class(const MahalanobisModel& model, Values x, const float* dots, float norm) {
   const auto interval = [&](int c) {
     return class_interval(dots[c], __ldg(model.offsets + c), __ldg(model.weight_norms + c), norm, model.width);
   };
@@ -87,7 +88,8 @@ __device__ int nearest_class(const MahalanobisModel& model, Values x, const floa
 
 template <class Shape>
 __global__ void __launch_bounds__(kFusedThreads, 2)
-    mahalanobis_kernel(MahalanobisModel model, Values x, int batch, Outputs out, Workspace work) {
+    mahalanobis_kernel(const __grid_constant__ MahalanobisModel model, Values x, int batch, Outputs out,
+                       Workspace work) {
   const int pitch = padded<float>(model.width);
   const auto square = [](int, int, float value) { return value * value; };
 

@@ -1,4 +1,5 @@
 // Surprise in one launch: residuals, both layers and the scaled error, with a grid barrier between the stages.
+// For large batches the stages are also kernels of their own, with the two products left to the caller.
 #include "cuda/fused.cuh"
 
 namespace trajkern::cuda {
@@ -43,6 +44,14 @@ __device__ void subtract_routes(const SurpriseModel& model, Values states, const
   }
 }
 
+__device__ float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+
+__device__ float squared_error(const SurpriseModel& model, int layer, int column, float target, float product) {
+  const float scaled =
+      (target - (product + __ldg(model.b2 + column))) * __ldg(model.scale + layer * model.width + column);
+  return scaled * scaled;
+}
+
 template <class Shape>
 __global__ void __launch_bounds__(kFusedThreads, 2)
     surprise_kernel(SurpriseModel model, Values states, const int64_t* classes, int batch, float* terms,
@@ -60,16 +69,14 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
   const Product first{work.residuals, rows, model.w1, model.hidden, pitch};
   for_each_element<Shape>(first, nullptr, [&](int row, int unit, float value) {
     value += __ldg(model.bias1 + row / batch * model.hidden + unit);
-    work.hidden[int64_t{row} * hidden_pitch + unit] = 0.5f * value * (1 + erff(value * 0.70710678f));
+    work.hidden[int64_t{row} * hidden_pitch + unit] = gelu(value);
     return 0.f;
   });
   sync_grid();
 
   const Product second{work.hidden, rows, model.w2, model.width, hidden_pitch};
   for_each_element<Shape>(second, work.row_sums, [&](int row, int column, float value) {
-    const float error = work.residuals[int64_t{row + batch} * pitch + column] - (value + __ldg(model.b2 + column));
-    const float scaled = error * __ldg(model.scale + row / batch * model.width + column);
-    return scaled * scaled;
+    return squared_error(model, row / batch, column, work.residuals[int64_t{row + batch} * pitch + column], value);
   });
   sync_grid();
 
@@ -77,7 +84,38 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
                       [&](int row, float total) { terms[row % batch * transitions + row / batch] = total; });
 }
 
-int64_t max_batch(const SurpriseModel& model) { return greater<int64_t>(1, kMaxRows / model.layers); }
+__global__ void __launch_bounds__(kFusedThreads)
+    subtract_kernel(SurpriseModel model, Values states, const int64_t* classes, int batch, float* residuals) {
+  subtract_routes(model, states, classes, batch, residuals);
+}
+
+// This and the next give each row a warp.
+__global__ void __launch_bounds__(kFusedThreads) activate_kernel(SurpriseModel model, int batch, float* hidden) {
+  const int row = blockIdx.x * (kFusedThreads / 32) + warp_index();
+  if (row >= (model.layers - 1) * batch) return;
+  float* units = hidden + int64_t{row} * model.hidden;
+  const float* bias = model.bias1 + row / batch * model.hidden;
+#pragma unroll 4
+  for (int i = lane_index(); i < model.hidden; i += 32) units[i] = gelu(units[i] + __ldg(bias + i));
+}
+
+__global__ void __launch_bounds__(kFusedThreads)
+    add_errors_kernel(SurpriseModel model, int batch, const float* residuals, const float* products, float* terms) {
+  const int row = blockIdx.x * (kFusedThreads / 32) + warp_index(), transitions = model.layers - 1;
+  if (row >= transitions * batch) return;
+  const float* targets = residuals + int64_t{row + batch} * padded<float>(model.width);
+  float sum = 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < model.width; i += 32) {
+    sum += squared_error(model, row / batch, i, targets[i], products[int64_t{row} * model.width + i]);
+  }
+  sum = warp_reduce(sum, Sum{});
+  if (lane_index() == 0) terms[row % batch * transitions + row / batch] = sum;
+}
+
+Launch warp_per_row(const SurpriseModel& model, int batch, Stream stream) {
+  return {dim3(ceil_div((model.layers - 1) * batch, kFusedThreads / 32)), kFusedThreads, 0, stream};
+}
 
 }  // namespace
 
@@ -86,17 +124,19 @@ Surprise::Surprise(int device, const SurpriseModel& model)
       model_(model),
       residency_(measure_residency(device, [](auto shape) { return surprise_kernel<decltype(shape)>; })) {}
 
+int64_t Surprise::max_batch() const { return greater<int64_t>(1, kMaxRows / model_.layers); }
+
 int64_t Surprise::workspace_bytes(int64_t batch) const {
   Arena arena(nullptr);
-  Workspace(arena, model_, lesser(batch, max_batch(model_)));
+  Workspace(arena, model_, lesser(batch, max_batch()));
   return arena.used();
 }
 
 void Surprise::run(Values states, const int64_t* classes, int64_t batch, float* terms, void* workspace, int tile,
                    Stream stream) const {
   DeviceGuard guard(device_);
-  for (int64_t first = 0; first < batch; first += max_batch(model_)) {
-    const int count = lesser(batch - first, max_batch(model_)), rows = count * (model_.layers - 1);
+  for (int64_t first = 0; first < batch; first += max_batch()) {
+    const int count = lesser(batch - first, max_batch()), rows = count * (model_.layers - 1);
     Arena arena(workspace);
     const Workspace work(arena, model_, count);
     const int chosen = tile == kChooseTile ? choose_tile(residency_, rows, lesser(model_.hidden, model_.width)) : tile;
@@ -109,6 +149,21 @@ void Surprise::run(Values states, const int64_t* classes, int64_t batch, float* 
              work);
     });
   }
+}
+
+void Surprise::subtract(Values states, const int64_t* classes, int batch, float* residuals, Stream stream) const {
+  DeviceGuard guard(device_);
+  launch(subtract_kernel, warp_per_row(model_, batch, stream), model_, states, classes, batch, residuals);
+}
+
+void Surprise::activate(int batch, float* hidden, Stream stream) const {
+  DeviceGuard guard(device_);
+  launch(activate_kernel, warp_per_row(model_, batch, stream), model_, batch, hidden);
+}
+
+void Surprise::add_errors(int batch, const float* residuals, const float* products, float* terms, Stream stream) const {
+  DeviceGuard guard(device_);
+  launch(add_errors_kernel, warp_per_row(model_, batch, stream), model_, batch, residuals, products, terms);
 }
 
 }  // namespace trajkern::cuda

@@ -19,6 +19,19 @@ def test_every_tile_shape_of_surprise(device):
         check_surprise(model, draw(47, 4, 150), device, op)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_surprise_in_stages_around_cublas(device, monkeypatch, dtype):
+    from trajkern.ops import cuda
+
+    monkeypatch.setattr(cuda, "MAX_FUSED_ROWS", 0)
+    model, states = predictor(3, 4, 150, 70), draw(11, 4, 150, dtype=dtype)
+    op = surprise_on(device, model)
+    with torch.autocast(device.type, torch.bfloat16):
+        check_surprise(model, states, device, op)
+    terms = op(states[:3].to(device), torch.tensor([0, 3, -1], device=device))
+    assert terms.isnan().all(1).tolist() == terms.isnan().any(1).tolist() == [False, True, True]
+
+
 def test_every_tile_shape_of_mahalanobis(device):
     from trajkern.ops import _cuda
 

@@ -7,7 +7,7 @@ from calls import NAMES, build, inputs, same
 pytestmark = [pytest.mark.only("cuda"), pytest.mark.parametrize("name", NAMES)]
 
 
-@pytest.mark.parametrize("batch", [1, 200])
+@pytest.mark.parametrize("batch", [1, 200, 1100])
 def test_scoring_never_waits_for_the_host(device, name, batch):
     _, call = build(name, device)
     x = inputs(batch, device)
@@ -34,7 +34,7 @@ def test_work_is_queued_on_the_current_stream(device, name):
     assert same(results, expected)
 
 
-@pytest.mark.parametrize("batch", [1, 200])
+@pytest.mark.parametrize("batch", [1, 200, 1100])
 def test_a_captured_graph_replays_on_new_input(device, name, batch):
     _, call = build(name, device)
     first, second = inputs(2 * batch, device).split(batch)

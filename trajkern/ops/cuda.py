@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from trajkern.ops import _cuda
 from trajkern.ops.folding import first_bias_and_scale
+from trajkern.ops.precision import full_precision
 from trajkern.ops.whitening import discriminants
 
 # A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
@@ -16,6 +17,8 @@ CANDIDATE_BUDGET = 1 << 26
 FIRST_SEGMENT = 1 << 14
 QUERY_TILE = 128
 MAX_QUERIES = 1 << 14
+# Beyond this many transitions in a batch, multiplies outweigh launches, and cuBLAS does them.
+MAX_FUSED_ROWS = 2048
 
 
 def device_index(tensor: Tensor) -> int:
@@ -54,7 +57,8 @@ class surprise(_Kernel):
         super().__init__(routes)
         self._transitions = len(depth)
         bias1, scale = first_bias_and_scale(depth, w1, b1, variance)
-        predictor = self._hold(_padded(w1), bias1, _padded(w2), b2, scale)
+        self._w1, self._w2 = _padded(w1), w2
+        predictor = self._hold(self._w1, bias1, _padded(w2), b2, scale)
         self._native = _cuda.Surprise(
             self._index, *routes.shape, len(w1), *self._hold(routes), routes.dtype is float64, *predictor
         )
@@ -62,12 +66,30 @@ class surprise(_Kernel):
     def __call__(self, states: Tensor, classes: Tensor) -> Tensor:
         batch, native, device = states.shape[0], self._native, self._device
         terms = empty(batch, self._transitions, dtype=float32, device=device)
+        if batch * self._transitions > MAX_FUSED_ROWS:
+            with full_precision():
+                for part in zip(
+                    *(tensor.split(native.max_batch()) for tensor in (states, classes, terms)), strict=True
+                ):
+                    self._run_in_stages(*part)
+            return terms
         workspace = empty(native.workspace_bytes(batch), dtype=uint8, device=device)
         native.run(
             *(states.data_ptr(), states.dtype is float64, classes.data_ptr(), batch, terms.data_ptr()),
             *(workspace.data_ptr(), self.tile, current_stream(self._index)),
         )
         return terms
+
+    def _run_in_stages(self, states: Tensor, classes: Tensor, terms: Tensor) -> None:
+        batch, native, stream = len(states), self._native, current_stream(self._index)
+        residuals = empty(batch * states.shape[1], self._w1.shape[1], dtype=float32, device=self._device)
+        native.subtract(
+            states.data_ptr(), states.dtype is float64, classes.data_ptr(), batch, residuals.data_ptr(), stream
+        )
+        hidden = residuals[:-batch] @ self._w1.T
+        native.activate(batch, hidden.data_ptr(), stream)
+        products = hidden @ self._w2.T
+        native.add_errors(batch, residuals.data_ptr(), products.data_ptr(), terms.data_ptr(), stream)
 
 
 class mahalanobis(_Kernel):

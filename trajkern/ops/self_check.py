@@ -24,7 +24,8 @@ def _case(name: str, draw: Callable[..., Tensor]) -> Case:
         return state | {"background_mean": draw(40), "background_factor": draw(33, 40).triu()}, [(draw(18, 40), True)]
     shapes = {"routes": (3, 3, 40), "depth": (2, 40), "w1": (24, 40), "b1": (24,), "w2": (40, 24), "b2": (40,)}
     state = {key: draw(*shape) for key, shape in shapes.items()} | {"variance": draw(2, 40).exp()}
-    return state, [(draw(9, 3, 40), torch.arange(9, device="cpu") % 3)]
+    batches = (9, cuda.MAX_FUSED_ROWS // 2 + 1)
+    return state, [(draw(batch, 3, 40), torch.arange(batch, device="cpu") % 3) for batch in batches]
 
 
 def _compare(name: str, device: torch.device) -> None:

@@ -11,6 +11,8 @@
 #define __global__
 #define __host__
 #define __device__
+#define __noinline__
+#define __grid_constant__
 #define __launch_bounds__(...)
 
 struct alignas(8) uint2 {
