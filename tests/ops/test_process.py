@@ -36,6 +36,16 @@ USE_TORCHS_THREADS = """
     torch.set_num_threads(2)
     torch.ones(1 << 20).exp_()
 """
+FORKING = """
+    import os, signal
+
+    def assert_in_a_child(holds):
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(0 if holds() else 1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status == 0, "the child hung" if status == -signal.SIGALRM else f"the child ended with {status}"
+"""
 
 
 @pytest.fixture
@@ -53,19 +63,29 @@ def run(tmp_path):
     return run_script
 
 
+def test_a_child_forked_before_the_first_op(run):
+    run(
+        FORKING,
+        "import torch, trajkern",
+        USE_TORCHS_THREADS,
+        """
+        from oracles import draw, predictor
+
+        # So small that torch, which cannot use its threads in the child, does not try to.
+        model, states, classes = predictor(1, 2, 32, 32), draw(400, 2, 32), torch.zeros(400, dtype=torch.int64)
+        assert_in_a_child(lambda: trajkern.ops.Surprise(**model)(states, classes).shape == (400, 1))
+        """,
+    )
+
+
 def test_forked_children_and_data_loader_workers(run):
     run(
+        FORKING,
         SCORING,
         USE_TORCHS_THREADS,
         """
-        import os, signal
-
         assert same(score(), expected)
-        if (child := os.fork()) == 0:
-            signal.alarm(30)
-            os._exit(0 if torch.get_num_threads() == 2 and same(score(), expected) else 1)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status == 0, "the child hung" if status == -signal.SIGALRM else f"the child ended with {status}"
+        assert_in_a_child(lambda: torch.get_num_threads() == 2 and same(score(), expected))
 
         def in_a_worker(_):
             return score() + [result for name in NAMES for result in build(name, "cpu")[1](x)]
