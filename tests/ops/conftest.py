@@ -76,7 +76,7 @@ def device(backend, monkeypatch, request):
     if backend == "emulated":
         monkeypatch.setattr(cuda, "device_index", lambda tensor: 0)
         monkeypatch.setattr(cuda, "current_stream", lambda index: 0)
-        monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state: getattr(cuda, name)(**state))
+        monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state, options: getattr(cuda, name)(**state))
     return torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
 
 

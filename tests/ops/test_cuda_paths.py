@@ -66,14 +66,14 @@ def test_the_twin_takes_over_from_a_kernel_that_fails_its_self_check(device, mon
     monkeypatch.setattr(self_check, "failure", self_check.failure.__wrapped__)
     monkeypatch.setattr(backends, "OPS", ("knn",))
     monkeypatch.setattr(backends, "_cuda_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state: backends._pack_for_cuda(name, state, device))
+    monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state, _: backends._pack_for_cuda(name, state, device))
 
     monkeypatch.delenv(backends.VARIABLE, raising=False)
     with pytest.warns(RuntimeWarning, match="failed its self-check.*twin takes over"):
         check_knn(draw(50, 8), draw(2, 8, seed=1), [3], device)
     assert "torch twins run for knn" in backends._describe_gpu(device)
 
-    monkeypatch.setenv(backends.VARIABLE, "cuda")
+    monkeypatch.setattr(backends, "_forced", lambda: "cuda")
     with pytest.raises(RuntimeError, match=r"TRAJKERN_BACKEND=cuda, but .* failed its self-check"):
         ops.KnnBank(draw(50, 8).to(device))
 

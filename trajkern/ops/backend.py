@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,7 +26,7 @@ def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_option
         if device.type == "cuda":
             kernel = _pack_for_cuda(name, state, device)
         elif device.type == "cpu":
-            kernel = _pack_for_cpu(name, state | cpu_options)
+            kernel = _pack_for_cpu(name, state, cpu_options)
     kernel = kernel or getattr(reference, name)(**state)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may come on any stream
@@ -77,14 +78,14 @@ def _needs_float64(state: dict[str, Tensor]) -> bool:
     return any(key.endswith("factor") and tensor.dtype is torch.float64 for key, tensor in state.items())
 
 
-def _pack_for_cpu(name: str, state: dict[str, Any]) -> Kernel | None:
+def _pack_for_cpu(name: str, state: dict[str, Tensor], options: dict[str, Any]) -> Kernel | None:
     targets = _targets_named(_forced())
     if not targets:
         warnings.warn(f"trajkern runs on its slow {_describe_cpu()}", RuntimeWarning, stacklevel=2)
         return None
     from trajkern.ops import cpu
 
-    return getattr(cpu, name)(targets[0], **state)
+    return getattr(cpu, name)(targets[0], **state, **options)
 
 
 def _describe_cpu() -> str:
@@ -149,3 +150,7 @@ def _describe_gpu(device: torch.device) -> str:
     if failures:
         return f"the self-check failed, so torch twins run for {', '.join(failures)}; {_describe_cuda_build()}"
     return f"cuda, and every op passed its self-check; {_describe_cuda_build()}"
+
+
+if cpu_targets():  # now, since a child forked before the first op would borrow threads that stayed in its parent
+    import_module("trajkern.ops.cpu")

@@ -41,7 +41,7 @@ TRAJKERN_INLINE bool survives_head(const CodedPanel& panel, const CodedQuery& qu
 // Multiplies the tails for the last `count` survivors.
 Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Survivors& survivors, int count, Hit* hit) {
   const int first = survivors.count -= count;
-  const void* rows[kTileRows];
+  const void* rows[kTileRows] = {};
   alignas(64) Word tail_dots[kTileRows][kPanel];
   for (int r = 0; r < count; ++r) rows[r] = queries[survivors.ids[first + r]].tail.codes;
   multiply<CodeProduct>(rows, count, panel.tail, panel.tail_words, tail_dots[0]);
