@@ -64,7 +64,11 @@ def cached_activations(model: nn.Module, source: Path, cache: Path) -> trajkern.
         draft = cache.with_suffix(".part")
         save_file({"features": acts.features, "labels": acts.labels, **states}, draft)
         draft.replace(cache)
-    tensors = load_file(cache)
+    return load_activations(cache)
+
+
+def load_activations(path: Path) -> trajkern.Activations:
+    tensors = load_file(path)
     features, labels = tensors.pop("features"), tensors.pop("labels")
     return trajkern.Activations(features, states=[tensors[name] for name in sorted(tensors)], labels=labels)
 

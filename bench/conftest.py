@@ -1,6 +1,8 @@
 """Times every contender on the same inputs, checks its answer, and prints ratios to the fastest peer."""
 
+import os
 import platform
+import subprocess
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,6 +15,7 @@ import trajkern
 OURS = "trajkern"
 seconds = defaultdict(dict)
 notes = []
+shares = defaultdict(dict)
 
 
 def pytest_addoption(parser):
@@ -29,11 +32,34 @@ def note():
     return notes.append
 
 
-@pytest.fixture
-def race(benchmark):
-    """Times `run` over each of `calls` in turn, and records the median time of one call."""
+@pytest.fixture(scope="session")
+def limits(tmp_path_factory):
+    """Operations or bytes a second, at best. They are measured for x86 vector units only."""
+    flags = {"avx512": "-march=native", "avx2": "-march=haswell"}
+    family = (trajkern.ops.backend.cpu_target() or "").split("-")[0]
+    if family not in flags:
+        return {}
+    here, program = Path(__file__).parent, tmp_path_factory.mktemp("limits") / "limits"
+    build = [os.environ.get("CXX", "c++"), "-O3", "-std=c++17", "-pthread", flags[family], f"-I{here.parent / 'csrc'}"]
+    subprocess.run(
+        [*build, f'-DTRAJKERN_SIMD_HEADER="cpu/simd/{family}.h"', here / "limits.cpp", "-o", program], check=True
+    )
+    lines = subprocess.check_output([program, str(torch.get_num_threads())], text=True).splitlines()
+    rates = {name: float(rate) for name, rate in map(str.split, lines)}
+    notes.append(
+        "Limits, in 10⁹ operations or bytes a second: " + ", ".join(f"{k} {v / 1e9:.0f}" for k, v in rates.items())
+    )
+    return rates
 
-    def time_calls(work, contender, run, calls, expected=None, tolerance=1e-3, budget=1.5):
+
+@pytest.fixture
+def race(benchmark, request):
+    """Times `run` over each of `calls` in turn, and records the median time of one call.
+
+    `cost` is what one of our calls would use of each limit, if it pruned nothing.
+    """
+
+    def time_calls(work, contender, run, calls, expected=None, tolerance=1e-3, budget=1.5, cost=None):
         wait = torch.cuda.synchronize if torch.is_tensor(calls[0][0]) and calls[0][0].is_cuda else lambda: None
 
         def one_round():
@@ -51,6 +77,9 @@ def race(benchmark):
             benchmark.group = work
             benchmark.pedantic(one_round, rounds=rounds)
         seconds[work][contender] = benchmark.stats.stats.median / len(calls)
+        if cost and contender.startswith(OURS) and cost.keys() <= (rates := request.getfixturevalue("limits")).keys():
+            least = sum(amount / rates[name] for name, amount in cost.items())
+            shares[work][contender] = f"{least / seconds[work][contender]:.0%} of {' + '.join(cost)}"
 
     return time_calls
 
@@ -68,18 +97,17 @@ def hardware():
 
 
 def table():
-    lines = ["| Work | trajkern | Fastest peer | Ratio | Others |", "|---|---|---|---|---|"]
+    lines = ["| Work | trajkern | Fastest peer | Ratio | Share of the limit | Other peers |", "|---" * 6 + "|"]
     for work, times in seconds.items():
         peers = sorted((time, name) for name, time in times.items() if not name.startswith(OURS))
-        if OURS not in times or not peers:
-            lines.append(f"| {work} | | | | {'; '.join(f'{name} {duration(time)}' for name, time in times.items())} |")
-            continue
-        best = peers[0][0]
-        others = [f"{name} {duration(time)} ({time / times[OURS]:.1f}×)" for time, name in peers[1:]]
-        variants = {name: time for name, time in times.items() if name.startswith(f"{OURS} ")}
-        others += [f"{name} {duration(time)} (ratio {best / time:.2f}×)" for name, time in variants.items()]
-        cells = work, duration(times[OURS]), f"{peers[0][1]} {duration(best)}", f"{best / times[OURS]:.2f}×"
-        lines.append(f"| {' | '.join(cells)} | {'; '.join(others)} |")
+        listed = [f"{name} {duration(time)}" for time, name in peers] or [""]
+        for name in (name for name in times if name.startswith(OURS)):
+            ratio = f"{peers[0][0] / times[name]:.2f}×" if peers else ""
+            label, others = (
+                (work, "; ".join(listed[1:])) if name == OURS else (f"the same,{name.removeprefix(OURS)}", "")
+            )
+            cells = label, duration(times[name]), listed[0], ratio, shares[work].get(name, ""), others
+            lines.append(f"| {' | '.join(cells)} |")
     return lines
 
 

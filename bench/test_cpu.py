@@ -1,4 +1,4 @@
-"""The CPU kernels beside their peers, on torch's thread count. The first contender's answer checks the others'."""
+"""The CPU kernels beside their peers, on torch's thread count. Every peer's answer is compared with ours."""
 
 from functools import lru_cache
 from importlib.util import find_spec
@@ -54,7 +54,8 @@ def race_knn(race, name, contender, bank, queries, k, count):
     run = (lambda part: bank.kth_distance(part, k)) if contender == "trajkern" else KNN_PEERS[contender](bank.rows, k)
     calls = [(part,) for part in queries.split(count)[: SINGLE_CALLS if count == 1 else 1]]
     sizes = f"{len(bank):,} × {bank.rows.shape[1]:,}, k = {k:,}, {count} {'query' if count == 1 else 'queries'}"
-    race(f"{name}, {sizes}", contender, run, calls, bank.kth_distance(*calls[0], k))
+    cost = {"memory": bank.rows.numel()} if count == 1 else {"int8": 2 * count * bank.rows.numel()}
+    race(f"{name}, {sizes}", contender, run, calls, bank.kth_distance(*calls[0], k), cost=cost)
 
 
 @pytest.mark.parametrize("contender", ["trajkern", *KNN_PEERS])
@@ -110,7 +111,12 @@ def test_mahalanobis(race, gaussian, batch, contender):
     moments, op, x = gaussian
     run = (lambda part: op.nearest(part)[0]) if contender == "trajkern" else MAHALANOBIS_PEERS[contender](*moments)
     calls = [(part,) for part in x.split(batch)[:SINGLE_CALLS]]
-    race(f"Mahalanobis, 1,000 classes, D = 2,048, batch {batch:,}", contender, run, calls, op.nearest(*calls[0])[0])
+    triangle, means = 2048**2 // 2, 1000 * 2048
+    cost = (
+        {"cache": 4 * triangle + means} if batch == 1 else {"float32": 2 * batch * triangle, "int8": 2 * batch * means}
+    )
+    work = f"Mahalanobis, 1,000 classes, D = 2,048, batch {batch:,}"
+    race(work, contender, run, calls, op.nearest(*calls[0])[0], cost=cost)
 
 
 @pytest.mark.parametrize("contender", ["trajkern", "trajkern in bfloat16", *SURPRISE_PEERS])
@@ -120,4 +126,5 @@ def test_surprise(race, batch, contender):
     call, rounds = workloads.paths(model, batch), "bfloat16" in contender
     run = SURPRISE_PEERS[contender](model) if contender in SURPRISE_PEERS else ops.Surprise(**model, bfloat16=rounds)
     work = f"Surprise, L = 12, D = 768, H = 512, batch {batch}"
-    race(work, contender, run, [call], ops.Surprise(**model)(*call), tolerance=5e-3 if rounds else 1e-3)
+    cost = {"bfloat16" if rounds else "float32": 4 * batch * 11 * 768 * 512}
+    race(work, contender, run, [call], ops.Surprise(**model)(*call), tolerance=5e-3 if rounds else 1e-3, cost=cost)

@@ -25,30 +25,52 @@ def model():
     return pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True).eval()
 
 
-@pytest.fixture(scope="module")
-def scorer(model):
-    """Fitted on synthetic activations, so that every image is far from the bank: nothing can be pruned."""
-    detector = trajkern.create_detector("default", epochs=1)
-    detector.fit(workloads.resnet50_like(50_000), workloads.resnet50_like(2000), progress=False)
+def option(request, name):
+    return request.config.getoption(name) or pytest.skip(f"needs --{name}")
+
+
+def real_activations(cache):
+    """Both CIFARs' 10,000 training images, five times with 30% noise, dealt into 1,000 classes."""
+    for copy in range(5):
+        for name in ("cifar10_train", "cifar100_train"):
+            acts = cifar_suite.load_activations(cache / f"resnet50-bf16-{name}.safetensors")
+            features = acts.features * (0.3 * workloads.noise(*acts.features.shape, seed=copy)).exp()
+            yield trajkern.Activations(features, states=acts.states, labels=10 * acts.labels + torch.arange(5000) % 10)
+
+
+@pytest.fixture(scope="module", params=["real", "synthetic"])
+def case(request, model):
+    """A scorer, and images for it. Every image is far from the synthetic bank, so that nothing can be pruned."""
+    if request.param == "real":
+        cache, data = option(request, "activations"), option(request, "data")
+        train, val = real_activations(cache), next(real_activations(cache))[:2000]
+        sets = [next(cifar_suite.batches(data / f"{name}_test.npz"))[0] for name in ("cifar10", "textures32")]
+        images = torch.stack(sets, 1).flatten(0, 1)
+    else:
+        train, val = workloads.resnet50_like(50_000), workloads.resnet50_like(2000)
+        images = workloads.noise(32, 3, 224, 224)
+    detector = trajkern.create_detector("default", epochs=1).fit(train, val, progress=False)
     scorer = trajkern.Scorer(model)
     scorer._state = State(detector, Head(None, None), Calibration(workloads.noise(2500)), "")
-    return scorer
+    return request.param, scorer, images
 
 
-@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
-@pytest.mark.parametrize(("batch", "rounds"), [(32, 30), (1, 300)])
-def test_overhead(note, model, scorer, batch, rounds, layout):
+@pytest.mark.parametrize(
+    ("batch", "layout", "rounds"), [(32, "channels_last", 16), (1, "channels_last", 6), (1, "contiguous_format", 6)]
+)
+def test_overhead(note, model, case, batch, layout, rounds):
+    """The median over calls that alternate with the bare model's."""
+    bank, scorer, images = case
     model.to(memory_format=getattr(torch, layout))
-    images = workloads.noise(batch, 3, 224, 224).contiguous(memory_format=getattr(torch, layout))
+    calls = [part.clone(memory_format=getattr(torch, layout)) for part in images.split(batch)]
     with torch.no_grad():
-        pairs = [(timed(model, images)[0], timed(scorer, images)[0]) for _ in range(rounds + 2)][2:]
+        pairs = [(timed(model, part)[0], timed(scorer, part)[0]) for part in calls[:1] + rounds * calls][1:]
     bare, added = median(bare for bare, _ in pairs), median(scored / bare - 1 for bare, scored in pairs)
-    note(f"Scorer adds {added:.1%} to ResNet-50's {1e3 * bare:.0f} ms at batch {batch}, in {layout}")
+    note(f"With a {bank} bank, Scorer adds {added:.1%} to ResNet-50's {1e3 * bare:.0f} ms at batch {batch}, {layout}")
 
 
 def test_fit(note, request, model):
-    if (data := request.config.getoption("data")) is None:
-        pytest.skip("needs --data")
+    data = option(request, "data")
     model.to(memory_format=torch.channels_last)
     batches = cifar_suite.batches(data / "cifar100_train.npz")
     preprocessing = timed(lambda: sum(1 for _ in cifar_suite.batches(data / "cifar100_train.npz")))[0]
@@ -61,3 +83,20 @@ def test_fit(note, request, model):
 def test_packing(note):
     rows = workloads.Features(768).rows(200_000)
     note(f"Packing 200,000 × 768 takes {median(timed(trajkern.ops.KnnBank, rows)[0] for _ in range(3)):.1f} s")
+
+
+def test_the_effect_of_bfloat16_on_auroc(note, request):
+    cache = option(request, "activations")
+    names = ("cifar10_train", "cifar10_test", "cifar100_test", *cifar_suite.FAR)
+    for backbone in ("resnet50", "dinov2"):
+        train, *sets = (cifar_suite.load_activations(cache / f"{backbone}-bf16-{name}.safetensors") for name in names)
+        detector = trajkern.create_detector("trajectory").fit(train)
+        exact = [detector.score(acts) for acts in sets]
+        detector.transitions.op = trajkern.ops.Surprise(**detector.transitions.op.state_dict(), bfloat16=True)
+        rounded = [detector.score(acts) for acts in sets]
+        error = (torch.cat(rounded) / torch.cat(exact) - 1).abs().max()
+        aurocs = [[trajkern.metrics.evaluate(inside, ood).auroc for ood in rest] for inside, *rest in (exact, rounded)]
+        change = 100 * max(abs(a - b) for a, b in zip(*aurocs, strict=True))
+        note(
+            f"On {backbone}, bfloat16 moves a score by at most {error:.1e} of itself, and AUROC by {change:.3f} points"
+        )

@@ -4,6 +4,8 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/mahalanobis.h"
+#include "cpu/pooling.h"
+#include "cpu/projection.h"
 #include "cpu/surprise.h"
 
 namespace py = pybind11;
@@ -40,6 +42,12 @@ int size(const py::array& array, int axis, int64_t least = 1, int64_t most = kMa
   return array.shape(axis);
 }
 
+// Never a converted copy, which would not outlive the call.
+py::array array_in(const py::tuple& arrays, size_t i) {
+  if (!py::isinstance<py::array>(arrays[i])) throw std::invalid_argument("a kernel's inputs must be arrays");
+  return arrays[i];
+}
+
 const Target& find_target(const std::string& name) {
   for (const Target* target : available_targets()) {
     if (name == target->name) return *target;
@@ -49,10 +57,7 @@ const Target& find_target(const std::string& name) {
 
 // `parts` is as in trajkern.ops.knn_index: rows, centre, mirror, order, heads, tails, stats, centroids.
 KnnBank describe_bank(const py::tuple& parts) {
-  const auto part = [&](int i) {
-    if (!py::isinstance<py::array>(parts[i])) throw std::invalid_argument("a bank's parts must be arrays");
-    return py::array(parts[i]);
-  };
+  const auto part = [&](int i) { return array_in(parts, i); };
   const int count = size(part(0), 0, 1, INT32_MAX), width = size(part(0), 1), head = size(part(2), 1, 0, width - 1);
   if (head % kPanel) throw std::invalid_argument("a bank's head must fill whole panels");
   const int64_t panels = ceil_div(count, kPanel);
@@ -159,6 +164,62 @@ void bind_surprise(py::module_& module) {
       });
 }
 
+// The mean over the axes whose bits are set, which must be all but the first and one other. It gives None for a layout
+// that is not dense with the channels either first or last.
+py::object pool_array(const std::string& target, uint64_t axes, const py::array& array, int threads) {
+  const int rank = array.ndim();
+  const uint64_t kept = rank < 64 ? ((uint64_t{1} << rank) - 1) ^ axes ^ 1 : 0;
+  if (rank < 3 || axes & 1 || axes >> rank % 64 || __builtin_popcountll(kept) != 1 || array.size() == 0 ||
+      !py::isinstance<py::array_t<float, 0>>(array) || reinterpret_cast<uintptr_t>(array.data()) % alignof(float)) {
+    return py::none();
+  }
+  const int channel_axis = __builtin_ctzll(kept);
+  const int64_t batch = array.shape(0), channels = array.shape(channel_axis),
+                positions = array.size() / (batch * channels);
+  const auto has_stride = [&](int axis, int64_t stride) {
+    return array.shape(axis) == 1 || array.strides(axis) == 4 * stride;
+  };
+  for (const int64_t inner : {int64_t{1}, channels}) {
+    bool dense = channels <= kMaxWidth && has_stride(0, channels * positions) &&
+                 has_stride(channel_axis, inner == 1 ? positions : 1);
+    int64_t stride = inner;
+    for (int axis = rank - 1; axis > 0; --axis) {
+      if (axis != channel_axis) dense &= has_stride(axis, stride), stride *= array.shape(axis);
+    }
+    if (!dense) continue;
+    py::array_t<float> means({batch, channels});
+    {
+      py::gil_scoped_release release;
+      pool(find_target(target), static_cast<const float*>(array.data()), batch * channels / inner, positions, inner,
+           means.mutable_data(), threads);
+    }
+    return means;
+  }
+  return py::none();
+}
+
+void bind_paths(py::module_& module) {
+  module.def("pool", pool_array);
+  py::class_<Projection>(module, "Projection", py::module_local())
+      .def(py::init([](const std::string& target, const py::array& matrix) {
+        const int width = size(matrix, 0), columns = size(matrix, 1);
+        return new Projection(find_target(target), checked<float>(matrix, {width, columns}), width, columns);
+      }))
+      .def("run", [](const Projection& op, const py::tuple& states, bool unit, py::array path, int first, int threads) {
+        const int64_t batch = path.shape(0), layers = path.shape(1);
+        checked<float>(path, {batch, layers, op.columns()});
+        if (first < 0 || first + static_cast<int64_t>(states.size()) > layers) {
+          throw std::invalid_argument("the states do not fit the path");
+        }
+        std::vector<const float*> inputs;
+        for (size_t i = 0; i < states.size(); ++i)
+          inputs.push_back(checked<float>(array_in(states, i), {batch, op.width()}));
+        float* output = static_cast<float*>(path.mutable_data()) + int64_t{first} * op.columns();
+        py::gil_scoped_release release;
+        op.run(inputs, batch, unit, output, layers * op.columns(), threads);
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -171,4 +232,5 @@ PYBIND11_MODULE(_cpu, module) {
   bind_knn(module);
   bind_mahalanobis(module);
   bind_surprise(module);
+  bind_paths(module);
 }

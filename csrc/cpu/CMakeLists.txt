@@ -5,7 +5,7 @@ find_package(Threads REQUIRED)
 add_compile_options(-ffp-contract=off -fno-math-errno)
 
 add_library(cpu_kernels STATIC dispatch.cpp knn_bank.cpp knn_candidates.cpp knn_coder.cpp knn_scan.cpp mahalanobis.cpp
-                               surprise.cpp threads.cpp)
+                               pooling.cpp projection.cpp surprise.cpp threads.cpp)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
 
 # Compiles the leaves over simd/HEADER.h, if the compiler knows the flags that follow.

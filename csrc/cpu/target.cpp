@@ -21,6 +21,7 @@ extern const Target TRAJKERN_TARGET = {
 #endif
     subtract,
     add_scaled,
+    row_means,
     distance,
     sum_squares,
     gelu,

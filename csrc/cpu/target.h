@@ -60,6 +60,7 @@ struct Target {
 
   void (*subtract)(Values a, Values b, int count, float* difference);
   void (*add_scaled)(const float* values, float scale, int count, float* sums);
+  void (*row_means)(const float* values, int64_t rows, int64_t width, float* means);
   float (*distance)(Values a, Values b, int count);
   // The sum of (values * scale)^2, or of values^2 if `scale` is null.
   float (*sum_squares)(const float* values, const float* scale, int count);

@@ -1,5 +1,7 @@
 """Trajectory surprise: how badly each step of a path is predicted from the step before."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ from trajkern.detectors.registry import register
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
 from trajkern.ops import Surprise
-from trajkern.trajectory import fit_surprise, project_path, random_projections
+from trajkern.trajectory import PathProjector, fit_surprise, random_projections
 
 _MAX_TRAINING_PATHS = 20_000
 
@@ -69,7 +71,11 @@ class Transitions(Part, kind="transitions"):
         return self.op(self._path(batch) * self.scale, batch[self.gaussians].classes)
 
     def _path(self, batch: Batch) -> Tensor:
-        return project_path(batch.states, self.projections, unit_states=self.unit_states)
+        return self._project(batch.states, self.projections, unit_states=self.unit_states)
+
+    @cached_property
+    def _project(self) -> PathProjector:
+        return PathProjector()
 
 
 @register("trajectory")

@@ -1,12 +1,14 @@
 """Reduce a block's output to one vector per input."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from trajkern.models.blocks import ADDITIONS
 from trajkern.models.trace import PROBE_ROWS, Trace, Value
+from trajkern.ops.paths import MeanOver
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,11 @@ class Pooling:
             return output.select(token_axis, 0).to(torch.float32, copy=True)
         if self.first_patch:
             output = output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
-        return output.mean(self.spatial_axes, dtype=torch.float32)
+        return self._mean(output)
+
+    @cached_property
+    def _mean(self) -> MeanOver:
+        return MeanOver(self.spatial_axes)
 
 
 def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:

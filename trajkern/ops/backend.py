@@ -55,6 +55,11 @@ def cpu_targets() -> list[str]:
     return _cpu.targets()
 
 
+def cpu_target() -> str | None:
+    """The instruction set to use, or None for the twins."""
+    return next(iter(_targets_named(_forced())), None)
+
+
 def _forced() -> str | None:
     name = os.environ.get(VARIABLE) or None
     if name == "cuda" and not torch.cuda.is_available():
@@ -79,13 +84,12 @@ def _needs_float64(state: dict[str, Tensor]) -> bool:
 
 
 def _pack_for_cpu(name: str, state: dict[str, Tensor], options: dict[str, Any]) -> Kernel | None:
-    targets = _targets_named(_forced())
-    if not targets:
+    if not (target := cpu_target()):
         warnings.warn(f"trajkern runs on its slow {_describe_cpu()}", RuntimeWarning, stacklevel=2)
         return None
     from trajkern.ops import cpu
 
-    return getattr(cpu, name)(targets[0], **state, **options)
+    return getattr(cpu, name)(target, **state, **options)
 
 
 def _describe_cpu() -> str:

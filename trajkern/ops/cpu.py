@@ -1,9 +1,11 @@
 """Packs each op for the CPU kernels, which take NumPy views of the tensors and torch's thread count."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, from_numpy, get_num_threads
 
@@ -61,3 +63,21 @@ def surprise(
     bias1, scale = first_bias_and_scale(depth, w1, b1, variance)
     native = _cpu.Surprise(target, *(part.numpy() for part in (routes, w1, bias1, w2, b2, scale)), bfloat16)
     return lambda states, classes: from_numpy(native.run(states.numpy(), classes.numpy(), get_num_threads()))
+
+
+def pool(target: str, axes: tuple[int, ...]) -> Callable[[np.ndarray, int], np.ndarray | None]:
+    return partial(_cpu.pool, target, sum(1 << axis for axis in axes))
+
+
+def projection(target: str, matrices: Sequence[Tensor]) -> Callable[..., Tensor]:
+    natives = [_cpu.Projection(target, matrix.contiguous().numpy()) for matrix in matrices]
+    width = matrices[0].shape[1]
+
+    def project(runs: list[list[Tensor]], unit: bool) -> Tensor:
+        path, first = np.empty((len(runs[0][0]), sum(map(len, runs)), width), np.float32), 0
+        for native, run in zip(natives, runs, strict=True):
+            native.run(tuple(state.numpy() for state in run), unit, path, first, get_num_threads())
+            first += len(run)
+        return from_numpy(path)
+
+    return project

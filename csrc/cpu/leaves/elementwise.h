@@ -33,6 +33,23 @@ void add_scaled(const float* values, float scale, int count, float* sums) {
   for (int i = 0; i < count; ++i) sums[i] += scale * values[i];
 }
 
+void row_means(const float* values, int64_t rows, int64_t width, float* means) {
+  const int64_t whole = width - width % kLanes;
+  const Ints is_rest = lane_indices() >= static_cast<int>(kLanes - width % kLanes);
+  for (int64_t row = 0; row < rows; ++row, values += width) {
+    Floats sums = {};
+    if (whole) sums = is_rest ? load(values + width - kLanes) : sums;
+    for (int64_t first = 0; first < whole; first += 64 * kLanes) {  // short sums round less
+      Floats part = {};
+      for (int64_t i = first; i < lesser(whole, first + 64 * kLanes); i += kLanes) part += load(values + i);
+      sums += part;
+    }
+    float total = reduce(sums, kSum);
+    for (int i = 0; !whole && i < width; ++i) total += values[i];
+    means[row] = total / width;
+  }
+}
+
 // No float32 sum has more than 64 terms, so the relative error stays under 5e-6 at any length.
 template <class Vector, class Scalar>
 TRAJKERN_INLINE float add_squares(int count, Vector vector_at, Scalar scalar_at) {
