@@ -228,7 +228,9 @@ PYBIND11_MODULE(_cpu, module) {
     for (const Target* target : available_targets()) names.append(target->name);
     return names;
   });
-  module.def("_borrow_threads", [](uintptr_t address) { borrow_threads(reinterpret_cast<OpenMpParallel>(address)); });
+  module.def("_borrow_threads", [](uintptr_t parallel, uintptr_t thread_number) {
+    borrow_threads(reinterpret_cast<OpenMpParallel>(parallel), reinterpret_cast<int (*)()>(thread_number));
+  });
   bind_knn(module);
   bind_mahalanobis(module);
   bind_surprise(module);

@@ -16,7 +16,7 @@ void pool(const Target& target, const float* values, int64_t outer, int64_t posi
   threads = threads_for(threads, 4.0 * outer * positions * inner);
   if (inner == 1) {
     const int64_t step = ceil_div(kValuesPerTask, positions);
-    parallel_for(threads, ceil_div(outer, step), [&](int64_t task, int) {
+    parallel_for_cached(threads, ceil_div(outer, step), [&](int64_t task, int) {
       const int64_t first = task * step;
       target.row_means(values + first * positions, lesser(step, outer - first), positions, means + first);
     });
@@ -27,7 +27,7 @@ void pool(const Target& target, const float* values, int64_t outer, int64_t posi
   const int64_t step = lesser<int64_t>(256, greater<int64_t>(16, kValuesPerTask / inner));
   const int64_t stretches = ceil_div(positions, step);
   std::vector<float> sums(outer * stretches * inner);
-  parallel_for(threads, outer * stretches, [&](int64_t task, int) {
+  parallel_for_cached(threads, outer * stretches, [&](int64_t task, int) {
     const int64_t first = task % stretches * step;
     const float* rows = values + (task / stretches * positions + first) * inner;
     for (int64_t row = 0; row < lesser(step, positions - first); ++row) {

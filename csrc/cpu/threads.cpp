@@ -9,9 +9,11 @@ namespace trajkern::cpu {
 namespace {
 
 std::atomic<OpenMpParallel> borrowed{nullptr};
+int (*borrowed_thread_number)() = nullptr;
 
 struct Team {
   const std::function<void(int)>& body;
+  int (*thread_number)();
   std::atomic<int> workers{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
@@ -19,7 +21,7 @@ struct Team {
   static void work(void* data) {
     Team& team = *static_cast<Team*>(data);
     try {
-      team.body(team.workers++);
+      team.body(team.thread_number ? team.thread_number() : team.workers++);
     } catch (...) {
       if (!team.failed.exchange(true)) team.error = std::current_exception();
     }
@@ -28,14 +30,16 @@ struct Team {
 
 }  // namespace
 
-void borrow_threads(OpenMpParallel parallel) {
+void borrow_threads(OpenMpParallel parallel, int (*thread_number)()) {
+  borrowed_thread_number = thread_number;
   // In a forked child, GNU OpenMP waits for ever on threads that stayed in the parent.
   if (!borrowed.exchange(parallel)) pthread_atfork(nullptr, nullptr, [] { borrowed = nullptr; });
 }
 
 void run_on_threads(int threads, const std::function<void(int)>& body) {
-  Team team{body};
-  if (const OpenMpParallel parallel = borrowed) {
+  const OpenMpParallel parallel = borrowed;
+  Team team{body, parallel ? borrowed_thread_number : nullptr};
+  if (parallel) {
     parallel(Team::work, &team, threads, 0);
   } else {
     std::vector<std::future<void>> others;  // each waits for its thread when it is destroyed

@@ -3,15 +3,17 @@
 
 #include <atomic>
 #include <functional>
+#include <vector>
 
 #include "cpu/target.h"
 
 namespace trajkern::cpu {
 
-// Borrows the threads of the host's OpenMP runtime, given its GOMP_parallel. A pool of our own would compete for the
-// cores with torch's, which keeps spinning after each op. Without one, and after a fork, threads are started as needed.
+// Borrows the threads of the host's OpenMP runtime, given its GOMP_parallel and omp_get_thread_num. A pool of our own
+// would compete for the cores with torch's, which keeps spinning after each op. Without one, and after a fork, threads
+// are started as needed.
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-void borrow_threads(OpenMpParallel parallel);
+void borrow_threads(OpenMpParallel parallel, int (*thread_number)());
 
 // Runs `body` on at most `threads` threads, each with its own worker number, and rethrows the first exception.
 void run_on_threads(int threads, const std::function<void(int worker)>& body);
@@ -27,6 +29,25 @@ void parallel_for(int threads, int64_t tasks, Run run) {
   std::atomic<int64_t> next{0};
   run_on_threads(threads, [&](int worker) {
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) run(task, worker);
+  });
+}
+
+// The same, for data that torch has just written. Each thread starts on the share that torch gives it, from the end,
+// since that is still in its cache.
+template <class Run>
+void parallel_for_cached(int threads, int64_t tasks, Run run) {
+  if (threads <= 1 || tasks <= 1) return parallel_for(1, tasks, run);
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Share> shares(threads);
+  run_on_threads(threads, [&](int worker) {
+    for (int i = 0; i < threads; ++i) {
+      const int owner = (worker + i) % threads;
+      const int64_t first = tasks * owner / threads, last = tasks * (owner + 1) / threads - 1;
+      for (int64_t task; (task = last - shares[owner].taken.fetch_add(1, std::memory_order_relaxed)) >= first;)
+        run(task, worker);
+    }
   });
 }
 

@@ -14,8 +14,8 @@ from trajkern.ops.folding import first_bias_and_scale
 from trajkern.ops.knn_index import KnnIndex, build_index
 
 # A lookup in torch's extension also searches the libraries that it loaded, so this is torch's own OpenMP runtime.
-if _openmp := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
-    _cpu._borrow_threads(ctypes.cast(_openmp, ctypes.c_void_p).value or 0)
+_openmp = [getattr(ctypes.CDLL(torch._C.__file__), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+_cpu._borrow_threads(*(ctypes.cast(function or 0, ctypes.c_void_p).value or 0 for function in _openmp))
 
 
 class knn:
