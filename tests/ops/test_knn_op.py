@@ -24,6 +24,22 @@ def test_awkward_data_in_a_bank_large_enough_to_prune(device, kind):
     check_knn(data[45:], queries[-1:], [10], device)
 
 
+@pytest.mark.only("cpu")
+def test_a_threshold_that_was_guessed_too_low_is_noticed(device, backend):
+    """Scales that are 10% off, with errors that admit it, put true distances at the ends of their intervals."""
+    from trajkern.ops.knn_index import build_index
+
+    rows = draw(1, 96) + 0.2 * draw(3000, 96, seed=1)
+    rows, queries = torch.cat([rows, -rows]), 1.01 * rows[:9]
+    index = build_index(rows, backend)
+    scale, error, reach = index.stats[:, -96:].split(32, 1)
+    scale *= torch.tensor([1.1, 0.9]).repeat(16)
+    error += 0.1 * reach
+    reach *= 1.1
+    bank = KnnBank.from_state_dict({"rows": rows} | {f"index.{name}": part for name, part in index._asdict().items()})
+    assert_relative(bank.topk(queries, 20)[0], squared_distances(rows, queries).sort().values[:, :20], 2e-5)
+
+
 @given(count=st.integers(1, 700), width=st.integers(1, 150), queries=st.integers(1, 9), share=st.floats(0, 1))
 def test_any_size(device, count, width, queries, share):
     check_knn(draw(count, width), draw(queries, width, seed=1), [max(1, round(share * count))], device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import DATA, check_surprise, draw, predictor, surprise_on
+from oracles import DATA, assert_relative, check_surprise, draw, predictor, surprise_on, surprise_terms
 
 
 @pytest.mark.parametrize("kind", [kind for kind in DATA if kind != "huge"])
@@ -65,3 +65,13 @@ def test_a_class_out_of_range_gives_nan_on_a_gpu(device):
 @pytest.mark.large
 def test_a_batch_of_50_000(device):
     check_surprise(predictor(3, 3, 16, 16), draw(50_000, 3, 16), device)
+
+
+@pytest.mark.only("cpu")
+def test_bfloat16_is_close_and_survives_a_copy(device, backend):
+    model, states, classes = predictor(3, 5, 300, 200), draw(30, 5, 300), torch.arange(30) % 3
+    op = surprise_on(device, model, bfloat16=True)
+    terms = op(states, classes)
+    assert_relative(terms, surprise_terms(model, states, classes), 2e-3)
+    assert torch.equal(terms, surprise_on(device, model)(states, classes)) != backend.endswith("bf16")
+    assert torch.equal(type(op).from_state_dict(op.state_dict())(states[7:8], classes[7:8]), terms[7:8])

@@ -21,7 +21,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
         raise TypeError(
             f"{name} must be a tensor or an array of real numbers, not {type(value).__name__} of {array.dtype}"
         )
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
 
 
 def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
