@@ -30,7 +30,7 @@ def test_a_threshold_that_was_guessed_too_low_is_noticed(device, backend):
     from trajkern.ops.knn_index import build_index
 
     rows = draw(1, 96) + 0.2 * draw(3000, 96, seed=1)
-    rows, queries = torch.cat([rows, -rows]), 1.01 * rows[:9]
+    rows, queries = torch.cat([rows, -rows]), 2.5 * rows[:9]
     index = build_index(rows, backend)
     scale, error, reach = index.stats[:, -96:].split(32, 1)
     scale *= torch.tensor([1.1, 0.9]).repeat(16)
