@@ -39,11 +39,6 @@ float tighten_by(const Target& target, Candidates& list, int64_t k, Key key) {
   return threshold;
 }
 
-void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate) {
-  const float distance = target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width);
-  candidate.lower = candidate.upper = distance == distance ? distance : kInfinity;  // NaN would break the sorting
-}
-
 struct Job {
   Candidate* candidate;
   uint32_t row, query;
@@ -79,6 +74,11 @@ void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& 
 }
 
 }  // namespace
+
+void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate) {
+  const float distance = target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width);
+  candidate.lower = candidate.upper = distance == distance ? distance : kInfinity;  // NaN would break the sorting
+}
 
 float tighten(const Target& target, Candidates& list, int64_t k) { return tighten_by(target, list, k, kUpper); }
 

@@ -12,6 +12,8 @@ struct Candidate {
 };
 using Candidates = std::vector<Candidate>;
 
+void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate);
+
 // Drops what the k-th upper bound rules out, and returns that bound. It is infinite for fewer than k candidates.
 float tighten(const Target& target, Candidates& list, int64_t k);
 

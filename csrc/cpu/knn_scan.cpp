@@ -15,6 +15,9 @@ constexpr int kSegmentGrowth = 3;
 
 int64_t list_limit(const KnnBank& bank, int64_t k) { return lesser(bank.count, 16 * k + 8192); }
 
+// A row has four times the bytes of its codes. From 1 GiB on, the rows may be on a disk, where it would cost far more.
+int few_rows(const KnnBank& bank) { return bank.rows.wide || bank.count * bank.width >= 1 << 28 ? 0 : 5; }
+
 // The part of `search` that is `count` queries from `first` on.
 KnnSearch part_of(const KnnSearch& search, int width, int64_t first, int64_t count) {
   const int64_t columns = search.indices ? search.k : 1;
@@ -41,6 +44,7 @@ class Scan {
         threads_(threads),
         bold_(bold),
         relative_slack_(knn.coder_.relative_slack()),
+        few_rows_(few_rows(bank_)),
         codes_(code_buffer_, search.count, (knn.coder_.head() + knn.coder_.tail()) / 4),
         queries_(search.count),
         seeds_(search.count),
@@ -160,7 +164,8 @@ class Scan {
                            head_words,
                            tail_words,
                            bank_.stats + panel,
-                           relative_slack_};
+                           relative_slack_,
+                           few_rows_};
     const uint32_t present = ~0u >> (kPanel - lesser<int64_t>(bank_.count - panel * kPanel, kPanel));
     const uint32_t* rows = &knn_.order_[panel * kPanel];
     thread_local Buffer<Hit> buffer;
@@ -170,8 +175,12 @@ class Scan {
       Candidates& list = lists_[worker * search_.count + hit->query];
       for (uint32_t left = hit->rows & present; left; left &= left - 1) {
         const int i = __builtin_ctz(left);
-        const float lower = hit->lower[i], upper = hit->upper[i];
-        list.push_back({lower > 0 ? lower : 0, upper > 0 ? upper : kInfinity, rows[i]});
+        if (hit->bounded) {
+          const float lower = hit->lower[i], upper = hit->upper[i];
+          list.push_back({lower > 0 ? lower : 0, upper > 0 ? upper : kInfinity, rows[i]});
+        } else {
+          measure(target_, bank_, original(hit->query), list.emplace_back(Candidate{0, 0, rows[i]}));
+        }
       }
       if (static_cast<int64_t>(list.size()) > list_limit(bank_, search_.k)) shorten(hit->query, list);
     }
@@ -212,6 +221,7 @@ class Scan {
   const int threads_;
   const bool bold_;
   const float relative_slack_;
+  const int few_rows_;
   Buffer<Word> code_buffer_;
   const Rows<Word> codes_;
   std::vector<CodedQuery> queries_;

@@ -40,6 +40,7 @@ struct CodedPanel {
   int head_words, tail_words;
   const PanelStats* stats;
   float relative_slack;
+  int few_rows;  // for one query, this many rows cost less to read than the tails
 };
 
 // The rows of a panel that one query could not rule out.
@@ -47,6 +48,7 @@ struct alignas(64) Hit {
   float lower[kPanel], upper[kPanel];
   uint32_t rows;  // a bit each
   int query;
+  bool bounded;  // if not, the rows are few and should be measured
 };
 
 using Multiply = void (*)(const void* const* rows, int count, const Word* panel, int depth, float* tile);

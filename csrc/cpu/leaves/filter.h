@@ -25,15 +25,16 @@ struct Survivors {
   alignas(64) Word head_dots[2 * kTileRows][kPanel];
 };
 
-// Whether any row may be near enough even so, were its tail parallel to the query's.
-TRAJKERN_INLINE bool survives_head(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots) {
+// The rows that may be near enough even so, were their tails parallel to the query's.
+TRAJKERN_INLINE uint32_t rows_within_reach(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots) {
   uint32_t near = 0;
   for (int i = 0; i < kPanel; i += kLanes) {
     const Estimate head(query.head, panel.stats->head, i, head_dots);
     const Floats most = multiply_add(load(panel.stats->tail.reach + i), splat(2 * query.tail.stats.reach), head.slack);
     const Floats norms = load(panel.stats->norm2 + i) + query.norm2;
     near |=
-        not_greater(norms * (1 - panel.relative_slack) - (head.value + most), splat(query.threshold + kAbsoluteSlack));
+        not_greater(norms * (1 - panel.relative_slack) - (head.value + most), splat(query.threshold + kAbsoluteSlack))
+        << i;
   }
   return near;
 }
@@ -57,7 +58,7 @@ Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Surviv
       store(hit->lower + i, middle - slack), store(hit->upper + i, middle + slack);
       near |= not_greater(middle - slack, splat(query.threshold)) << i;
     }
-    hit->rows = near, hit->query = survivors.ids[first + r];
+    hit->rows = near, hit->query = survivors.ids[first + r], hit->bounded = true;
     hit += near != 0;
   }
   return hit;
@@ -74,10 +75,14 @@ int filter(const CodedPanel& panel, const CodedQuery* queries, const int* ids, i
     multiply<CodeProduct>(rows, tile_rows, panel.head, panel.head_words, head_dots[0]);
     int kept = survivors.count;
     for (int r = 0; r < tile_rows; ++r) {
-      const bool survives = survives_head(panel, queries[ids[first + r]], head_dots[r]);
+      const uint32_t near = rows_within_reach(panel, queries[ids[first + r]], head_dots[r]);
+      if (count == 1 && __builtin_popcount(near) <= panel.few_rows) {
+        hits->rows = near, hits->query = ids[0], hits->bounded = false;
+        return near != 0;
+      }
       survivors.ids[kept] = ids[first + r];
       for (int i = 0; i < kPanel; i += kLanes) store(survivors.head_dots[kept] + i, load<Words>(head_dots[r] + i));
-      kept += survives;
+      kept += near != 0;
     }
     survivors.count = kept;
     if (kept >= kTileRows) next = finish_survivors(panel, queries, survivors, kTileRows, next);
