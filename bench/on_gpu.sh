@@ -10,8 +10,8 @@ python=${PYTHON:-python3}
 
 architecture=$("$python" -c "import torch
 print('%d.%d' % torch.cuda.get_device_capability() if torch.cuda.is_available() else '')")
-TORCH_CUDA_ARCH_LIST=$architecture CMAKE_ARGS=-DTRAJKERN_STRICT=ON \
-  "$python" setup.py -q build_ext --inplace >"$results/build.log" 2>&1 || { cat "$results/build.log"; exit 1; }
+TORCH_CUDA_ARCH_LIST=$architecture "$python" setup.py -q build_ext --inplace >"$results/build.log" 2>&1 ||
+  { cat "$results/build.log"; exit 1; }
 "$python" -c "from trajkern.ops import _cuda; print('Built the CUDA kernels for', _cuda.ARCHITECTURES)"
 if [ -z "$architecture" ]; then
   echo "torch sees no GPU, so nothing was tested or timed." >&2

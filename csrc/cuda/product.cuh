@@ -35,7 +35,7 @@ struct Int8 {
   }
 };
 
-// Float32 accuracy from three TF32 products: with x = high + low, only low * low, 2^-22 of a term, is left out.
+// Float32 accuracy from three TF32 products: with x = high + low, only about 2^-21 of a term is left out.
 struct Float32 {
   using Result = float;
   struct Fragment {

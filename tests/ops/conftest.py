@@ -74,6 +74,7 @@ def device(backend, monkeypatch, request):
         monkeypatch.setattr(cuda, "empty", _garbage)
         monkeypatch.setattr(cuda, "FIRST_SEGMENT", 256)  # so that small banks have several segments
     if backend == "emulated":
+        monkeypatch.setattr(cuda, "MAX_FUSED_ROWS", 200)  # so that the self-check is quick
         monkeypatch.setattr(cuda, "device_index", lambda tensor: 0)
         monkeypatch.setattr(cuda, "current_stream", lambda index: 0)
         monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state, options: getattr(cuda, name)(**state))

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -84,3 +85,13 @@ def test_calls_from_several_threads(device, name):
     batches = inputs(16 * 40, device).split(40)
     with ThreadPoolExecutor(4) as pool:
         assert all(map(same, pool.map(call, batches), list(map(call, batches))))
+
+
+@pytest.mark.only("cpu")
+def test_sending_an_op_to_another_process_leaves_it_whole(device, name):
+    op, call = build(name, device)
+    expected, addresses = call(inputs(3, device)), [tensor.data_ptr() for tensor in op.state_dict().values()]
+    for sent in (op, op.state_dict()):
+        ForkingPickler.loads(ForkingPickler.dumps(sent))
+    assert [tensor.data_ptr() for tensor in op.state_dict().values()] == addresses
+    assert same(call(inputs(3, device)), expected)

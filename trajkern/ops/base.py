@@ -11,6 +11,11 @@ from trajkern.ops import backend
 OpType = TypeVar("OpType", bound="Op")
 
 
+def lend(tensor: Tensor) -> Tensor:
+    """The same memory under another storage. torch.multiprocessing moves a storage, and a kernel keeps its address."""
+    return torch.from_numpy(tensor.numpy()) if tensor.is_cpu else tensor
+
+
 class Op:
     kernel_name: ClassVar[str]
     """The name of this op's factory in each back end's module."""
@@ -32,7 +37,7 @@ class Op:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors from which `from_state_dict` rebuilds the op, on any back end. They are not copies."""
-        return dict(self._state)
+        return {name: lend(tensor) for name, tensor in self._state.items()}
 
     @classmethod
     def from_state_dict(cls: type[OpType], state: Mapping[str, Tensor]) -> OpType:
@@ -49,4 +54,4 @@ class Op:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kernels": {}}
+        return {**self.__dict__, "_state": Op.state_dict(self), "_kernels": {}}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trajkern import storage
-from trajkern.ops.base import Op
+from trajkern.ops.base import Op, lend
 from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
 from trajkern.ops.rows import RowCollector, joined
 
@@ -57,7 +57,7 @@ class KnnBank(Op):
         index = getattr(self._kernels.get(torch.device("cpu")), "index", None)
         if index is None or self.rows.nbytes < storage.MAPPED_BYTES:
             return super().state_dict()
-        return super().state_dict() | {_INDEX_PREFIX + key: part for key, part in index._asdict().items()}
+        return super().state_dict() | {_INDEX_PREFIX + key: lend(part) for key, part in index._asdict().items()}
 
     def save(self, path: storage.FilePath) -> None:
         """Write one safetensors file, atomically."""
@@ -80,7 +80,7 @@ class KnnBank(Op):
 
     @property
     def rows(self) -> Tensor:
-        return self._state["rows"]
+        return lend(self._state["rows"])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -94,7 +94,7 @@ class KnnBank(Op):
         return self._search(queries, k, kth_only=False)
 
     def _search(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
-        count, width = self.rows.shape
+        count, width = self._state["rows"].shape
         if isinstance(k, bool) or not hasattr(k, "__index__"):
             raise TypeError(f"k must be an integer, not {k!r}")
         k = operator.index(k)

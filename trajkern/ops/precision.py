@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,10 +20,18 @@ def _force_ieee_matmul() -> None:
         _restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         return
-    for backend in (cuda, onednn):
-        if (mode := backend.fp32_precision) not in ("none", "ieee"):
-            _restore.callback(setattr, backend, "fp32_precision", mode)
-            backend.fp32_precision = "ieee"
+    modes = [(backend, backend.fp32_precision) for backend in (cuda, onednn)]
+    if all(mode in ("none", "ieee") for _, mode in modes):
+        return
+    for backend, mode in modes:
+        backend.fp32_precision = "none"
+        inherited = backend.fp32_precision == mode
+        backend.fp32_precision = mode
+        _restore.callback(setattr, backend, "fp32_precision", "none" if inherited else mode)
+    with suppress(RuntimeError):  # the older setting must agree if the caller used it, and raises if they did not
+        _restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    cuda.fp32_precision = onednn.fp32_precision = "ieee"
 
 
 @contextmanager

@@ -12,20 +12,29 @@ from torch import Tensor
 
 from trajkern.ops import _cuda, cuda, reference
 
+# Wide enough that every tile's ring of copies wraps.
+_WIDTH = 700
+
 Case = tuple[dict[str, Tensor], list[tuple[Any, ...]]]
 
 
 def _case(name: str, draw: Callable[..., Tensor]) -> Case:
     """An op's state, and calls that between them reach each of its kernels."""
     if name == "knn":
-        return {"rows": draw(300, 70)}, [(draw(count, 70), 5, False) for count in (1, 3, 18)]
+        return {"rows": draw(cuda.FIRST_SEGMENT + 300, _WIDTH // 2)}, [
+            (draw(count, _WIDTH // 2), 5, False) for count in (1, 3, 18)
+        ]
     if name == "mahalanobis":
-        state = {"means": draw(70, 40), "factor": draw(40, 40).triu()}
-        return state | {"background_mean": draw(40), "background_factor": draw(33, 40).triu()}, [(draw(18, 40), True)]
-    shapes = {"routes": (3, 3, 40), "depth": (2, 40), "w1": (24, 40), "b1": (24,), "w2": (40, 24), "b2": (40,)}
-    state = {key: draw(*shape) for key, shape in shapes.items()} | {"variance": draw(2, 40).exp()}
+        state = {"means": draw(70, _WIDTH), "factor": draw(40, _WIDTH).triu()}
+        state |= {"background_mean": draw(_WIDTH), "background_factor": draw(33, _WIDTH).triu()}
+        return state, [(draw(18, _WIDTH), True)]
+    shapes = {"routes": (3, 3, _WIDTH), "depth": (2, _WIDTH), "w1": (24, _WIDTH), "b1": (24,), "w2": (_WIDTH, 24)}
+    state = {key: draw(*shape) for key, shape in shapes.items()} | {
+        "b2": draw(_WIDTH),
+        "variance": draw(2, _WIDTH).exp(),
+    }
     batches = (9, cuda.MAX_FUSED_ROWS // 2 + 1)
-    return state, [(draw(batch, 3, 40), torch.arange(batch, device="cpu") % 3) for batch in batches]
+    return state, [(draw(batch, 3, _WIDTH), torch.arange(batch, device="cpu") % 3) for batch in batches]
 
 
 def _compare(name: str, device: torch.device) -> None:
@@ -52,5 +61,7 @@ def failure(name: str, device: torch.device) -> str | None:
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, so it is not remembered
     except RuntimeError as error:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("call an op once on this device before capturing it in a CUDA graph") from error
         return str(error)
     return None

@@ -26,8 +26,9 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     if values[0] < -rounding * values[-1]:
         raise ValueError(f"{name} is not positive semi-definite: it has the eigenvalue {float(values[0]):.3g}")
 
-    # The cutoff follows the dtype, or a float32 matrix would have its rounding noise inverted.
-    kept = values > width * torch.finfo(checked.dtype).eps * values[-1]
+    kept = values > width * torch.finfo(torch.float64).eps * values[-1]
+    if checked.dtype is torch.float32 and kept.any():
+        kept &= values > _rounding_noise(matrix, values, vectors, given.dtype)
     if not kept.any():
         return torch.zeros(1, width, dtype=torch.float32, device=given.device)
     factor = torch.linalg.qr((vectors[:, kept] * values[kept].rsqrt()).T, mode="r").R
@@ -35,6 +36,20 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     amplification = (factor.square() @ matrix.diagonal().abs()).mean().mul(width / len(factor)).sqrt()
     dtype = torch.float32 if amplification <= _MAX_FLOAT32_AMPLIFICATION else torch.float64
     return factor.to(given.device, dtype).contiguous()
+
+
+def _rounding_noise(matrix: Tensor, values: Tensor, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+    """How much of each eigenvalue may be only the rounding of a covariance that came in float32 or less."""
+    width, eps = len(matrix), torch.finfo(torch.float32).eps
+    # A constant column has the variance of its mean's rounding.
+    floor = (width * eps) ** 2 * values[-1]
+    # An entry errs in proportion to its two columns' deviations, so a direction errs by a share of their variances.
+    variances = matrix.diagonal().clamp_min(floor)
+    along = variances @ vectors.square()
+    correlations = matrix / (variances[:, None] * variances).sqrt()
+    from_storing = torch.finfo(dtype).eps * float(correlations.norm(dim=1).max()) if dtype.is_floating_point else 0
+    seen_below_zero = 2 * float((-values / along).where(values < -floor, 0).max())
+    return (max(2 * width**0.5 * eps, from_storing, seen_below_zero) * along).clamp_min(floor)
 
 
 class Discriminants(NamedTuple):
