@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 from torch.nn.functional import normalize
 
 from trajkern.ops import _cpu
@@ -13,6 +13,7 @@ from trajkern.ops.rows import empty_on_huge_pages
 
 _SAMPLE_ROWS = 4096
 _ORDERING_COMPONENTS = 64
+_ROWS_PER_CLUSTER, _MAX_CLUSTERS = 200, 2048
 _CHUNK_ELEMENTS = 1 << 20
 
 
@@ -53,6 +54,7 @@ def build_index(rows: Tensor, target: str) -> KnnIndex:
             step = max(1, _CHUNK_ELEMENTS // width)
             for part, chunk in zip(keys.split(step), rows.split(step), strict=True):
                 part.copy_((chunk - centre) @ leading)
+            _draw_clusters_together(keys, generator)
             mirror, order = _mirror(components), _similar_rows_together(keys)
             del keys
     index = KnnIndex(
@@ -82,6 +84,25 @@ def _mirror(components: Tensor) -> Tensor:
     bisectors = components @ directions.T
     bisectors[:count] += axes
     return normalize(bisectors, dim=0).float().contiguous()
+
+
+def _draw_clusters_together(keys: Tensor, generator: torch.Generator) -> None:
+    """Moves each key most of the way to its k-means centre, or halving at medians would cut up every cluster."""
+    count = min(len(keys) // _ROWS_PER_CLUSTER, _MAX_CLUSTERS)
+    sample = keys[torch.randperm(len(keys), generator=generator, device="cpu")[: 16 * count]]
+    centres = sample[:count].clone()
+
+    def nearest(rows: Tensor) -> Tensor:
+        offsets = centres.square().sum(1) / -2
+        return torch.cat(
+            [from_numpy(torch.addmm(offsets, part, centres.T).numpy().argmax(1)) for part in rows.split(512)]
+        )
+
+    for _ in range(3):
+        labels = nearest(sample)
+        centres = centres.index_add(0, labels, sample) / (1 + labels.bincount(minlength=count))[:, None]
+    for part in keys.split(1 << 14):
+        part.lerp_(centres[nearest(part)], 0.97)
 
 
 def _similar_rows_together(keys: Tensor) -> Tensor:
