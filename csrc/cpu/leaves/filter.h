@@ -6,15 +6,15 @@
 namespace trajkern::cpu {
 namespace {
 
-// Twice the dot product of one part of a query with that part of kLanes rows, and how far off it may be.
+// The dot product of one part of a query with that part of kLanes rows, and how far off it may be.
 struct Estimate {
   Floats value, slack;
 
   TRAJKERN_INLINE Estimate(const CodedQuery::Part& query, const PanelStats::Part& rows, int first, const Word* dots) {
     const Words unbiased = load<Words>(dots + first) - (kSeenBias ? query.bias : 0);
-    value = load(rows.scale + first) * (2 * query.stats.scale) * __builtin_convertvector(Ints(unbiased), Floats);
-    slack = multiply_add(load(rows.error + first), splat(2 * query.stats.reach),
-                         load(rows.reach + first) * (2 * query.stats.error));
+    value = load(rows.scale + first) * query.stats.scale * __builtin_convertvector(Ints(unbiased), Floats);
+    slack =
+        multiply_add(load(rows.error + first), splat(query.stats.reach), load(rows.reach + first) * query.stats.error);
   }
 };
 
@@ -27,14 +27,16 @@ struct Survivors {
 
 // The rows that may be near enough even so, were their tails parallel to the query's.
 TRAJKERN_INLINE uint32_t rows_within_reach(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots) {
+  // Both sides are halved, and what does not depend on the row is moved to the right.
+  const float half = 0.5f * (1 - panel.relative_slack);
+  const float limit = 0.5f * (query.threshold + kAbsoluteSlack) - half * query.norm2;
   uint32_t near = 0;
+#pragma GCC unroll 4
   for (int i = 0; i < kPanel; i += kLanes) {
     const Estimate head(query.head, panel.stats->head, i, head_dots);
-    const Floats most = multiply_add(load(panel.stats->tail.reach + i), splat(2 * query.tail.stats.reach), head.slack);
-    const Floats norms = load(panel.stats->norm2 + i) + query.norm2;
-    near |=
-        not_greater(norms * (1 - panel.relative_slack) - (head.value + most), splat(query.threshold + kAbsoluteSlack))
-        << i;
+    const Floats most = multiply_add(load(panel.stats->tail.reach + i), splat(query.tail.stats.reach), head.slack);
+    near |= not_greater(multiply_add(load(panel.stats->norm2 + i), splat(half), -(head.value + most)), splat(limit))
+            << i;
   }
   return near;
 }
@@ -48,13 +50,15 @@ Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Surviv
   multiply<CodeProduct>(rows, count, panel.tail, panel.tail_words, tail_dots[0]);
 
   for (int r = 0; r < count; ++r) {
-    const CodedQuery query = queries[survivors.ids[first + r]];
+    const CodedQuery& query = queries[survivors.ids[first + r]];
     uint32_t near = 0;
     for (int i = 0; i < kPanel; i += kLanes) {
       const Estimate head(query.head, panel.stats->head, i, survivors.head_dots[first + r]);
       const Estimate tail(query.tail, panel.stats->tail, i, tail_dots[r]);
-      const Floats norms = load(panel.stats->norm2 + i) + query.norm2, middle = norms - (head.value + tail.value);
-      const Floats slack = multiply_add(norms, splat(panel.relative_slack), head.slack + tail.slack) + kAbsoluteSlack;
+      const Floats norms = load(panel.stats->norm2 + i) + query.norm2,
+                   middle = multiply_add(head.value + tail.value, splat(-2.f), norms);
+      const Floats slack = multiply_add(head.slack + tail.slack, splat(2.f),
+                                        multiply_add(norms, splat(panel.relative_slack), splat(kAbsoluteSlack)));
       store(hit->lower + i, middle - slack), store(hit->upper + i, middle + slack);
       near |= not_greater(middle - slack, splat(query.threshold)) << i;
     }
@@ -64,7 +68,10 @@ Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Surviv
   return hit;
 }
 
-int filter(const CodedPanel& panel, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
+int filter(const CodedPanel& given, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
+  const CodedPanel panel = given;  // a copy, which the stores below cannot alias
+  for (unsigned line = 0; line < sizeof(PanelStats); line += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(panel.stats) + line);
   Hit* next = hits;
   Survivors survivors;
   for (int first = 0; first < count; first += kTileRows) {
