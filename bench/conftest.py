@@ -32,6 +32,12 @@ def note():
     return notes.append
 
 
+@pytest.fixture
+def record():
+    """Seconds by work and contender, for a benchmark that does its own timing."""
+    return seconds
+
+
 @pytest.fixture(scope="session")
 def limits(tmp_path_factory):
     """Operations or bytes a second, at best. They are measured for x86 vector units only."""

@@ -6,6 +6,7 @@ from trajkern.detectors import Detector, create_detector, fit_together, list_det
 from trajkern.errors import NotFittedError
 from trajkern.models import extract
 from trajkern.scorer import Scorer, ScorerOutput
+from trajkern.tuning import rank_detectors, tune
 
 __version__ = "0.1.0"
 
@@ -22,5 +23,7 @@ __all__ = [
     "list_detectors",
     "metrics",
     "ops",
+    "rank_detectors",
     "score_together",
+    "tune",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,20 @@ def as_labels(values: Any) -> Labels:
     return labels
 
 
+def as_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:
+    """(W, b) as float32 copies, so that training the model further cannot reach them. b may be None."""
+    if not isinstance(head, tuple | list) or len(head) != 2:
+        raise ValueError(f"head must be W (C, D) and b (C,), as a pair, not a {type(head).__name__}")
+    weight = as_tensor(head[0], "the head's W")
+    bias = weight.new_zeros(weight.shape[:1]) if head[1] is None else as_tensor(head[1], "the head's b")
+    if weight.ndim != 2 or bias.shape != weight.shape[:1]:
+        raise ValueError(f"head must be W (C, D) and b (C,), not {tuple(weight.shape)} and {tuple(bias.shape)}")
+    weight, bias = (part.detach().to(torch.float32, copy=True) for part in (weight, bias))
+    if not (weight.sum() + bias.sum()).isfinite():
+        raise ValueError("the head has a NaN or an infinity")
+    return weight, bias
+
+
 def _as_matrix(values: Any, name: str) -> Tensor:
     matrix = as_tensor(values, name)
     if matrix.ndim != 2 or matrix.shape[1] == 0:
@@ -58,10 +72,16 @@ class Activations:
         logits: (N, C).
         states: one pooled (N, width) tensor per block, in the order of the forward pass.
         labels: (N,), an int64 tensor for integer labels, otherwise a NumPy array.
+        readings: lists of (N, width) tensors, under the key of each reading that `extract` was asked for.
     """
 
     def __init__(
-        self, features: Any = None, logits: Any = None, states: Sequence[Any] | None = None, labels: Any = None
+        self,
+        features: Any = None,
+        logits: Any = None,
+        states: Sequence[Any] | None = None,
+        labels: Any = None,
+        readings: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         if isinstance(states, Tensor | np.ndarray):
             raise TypeError(
@@ -72,9 +92,10 @@ class Activations:
         self.logits = None if logits is None else _as_matrix(logits, "logits")
         self.states = [_as_matrix(state, f"states[{block}]") for block, state in enumerate(states or ())] or None
         self.labels = None if labels is None else as_labels(labels)
+        self.readings = {key: [_as_matrix(part, key) for part in parts] for key, parts in (readings or {}).items()}
 
         rows = {name: field.shape[0] for name, field in self._fields().items()}
-        if len(set(rows.values())) > 1:
+        if any(count != next(iter(rows.values())) for count in rows.values()):  # a traced size has no hash
             counts = ", ".join(f"{name} has {count}" for name, count in rows.items())
             raise ValueError(f"every field needs the same number of rows, but {counts}")
 
@@ -93,6 +114,10 @@ class Activations:
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={tuple(field.shape)}" for name, field in self._fields().items())
         return f"Activations({shapes})"
+
+    def replace(self, **fields: Any) -> Activations:
+        """Return these activations with some fields exchanged."""
+        return Activations(**vars(self) | fields)
 
     def to(self, device: torch.device | str) -> Activations:
         """Return these activations with every tensor on `device`."""
@@ -122,11 +147,13 @@ class Activations:
             return torch.cat(pieces) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
 
         states = [join(f"states[{block}]") for block in range(len(parts[0].states or ()))]
-        return Activations(join("features"), join("logits"), states, join("labels"))
+        readings = {key: [join(f"{key}[{i}]") for i in range(len(each))] for key, each in parts[0].readings.items()}
+        return Activations(join("features"), join("logits"), states, join("labels"), readings)
 
     def _fields(self) -> dict[str, Labels]:
-        states = {f"states[{block}]": state for block, state in enumerate(self.states or ())}
-        fields = {"features": self.features, "logits": self.logits, **states, "labels": self.labels}
+        lists = {"states": self.states or (), **self.readings}
+        listed = {f"{name}[{block}]": part for name, parts in lists.items() for block, part in enumerate(parts)}
+        fields = {"features": self.features, "logits": self.logits, **listed, "labels": self.labels}
         return {name: field for name, field in fields.items() if field is not None}
 
     def _map(self, on_tensor: Callable[[Tensor], Tensor], on_array: Callable[[np.ndarray], np.ndarray]) -> Activations:
@@ -136,4 +163,5 @@ class Activations:
             return on_tensor(field) if isinstance(field, Tensor) else on_array(field)
 
         states = [on_tensor(state) for state in self.states or ()]
-        return Activations(apply(self.features), apply(self.logits), states, apply(self.labels))
+        readings = {key: list(map(on_tensor, parts)) for key, parts in self.readings.items()}
+        return Activations(apply(self.features), apply(self.logits), states, apply(self.labels), readings)

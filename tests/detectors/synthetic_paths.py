@@ -4,6 +4,7 @@ import torch
 
 import trajkern
 from trajkern import Activations
+from trajkern.models.readings import MapReading
 
 CLASSES = 4
 
@@ -23,9 +24,42 @@ def sample(count, seed, *, widths=(12, 12, 20), ood=False):
     return Activations(state + 1, -0.2 * torch.cdist(state, means).square(), states, labels)
 
 
+def head(width=20, classes=CLASSES):
+    """Each class has its own share of the features."""
+    random = torch.Generator().manual_seed(0)
+    own = (torch.arange(width) % classes == torch.arange(classes)[:, None]).float()
+    return (own + 0.1 * torch.randn(classes, width, generator=random)) * 5 / width, torch.rand(
+        classes, generator=random
+    )
+
+
+def classified(count, seed, *, widths=(12, 12, 20), classes=CLASSES, ood=False):
+    """`sample`, with features as after a ReLU and the logits of `head`. OOD features are weak and favour no class."""
+    random, width = torch.Generator().manual_seed(1000 + seed), widths[-1]
+    labels = torch.arange(count) % classes
+    signal = 0.3 if ood else 3.0 * (torch.arange(width) % classes == labels[:, None])
+    features = (signal + torch.randn(count, width, generator=random)).relu()
+    labels[::29] = labels[::29].roll(1)  # so that some rows are misclassified
+    states = sample(count, seed, widths=widths, ood=ood).states
+    return Activations(features, torch.nn.functional.linear(features, *head(width, classes)), states, labels)
+
+
+def with_readings(acts, readings):
+    """Stand-ins: a state is a map of two positions, and a perturbation changes little."""
+    taken = {
+        reading.key: [reading.reduce(state.unflatten(1, (-1, 2))) for state in acts.states]
+        if isinstance(reading, MapReading)
+        else [getattr(acts, reading.keeps) * (1.01 + getattr(reading, "epsilon", 0))]
+        for reading in readings
+    }
+    return acts.replace(readings=taken)
+
+
 def mapped(acts, function):
     """`acts` with `function` applied to every floating-point field."""
-    return Activations(function(acts.features), function(acts.logits), list(map(function, acts.states)), acts.labels)
+    states = list(map(function, acts.states))
+    readings = {key: list(map(function, parts)) for key, parts in acts.readings.items()}
+    return Activations(function(acts.features), function(acts.logits), states, acts.labels, readings)
 
 
 def pieces(acts, size):

@@ -3,21 +3,30 @@
 import copy
 import json
 import pickle
-import warnings
+import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
-from synthetic_paths import assert_close, create, mapped, pieces, sample
+from synthetic_paths import assert_close, classified, create, head, mapped, pieces, with_readings
 
 import trajkern
 from trajkern import Activations
+from trajkern.detectors.batch import tensors_of
 from trajkern.detectors.serialise import dump_detector, restore_detector
-from trajkern.errors import MissingInputError, NotFittedError, SmallDataWarning
+from trajkern.errors import MissingInputError, NotFittedError
 
-NAMES = [*trajkern.list_detectors(), "mdspp+trajectory", "msp+trajectory", "rmds+knn+trajectory"]
-TRAIN, VAL, TEST, OOD = sample(320, 0), sample(80, 1), sample(100, 2), sample(100, 3, ood=True)
-HEAD = torch.linalg.lstsq(TRAIN.features, TRAIN.logits).solution.T, torch.zeros(4)
+pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+NAMES = [*trajkern.list_detectors(), "mdspp+trajectory", "odin+trajectory", "gram+trajectory", "dice+react+knn"]
+READINGS = [reading for name in NAMES for reading in create(name).readings]
+TRAIN, VAL, TEST, OOD = (
+    with_readings(classified(count, seed, ood=seed == 3), READINGS) for seed, count in enumerate([320, 80, 100, 100])
+)
+HEAD = head()
+LEAST_AUROC = defaultdict(lambda: 0.85, adascale=0.7, nnguide=0.7, vim=0.7)
+"""This data has little for those three: a stand-in perturbation, a bank of three rows, and no larger residual."""
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -35,7 +44,8 @@ def refit(detector, train=TRAIN, val=VAL, **options):
 
 
 def only(acts, fields):
-    return Activations(**{field: getattr(acts, field) for field in {*fields} - {"val", "head"}})
+    readings = {key: parts for key, parts in acts.readings.items() if key in fields}
+    return Activations(**{field: getattr(acts, field) for field in vars(acts).keys() & fields}, readings=readings)
 
 
 def test_scores_are_finite_and_higher_for_id(fitted, name):
@@ -44,12 +54,12 @@ def test_scores_are_finite_and_higher_for_id(fitted, name):
     assert scores.shape == (len(TEST),)
     assert scores.isfinite().all()
     assert not scores.requires_grad
-    assert trajkern.metrics.evaluate(scores, fitted.score(OOD)).auroc > 0.85
+    assert trajkern.metrics.evaluate(scores, fitted.score(OOD)).auroc > LEAST_AUROC[name]
 
 
 def test_val_is_optional(fitted):
     detector = refit(fitted, val=None)
-    assert trajkern.metrics.evaluate(detector.score(TEST), detector.score(OOD)).auroc > 0.85
+    assert trajkern.metrics.evaluate(detector.score(TEST), detector.score(OOD)).auroc > LEAST_AUROC[fitted.name]
 
 
 def test_use_before_fit_is_an_error(name):
@@ -126,28 +136,36 @@ def test_the_callers_modes_do_not_change_scores(fitted):
 
 
 def test_labels_may_have_any_values(fitted):
-    if "logits" in fitted.inputs:
-        pytest.skip("its labels name the columns of the logits")
     for names in ([42, -1, 7, 3], ["yew", "oak", "elm", "ash"]):
-        train = Activations(TRAIN.features, None, TRAIN.states, np.array(names)[TRAIN.labels])
-        assert torch.equal(refit(fitted, train).score(TEST), fitted.score(TEST))
+        train, val = (acts.replace(labels=np.array(names)[acts.labels]) for acts in (TRAIN, VAL))
+        if "logits" in fitted.inputs and fitted.inputs & {"labels", "val_labels"}:
+            with pytest.raises(ValueError, match="number the logits' columns, 0 to 3"):
+                refit(fitted, train, val)
+        else:
+            assert torch.equal(refit(fitted, train, val).score(TEST), fitted.score(TEST))
 
 
 def test_it_needs_exactly_what_it_declares(fitted):
     detector = refit(fitted, only(TRAIN, fitted.inputs | {"labels"}))
     assert torch.equal(detector.score(only(TEST, fitted.layout)), fitted.score(TEST))
     assert refit(fitted, only(TRAIN, fitted.inputs)).score(TEST).isfinite().all()
-    for field in fitted.inputs - {"val", "head"}:
+    for field in fitted.inputs & {"features", "logits", "states", "labels"}:
         with pytest.raises(MissingInputError, match=f"no {field}"):
-            refit(fitted, only(TRAIN, {"features", "logits", "states", "labels"} - {field}))
+            refit(fitted, TRAIN.replace(**{field: None}))
     for field in fitted.layout:
-        with pytest.raises(MissingInputError, match=f"no {field}"):
-            fitted.score(only(TEST, {"features", "logits", "states"} - {field}))
+        with pytest.raises(MissingInputError, match=re.escape(f"no {field}")):
+            fitted.score(only(TEST, fitted.inputs - {field}))
+    if "head" in fitted.inputs:
+        with pytest.raises(MissingInputError, match="pass head="):
+            fitted.with_settings().fit(TRAIN, VAL)
+    if "val_labels" in fitted.inputs:
+        with pytest.raises(MissingInputError, match="val has no labels"):
+            refit(fitted, val=VAL.replace(labels=None))
 
 
 def test_other_widths_are_refused(fitted):
     with pytest.raises(ValueError, match="widths"):
-        fitted.score(mapped(TEST, lambda tensor: tensor[:, 1:]))
+        fitted.score(mapped(TEST, lambda tensor: tensor.repeat(1, 2)))
 
 
 def test_a_nan_in_the_fit_data_names_its_row(fitted):
@@ -161,7 +179,7 @@ def test_a_bad_query_alone_is_rejected(fitted, value):
     expected = fitted.score(TEST).index_fill(0, torch.tensor(5), -torch.inf)
     for field in fitted.layout:
         test = mapped(TEST, torch.clone)
-        (test.states[0] if field == "states" else getattr(test, field))[5, 1] = value
+        tensors_of(test, field)[0][5, -1] = value
         assert torch.equal(fitted.score(test), expected)
 
 
@@ -171,13 +189,12 @@ def test_overflow_never_gives_nan_or_the_highest_score(fitted):
 
 def test_degenerate_data_gives_finite_scores(name):
     """Ten rows of 64 dimensions, with a constant column, an all-zero row and a class of one."""
-    train, test = sample(10, 0, widths=(64, 64)), sample(20, 1, widths=(64, 64))
-    train.labels[9] = 9
+    train, test = (classified(count, count, widths=(64, 64), classes=10) for count in (10, 20))
+    train.labels[:9] = torch.arange(9) % 4
     for tensor in (train.features, *train.states, test.features):
         tensor[:, 3], tensor[:, 4], tensor[2] = 5, 0, 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SmallDataWarning)
-        detector = create(name).fit(train, head=(torch.ones(4, 64), None))
+    train, test = with_readings(train, READINGS), with_readings(test, READINGS)
+    detector = create(name).fit(train, head=(torch.ones(10, 64), None))
     assert detector.score(test).isfinite().all()
     assert detector.score(train).isfinite().all()
 

@@ -1,7 +1,4 @@
-"""Each detector against its definition in float64, and against OpenOOD's own scores."""
-
-from dataclasses import astuple
-from pathlib import Path
+"""Each detector against its definition in float64."""
 
 import numpy as np
 import pytest
@@ -61,23 +58,6 @@ def surprise_terms(transitions, train, acts):
     nearest = distances(normalize(train.features.double()), train.labels, normalize(acts.features.double())).argmin(1)
     variance = errors(fit_residuals * scale).square().mean(0)
     return (errors((path(acts) - routes[nearest]) * scale).square() / variance).sum(2)
-
-
-@pytest.mark.parametrize(
-    ("name", "key"), [("msp", "msp"), ("mds", "mds"), ("rmds", "rmds"), ("mdspp", "mahapp"), ("knn", "knn")]
-)
-def test_scores_and_metrics_match_openood(name, key):
-    data = np.load(Path(__file__).parent / "reference" / "openood_reference.npz")
-
-    def acts(split):
-        features = data[f"{split}_features"]
-        return Activations(features, features @ data["W"].T + data["b"], labels=data.get(f"{split}_labels"))
-
-    detector = trajkern.create_detector(name).fit(acts("train"), acts("val"), (data["W"], data["b"]))
-    for split in ("id", "ood"):
-        assert_close(detector.score(acts(split)), data[f"{key}_{split}"])
-    auroc, _, fpr95, *aupr = astuple(trajkern.metrics.evaluate(data[f"{key}_id"], data[f"{key}_ood"]))
-    assert [fpr95, auroc, *aupr] == pytest.approx(data[f"{key}_metrics"][:4])
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)

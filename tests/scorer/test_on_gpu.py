@@ -26,6 +26,8 @@ needs_kernels = pytest.mark.skipif(
 
 GPU = torch.device("cuda", 0)
 NAMES = [*trajkern.list_detectors(), "mdspp+trajectory", "msp+trajectory"]
+READINGS = [reading for name in NAMES for reading in trajkern.create_detector(name).readings]
+HEAD = tuple(TinyNet().head.parameters())
 
 
 @contextmanager
@@ -41,26 +43,30 @@ def assert_close(actual, expected, tolerance=1e-3):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=tolerance * float(expected.abs().max()))
 
 
+def tensors(acts):
+    return [acts.features, acts.logits, *acts.states, *(part for parts in acts.readings.values() for part in parts)]
+
+
 def devices_of(detector):
     return {tensor.device for tensor in dump_detector(detector)[1].values()}
 
 
 @pytest.fixture(scope="module")
 def train():
-    return trajkern.extract(TinyNet(), batches(600))
+    return trajkern.extract(TinyNet(), batches(600), readings=READINGS)
 
 
 @pytest.fixture(scope="module")
 def queries():
-    return trajkern.extract(TinyNet(), [images(40, seed=1)[0], outliers(24)])
+    return trajkern.extract(TinyNet(), [images(40, seed=1)[0], outliers(24)], readings=READINGS)
 
 
 @pytest.fixture(scope="module", params=NAMES)
 def detector(request, train):
-    return trajkern.create_detector(request.param).fit(train.to(GPU))
+    return trajkern.create_detector(request.param).fit(train.to(GPU), head=HEAD)
 
 
-@pytest.fixture(scope="module", params=["default", "msp", "xmds", "mdspp+trajectory"])
+@pytest.fixture(scope="module", params=["default", "msp", "xmds", "gram", "odin", "adascale", "mdspp+trajectory"])
 def scorer(request):
     return trajkern.Scorer(TinyNet().to(GPU), request.param).fit(batches(600, names=[3, 7, 42]))
 
@@ -81,10 +87,10 @@ def test_a_detector_stays_where_it_was_fitted_and_answers_where_it_is_asked(dete
 
 def test_fitting_is_repeatable_and_agrees_with_the_cpu(detector, train, queries):
     scores = detector.score(queries)
-    assert torch.equal(detector.with_settings().fit(train.to(GPU)).score(queries), scores)
+    assert torch.equal(detector.with_settings().fit(train.to(GPU), head=HEAD).score(queries), scores)
     # Training the predictor amplifies the devices' different rounding.
     tolerance = 5e-2 if "epochs" in detector.setting_names() else 1e-3
-    assert_close(detector.with_settings().fit(train).score(queries), scores, tolerance)
+    assert_close(detector.with_settings().fit(train, head=HEAD).score(queries), scores, tolerance)
 
 
 @needs_kernels
@@ -102,7 +108,7 @@ def test_scoring_can_be_captured_in_a_graph(detector, queries):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         scores = detector.score(first)
-    for slot, value in zip(*([a.features, a.logits, *a.states] for a in (first, second)), strict=True):
+    for slot, value in zip(tensors(first), tensors(second), strict=True):
         slot.copy_(value)
     graph.replay()
     assert_close(scores, expected, 1e-6)
@@ -123,8 +129,8 @@ def test_tf32_and_autocast_do_not_change_scores(detector, queries):
 def test_a_bad_row_is_rejected_alone(detector, queries):
     acts = queries.to(GPU)
     expected = detector.score(acts)
-    for tensor in (acts.features, acts.logits, *acts.states):
-        tensor[3, 0], tensor[5, 1] = torch.nan, torch.inf
+    for tensor in tensors(acts):
+        tensor[3, 0], tensor[5, -1] = torch.nan, torch.inf
     expected[[3, 5]] = -torch.inf
     torch.testing.assert_close(detector.score(acts), expected)
 

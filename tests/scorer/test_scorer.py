@@ -17,6 +17,7 @@ from trajkern.scorer.linear import fit_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
+PERTURBING = {"odin", "adascale"}
 PIXELS, COLOURS = images(90, seed=1)
 
 
@@ -33,7 +34,9 @@ def scorer():
     return Scorer(TinyNet(), hidden=32).fit(DataLoader(TensorDataset(*images(400)), batch_size=50))
 
 
-@pytest.mark.parametrize("name", [*trajkern.list_detectors(), "mdspp+trajectory", "msp+trajectory"])
+@pytest.mark.parametrize(
+    "name", sorted({*trajkern.list_detectors(), "mdspp+trajectory", "msp+trajectory"} - PERTURBING)
+)
 def test_every_detector_fits_from_one_pass_and_scores_from_one(name):
     model, seen = TinyNet(), []
     model.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))

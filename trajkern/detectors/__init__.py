@@ -1,6 +1,24 @@
 """Detectors: each maps activations to one score for each row, higher for in-distribution."""
 
-from trajkern.detectors import default, knn, logits, mahalanobis, surprise, xmds  # noqa: F401 (they register)
+from trajkern.detectors import (  # noqa: F401 (they register)
+    adascale,
+    ats,
+    default,
+    geometry,
+    gram,
+    klm,
+    knn,
+    logits,
+    mahalanobis,
+    nnguide,
+    odin,
+    shaping,
+    she,
+    surprise,
+    tempscale,
+    vim,
+    xmds,
+)
 from trajkern.detectors.base import Detector, fit_together, score_together
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.fitting import Fitting

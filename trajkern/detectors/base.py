@@ -1,18 +1,19 @@
 """What every detector offers: `fit`, `score` and `to`."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from trajkern.activations import Activations, as_tensor
+from trajkern.activations import Activations, as_head
 from trajkern.detectors.batch import Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.chunks import Data
 from trajkern.detectors.fitting import Fitting, fit_parts
 from trajkern.detectors.part import Part, walk
-from trajkern.errors import NotFittedError
+from trajkern.errors import NotFittedError, TooLittleDataError
+from trajkern.models.readings import Reading
 from trajkern.ops import full_precision
 
 DetectorType = TypeVar("DetectorType", bound="Detector")
@@ -20,6 +21,18 @@ DetectorType = TypeVar("DetectorType", bound="Detector")
 
 class Detector(Part):
     """A part whose `evaluate` gives one score for each row, higher for in-distribution (ID)."""
+
+    grid: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """The values of each setting that `tune` tries."""
+
+    @property
+    def search_space(self) -> Mapping[str, Sequence[Any]]:
+        return self.grid
+
+    @property
+    def readings(self) -> list[Reading]:
+        """What `extract` must be asked for, beyond the usual fields."""
+        return list(dict.fromkeys(reading for part in walk([self]) for reading in part.own_readings()))
 
     @property
     def name(self) -> str:
@@ -29,7 +42,15 @@ class Detector(Part):
     @property
     def inputs(self) -> frozenset[str]:
         """What this detector needs, itself or through its parts."""
-        return frozenset(need for part in walk([self]) for need in part.needs)
+        return frozenset(need for part in walk([self]) for need in part.requirements())
+
+    @property
+    def reads_all_of_train(self) -> bool:
+        """If not, it takes only the widths from `train`, unless it must hold out its `val` there."""
+        return any(part.learns for part in walk([self]))
+
+    def setting(self, name: str) -> Any:
+        return self.settings[name]
 
     @property
     def fitted(self) -> bool:
@@ -73,7 +94,8 @@ class Detector(Part):
 
     def mark_fitted(self, layout: Layout, device: torch.device) -> None:
         """For the fitter and the loader, once every part holds its state."""
-        self._layout = {name: widths for name, widths in layout.items() if name in self.inputs}
+        inputs = self.inputs
+        self._layout = {name: widths for name, widths in layout.items() if name in inputs}
         self._device = device
         self._parts = walk([self])
 
@@ -97,16 +119,36 @@ def fit_together(
 
     Without `val`, if any of them holds out part of `train`, none is fitted on that part.
     """
+    fit_each(detectors, train, val, head, final_norm, seed, progress, skip=False)
+
+
+def fit_each(
+    detectors: Sequence[Detector],
+    train: Data,
+    val: Data | None,
+    head: tuple[Any, Any] | None,
+    final_norm: nn.LayerNorm | None,
+    seed: int,
+    progress: bool,
+    *,
+    skip: bool,
+) -> dict[Detector, TooLittleDataError]:
+    """With `skip`, a detector whose settings the data is too small for stays unfitted, and is returned."""
     check_seed(seed)
     if not detectors or not all(isinstance(detector, Detector) for detector in detectors):
         raise TypeError(f"detectors must be a list of what create_detector returns, not {detectors!r}")
     chosen = [vars(detector).get("_chosen_device") for detector in detectors]
-    fitting = Fitting(None if head is None else _checked_head(head), final_norm, int(seed), progress)
+    fitting = Fitting(None if head is None else as_head(head), final_norm, int(seed), progress, skip)
     fitting.chosen_device = next(filter(None, chosen), None)
     fitted = fit_parts([detector.with_settings() for detector in detectors], train, val, fitting)
+    skipped = {}
     for detector, result, device in zip(detectors, fitted, chosen, strict=True):
-        detector.__dict__.update(result.__dict__)
-        detector.mark_fitted(fitting.layout, device or fitting.device)
+        if result in fitting.skipped:
+            skipped[detector] = fitting.skipped[result]
+        else:
+            detector.__dict__.update(result.__dict__)
+            detector.mark_fitted(fitting.layout, device or fitting.device)
+    return skipped
 
 
 def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Tensor]:
@@ -114,25 +156,16 @@ def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Ten
     if not isinstance(acts, Activations):
         raise TypeError(f"score takes an Activations, such as Activations(features=x), not a {type(acts).__name__}")
     batches: dict[torch.device, Batch] = {}
-    results = []
+    inputs, results = [], []
+    for detector in detectors:
+        check_layout(acts, detector.layout)
+        inputs.append([tensor for name in detector.layout for tensor in tensors_of(acts, name)])
+        if (target := detector._device) not in batches:
+            batches[target] = Batch(acts if inputs[-1][0].device == target else acts.to(target))
+        for part in detector._parts:
+            part.announce(batches[target])
     with torch.no_grad(), full_precision():
-        for detector in detectors:
-            check_layout(acts, detector.layout)
+        for detector, tensors in zip(detectors, inputs, strict=True):
             detector._gather()
-            tensors = [tensor for name in detector.layout for tensor in tensors_of(acts, name)]
-            source, target = tensors[0].device, detector._device
-            if target not in batches:
-                batches[target] = Batch(acts if source == target else acts.to(target))
-            results.append(rejecting_bad_rows(batches[target][detector].to(source), tensors))
+            results.append(rejecting_bad_rows(batches[detector._device][detector].to(tensors[0].device), tensors))
     return results
-
-
-def _checked_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:
-    """Float32 copies, so that training the model further cannot reach a fitted detector."""
-    if not isinstance(head, tuple | list) or len(head) != 2:
-        raise ValueError(f"head must be W (C, D) and b (C,), as a pair, not a {type(head).__name__}")
-    weight = as_tensor(head[0], "the head's W")
-    bias = weight.new_zeros(weight.shape[:1]) if head[1] is None else as_tensor(head[1], "the head's b")
-    if weight.ndim != 2 or bias.shape != weight.shape[:1]:
-        raise ValueError(f"head must be W (C, D) and b (C,), not {tuple(weight.shape)} and {tuple(bias.shape)}")
-    return weight.detach().to(torch.float32, copy=True), bias.detach().to(torch.float32, copy=True)

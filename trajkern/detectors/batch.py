@@ -1,6 +1,7 @@
 """One batch of activations as detectors see it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
 from typing import Any
@@ -11,46 +12,67 @@ from torch import Tensor
 from trajkern.activations import Activations
 from trajkern.detectors.part import Part
 from trajkern.errors import MissingInputError
+from trajkern.models.readings import Reading
 from trajkern.trajectory import unit
 
 TENSOR_FIELDS = ("features", "logits", "states")
+_NOT_TENSORS = ("labels", "head", "val", "val_labels")
 
 Layout = dict[str, list[int]]
-"""The widths of each field that a detector reads."""
+"""The widths of each field that a detector reads; none for a reading that its fit did not see."""
 
 
 def tensors_of(acts: Activations, name: str) -> list[Tensor]:
+    """`name` is a field, or the key of a reading."""
+    if name not in (*TENSOR_FIELDS, "labels"):
+        return acts.readings.get(name, [])
     value = getattr(acts, name)
     if value is None:
         return []
     return list(value) if name == "states" else [value]
 
 
+def tensor_names(needs: Collection[str]) -> list[str]:
+    """The fields and readings among `needs`, in a fixed order."""
+    return [name for name in TENSOR_FIELDS if name in needs] + sorted({*needs} - {*TENSOR_FIELDS, *_NOT_TENSORS})
+
+
 def layout_of(acts: Activations, names: Collection[str]) -> Layout:
-    return {name: [t.shape[1] for t in tensors_of(acts, name)] for name in TENSOR_FIELDS if name in names}
+    return {name: [t.shape[1] for t in tensors_of(acts, name)] for name in tensor_names(names)}
+
+
+def advice_on(name: str) -> str:
+    if name in (*TENSOR_FIELDS, *_NOT_TENSORS):
+        return ""
+    return (
+        ". That is read from the images as the model runs, and features, logits and states do not give it: "
+        "use Scorer, or extract(model, batches, readings=detector.readings)"
+    )
 
 
 def check_layout(acts: Activations, expected: Layout) -> None:
     for name, widths in layout_of(acts, expected).items():
         if not widths:
-            raise MissingInputError(f"these activations have no {name}, which the detector was fitted on")
-        if widths != expected[name]:
+            raise MissingInputError(f"these activations have no {name}, which the detector reads{advice_on(name)}")
+        if expected[name] and widths != expected[name]:
             raise ValueError(f"these {name} have widths {widths}, but the detector is fitted on {expected[name]}")
 
 
-def finite_rows(tensors: list[Tensor]) -> Tensor:
-    """Which rows hold no NaN or infinity in any of these (N, width) tensors."""
-    return _zero_or_nan(tensors) == 0
+def first_bad_row(tensors: list[Tensor]) -> int | None:
+    """The first row with a NaN or an infinity in any of these (N, width) tensors."""
+    if sum(tensor.sum() for tensor in tensors) * 0 == 0:
+        return None
+    bad = torch.stack([~tensor.isfinite().all(1) for tensor in tensors]).any(0).nonzero()
+    return int(bad[0]) if len(bad) else None  # the sum may only have overflowed
 
 
 def rejecting_bad_rows(scores: Tensor, tensors: list[Tensor]) -> Tensor:
-    """`scores`, with −∞ wherever a score or a row of `tensors` is not finite."""
-    return (scores + _zero_or_nan(tensors).to(scores.dtype)).nan_to_num_(-math.inf, -math.inf, -math.inf)
-
-
-def _zero_or_nan(tensors: list[Tensor]) -> Tensor:
-    # Zero times anything finite is zero, so the sum cannot overflow.
-    return torch.cat(tensors, 1).mul_(0).sum(1)
+    """`scores`, with −∞ wherever a score or the sum of a row of `tensors` is not finite."""
+    if len(tensors) > 3:  # one copy costs less than many calls
+        tensors = [torch.cat(tensors, 1)]
+    for tensor in tensors:
+        scores = scores + (0 * _widened(tensor).sum(1)).to(scores.dtype)
+    return scores.nan_to_num_(-math.inf, -math.inf, -math.inf)
 
 
 class Batch:
@@ -60,6 +82,8 @@ class Batch:
         self.acts = acts
         self._classes = classes
         self._results: dict[Hashable, Any] = {}
+        self.requests: defaultdict[Part, set[Any]] = defaultdict(set)
+        """What each part will be asked for, where the askers have announced it."""
 
     def __getitem__(self, part: Part) -> Any:
         return self.once(part, lambda: part.evaluate(self))
@@ -86,6 +110,23 @@ class Batch:
     @property
     def states(self) -> list[Tensor]:
         return tensors_of(self.acts, "states")
+
+    def reading(self, reading: Reading) -> list[Tensor]:
+        return [tensor.float() for tensor in self.acts.readings[reading.key]]
+
+    def label_columns(self, column_count: int) -> Tensor:
+        """The labels, for a detector that compares them with the logits' columns. It waits for a GPU."""
+        labels = self.acts.labels
+        assert labels is not None
+        if isinstance(labels, Tensor):
+            strangers = labels[(labels < 0) | (labels >= column_count)]
+            if not len(strangers):
+                return labels
+        raise ValueError(
+            f"this detector needs labels that number the logits' columns, 0 to {column_count - 1}, but one is "
+            f"{(strangers if isinstance(labels, Tensor) else labels)[:1].tolist()[0]!r}. "
+            "Scorer converts the labels that it meets in train, and gives any other the number -1"
+        )
 
     @cached_property
     def unit_features(self) -> Tensor:

@@ -57,6 +57,9 @@ class GatedSurprise(Detector, kind="gated-surprise"):
         self.signal_moments = mean_and_spread(self._signals(fitting.val))
         self.summary_moments = mean_and_spread(self._summaries(fitting.val))
 
+    def announce(self, batch: Batch) -> None:
+        batch.requests[self.bank].add(self.neighbour)
+
     def evaluate(self, batch: Batch) -> Tensor:
         final, path = z_score(self._summaries(batch), self.summary_moments).unbind(1)
         return -(final + (path - self.gate).relu())

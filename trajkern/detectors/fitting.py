@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 
 from trajkern.activations import Activations
 from trajkern.detectors.batch import Batch, Layout, check_layout, layout_of, tensors_of
-from trajkern.detectors.chunks import Data, checked_chunks
-from trajkern.detectors.part import CPU, Part, PartType, share, walk
+from trajkern.detectors.chunks import Data, checked_chunks, checked_whole, peek
+from trajkern.detectors.part import CPU, Part, PartType, height, share, walk
 from trajkern.detectors.sampling import ClassIndex, HoldOut
-from trajkern.errors import MissingInputError
+from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.models.readings import Perturbation
 from trajkern.ops import full_precision
 from trajkern.progress import progress_bar
 
+_SAMPLE_ROWS = 256
 _MIN_VAL_ROWS = 2
 MAX_VAL_ROWS = 2000
 
@@ -29,6 +32,7 @@ class Fitting:
     final_norm: nn.LayerNorm | None
     seed: int
     progress: bool
+    may_skip: bool = False
     chosen_device: torch.device | None = None
     device: torch.device = CPU
     """Where the fit runs: the chosen device, or else the data's."""
@@ -36,6 +40,9 @@ class Fitting:
     rows: int = 0
     """Training rows so far."""
     class_index: ClassIndex = field(default_factory=ClassIndex)
+    skipped: dict[Part, TooLittleDataError] = field(default_factory=dict)
+    sample: Batch = field(init=False)
+    """The first few training rows, to see what kind of data this is."""
     val: Batch = field(init=False)
     """ID data that no `update` has seen. It is there in `finish`, for parts that need it."""
 
@@ -64,46 +71,77 @@ def fit_parts(roots: Sequence[PartType], train: Data, val: Data | None, fitting:
     """Fit fresh parts, equal ones once, and return what stands for each root. `val` is read after `train`."""
     roots = share(roots)
     parts = walk(roots)
-    needs = {need for part in parts for need in part.needs}
+    first, train = peek(train, "train")
+    for part in parts:
+        part.adapt(first)
+    needs = {need for part in parts for need in part.requirements()}
     if "head" in needs and fitting.head is None:
         raise MissingInputError("this detector needs the model's head: pass head=(W, b)")
 
-    chunks = checked_chunks(train, "train", needs)
-    hold_out = val_hold_out(fitting.seed) if "val" in needs and val is None else None
-    _stream(parts, chunks if hold_out is None else hold_out.rest(chunks), needs, fitting)
+    val_needs = needs - {"labels"} | ({"labels"} if "val_labels" in needs else set())
+    if "val" in needs and val is None:
+        hold_out = val_hold_out(fitting.seed)
+        _stream(parts, hold_out.rest(checked_chunks(train, "train", needs | val_needs)), needs, fitting)
+        val = hold_out.held
+    else:
+        # A perturbation costs further passes, so no detector asks for it on every training row.
+        perturbed = {
+            reading.key for part in parts for reading in part.own_readings() if isinstance(reading, Perturbation)
+        }
+        chunks = checked_chunks(train, "train", needs - perturbed)
+        _stream(parts, chunks if any(part.learns for part in parts) else islice(chunks, 1), needs, fitting)
     if "val" in needs:
-        fitting.val = Batch(_read_val(val if hold_out is None else hold_out.held, needs, fitting))
+        fitting.val = Batch(_read_val(val, val_needs, fitting))
 
     for part in parts:
         part.simplify(fitting)
     roots = share(roots)
     with fitting_arithmetic():
-        for part in walk(roots):
-            part.finish(fitting)
-            part.__dict__["device"] = fitting.device
+        for part in sorted(walk(roots), key=height):  # so that equals announce before anything evaluates one of them
+            _finish(part, fitting)
     for part in parts:
         for scratch in [name for name in vars(part) if name.startswith("_")]:
             delattr(part, scratch)
     return roots
 
 
+def _finish(part: Part, fitting: Fitting) -> None:
+    if errors := [fitting.skipped[used] for used in part.used.values() if used in fitting.skipped]:
+        fitting.skipped[part] = errors[0]
+        return
+    try:
+        part.finish(fitting)
+    except TooLittleDataError as error:
+        if not fitting.may_skip:
+            raise
+        fitting.skipped[part] = error
+        return
+    part.__dict__["device"] = fitting.device
+    if hasattr(fitting, "val"):
+        part.announce(fitting.val)
+
+
 def _stream(parts: list[Part], chunks: Iterator[Activations], needs: set[str], fitting: Fitting) -> None:
+    learners = [part for part in parts if part.learns]
     with progress_bar("Fitting", " rows", fitting.progress) as bar:
         for chunk in chunks:
             with fitting_arithmetic():
                 if fitting.rows == 0:
                     _start(parts, chunk, needs, fitting)
-                classes = torch.from_numpy(fitting.class_index(chunk)).to(fitting.device)
-                batch = Batch(chunk.to(fitting.device), classes)
                 fitting.rows += len(chunk)
-                for part in parts:
-                    part.update(batch)
+                if learners:
+                    batch = Batch(
+                        chunk.to(fitting.device), torch.from_numpy(fitting.class_index(chunk)).to(fitting.device)
+                    )
+                    for part in learners:
+                        part.update(batch)
             bar.update(len(chunk))
 
 
 def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitting) -> None:
     fitting.layout = layout_of(chunk, needs)
     fitting.device = fitting.chosen_device or tensors_of(chunk, next(iter(fitting.layout)))[0].device
+    fitting.sample = Batch(chunk[:_SAMPLE_ROWS].to(fitting.device))
     if fitting.head is not None:
         taken = fitting.head[0].shape[1]
         if "head" in needs and fitting.layout.get("features", [taken]) != [taken]:
@@ -114,11 +152,12 @@ def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitt
 
 
 def _read_val(val: Any, needs: set[str], fitting: Fitting) -> Activations:
-    chunks = list(checked_chunks(val, "val", needs - {"labels"}, allow_empty=True))
-    if (count := sum(map(len, chunks))) < _MIN_VAL_ROWS:
+    rows = checked_whole(val, "val", needs)
+    if len(rows) < _MIN_VAL_ROWS:
         raise ValueError(
-            f"this detector standardises on at least {_MIN_VAL_ROWS} held-out ID rows, but there are {count}: "
+            f"this detector is fitted on at least {_MIN_VAL_ROWS} held-out ID rows, but there are {len(rows)}: "
             "pass a larger val, or more training rows for each class"
         )
-    check_layout(chunks[0], fitting.layout)
-    return Activations.concatenate(chunks).to(fitting.device)
+    check_layout(rows, fitting.layout)
+    fitting.layout = layout_of(rows, needs)
+    return rows.to(fitting.device)

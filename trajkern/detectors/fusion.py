@@ -1,5 +1,6 @@
 """`NAME+trajectory`: one detector's score plus what a second one adds to it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -31,11 +32,20 @@ class Fusion(Detector, kind="fusion"):
     def name(self) -> str:
         return f"{self.base.name}+{self.complement.name}"
 
+    @property
+    def search_space(self) -> Mapping[str, Sequence[Any]]:
+        return {**self.complement.search_space, **self.base.search_space}
+
     def check_settings(self) -> None:
         check_finite("weight", self.weight)
 
     def setting_names(self) -> set[str]:
         return {"weight"} | self.base.setting_names() | self.complement.setting_names()
+
+    def setting(self, name: str) -> Any:
+        if name == "weight":
+            return self.weight
+        return (self.base if name in self.base.setting_names() else self.complement).setting(name)
 
     def replaced(self, changes: dict[str, Any]) -> "Fusion":
         def changed(detector: Detector) -> Detector:

@@ -1,16 +1,13 @@
 """Distance to the k-th nearest training feature, on the unit sphere."""
 
-import warnings
-
 from torch import Tensor
 
 from trajkern.detectors.base import Detector
 from trajkern.detectors.batch import Batch
-from trajkern.detectors.checks import check_count
+from trajkern.detectors.checks import check_count, within
 from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.part import Part, stored, uses
 from trajkern.detectors.registry import register
-from trajkern.errors import SmallDataWarning
 from trajkern.ops import KnnBank
 from trajkern.ops.rows import RowCollector
 
@@ -32,21 +29,25 @@ class FeatureBank(Part, kind="feature-bank"):
         self.op = KnnBank.from_collector(self._rows)
 
     def neighbour(self, k: int | None, default: int) -> int:
-        """Resolve a setting `k`: the default shrinks to fit the bank, but a value that the user gave does not."""
-        size = len(self.op)
-        if k is not None and k > size:
-            raise ValueError(f"k = {k} is more than the {size} rows in the bank")
-        if k is None and default > size:
-            warnings.warn(f"k shrinks from {default} to {size}, the size of the bank", SmallDataWarning, stacklevel=2)
-        return min(default, size) if k is None else k
+        return within("k", k, default, len(self.op), "rows in the bank")
 
     def kth_distance(self, batch: Batch, k: int) -> Tensor:
-        return batch.once((self, k), lambda: self.op.kth_distance(batch.unit_features.float(), k))
+        """One search serves every k that has been announced."""
+        queries, announced = batch.unit_features.float(), batch.requests[self]
+        if len(announced) < 2 or k not in announced:
+            return batch.once((self, k), lambda: self.op.kth_distance(queries, k))
+        return batch.once((self, *sorted(announced)), lambda: self._distances(queries, sorted(announced)))[k]
+
+    def _distances(self, queries: Tensor, ranks: list[int]) -> dict[int, Tensor]:
+        distances = self.op.topk(queries, ranks[-1])[0]
+        return {k: distances[:, k - 1].clone() for k in ranks}
 
 
 @register("knn")
 class Knn(Detector):
     """Minus the squared distance to the k-th nearest row of the bank."""
+
+    grid = {"k": (50, 100, 200, 500, 1000)}
 
     k: int | None = None
     """None means 50."""
@@ -60,6 +61,9 @@ class Knn(Detector):
 
     def finish(self, fitting: Fitting) -> None:
         self.neighbour = self.bank.neighbour(self.k, default=50)
+
+    def announce(self, batch: Batch) -> None:
+        batch.requests[self.bank].add(self.neighbour)
 
     def evaluate(self, batch: Batch) -> Tensor:
         return -self.bank.kth_distance(batch, self.neighbour)

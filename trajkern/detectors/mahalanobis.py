@@ -8,6 +8,7 @@ from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.gaussians import Gaussians
 from trajkern.detectors.part import uses
 from trajkern.detectors.registry import register
+from trajkern.errors import TooLittleDataError
 
 
 @register("mds")
@@ -39,7 +40,9 @@ class RelativeMds(Detector):
 
     def finish(self, fitting: Fitting) -> None:
         if fitting.class_count < 2:
-            raise ValueError(f"{self.name} needs two classes or more: with one, every score is 0. Use mdspp or knn")
+            raise TooLittleDataError(
+                f"{self.name} needs two classes or more: with one, every score is 0. Use mdspp or knn"
+            )
 
     def evaluate(self, batch: Batch) -> Tensor:
         nearest = batch[self.gaussians]

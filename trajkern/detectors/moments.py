@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 
 
+def sum_by_class(sums: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
+    """Add each row to its class's, in place."""
+    # On a GPU, index_add_ sums in an order that changes from run to run; index_put_ does not.
+    return sums.index_add_(0, classes, rows) if rows.is_cpu else sums.index_put_((classes,), rows, accumulate=True)
+
+
 class ClassMeans:
     """The running mean of each class, for rows of any shape."""
 
@@ -22,10 +28,7 @@ class ClassMeans:
             self.means = torch.cat([self.means, self.means.new_zeros(new_classes, *rows.shape[1:])])
         column = (-1, *[1] * (rows.ndim - 1))
         before, added = self.counts[present].view(column), counts.view(column)
-        sums = rows.new_zeros(len(present), *rows.shape[1:])
-        # On a GPU, index_add_ sums in an order that changes from run to run; index_put_ does not.
-        sums = sums.index_add_(0, place, rows) if rows.is_cpu else sums.index_put_((place,), rows, accumulate=True)
-        means = sums / added
+        means = sum_by_class(rows.new_zeros(len(present), *rows.shape[1:]), place, rows) / added
         shifts = means - self.means[present]
         self.means[present] += shifts * (added / (before + added))
         self.counts[present] += counts

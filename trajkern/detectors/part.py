@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
+from trajkern.activations import Activations
+from trajkern.models.readings import Reading
+
 if TYPE_CHECKING:
     from trajkern.detectors.batch import Batch
     from trajkern.detectors.fitting import Fitting
@@ -40,7 +43,7 @@ class Part:
     kind: ClassVar[str]
     """The name of this class in saved files, which must never change."""
     needs: ClassVar[tuple[str, ...]] = ()
-    """What it reads itself: any of features, logits, states, labels, head and val."""
+    """What it reads itself: any of features, logits, states, labels, head, val and val_labels."""
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         dataclass(eq=False, kw_only=True)(cls)
@@ -59,6 +62,8 @@ class Part:
         KINDS[kind] = cls
 
     def __post_init__(self) -> None:
+        # A file or a command line gives a list, which `identity` could not hash.
+        self.__dict__.update({name: tuple(value) for name, value in self.settings.items() if isinstance(value, list)})
         self.check_settings()
         self.__dict__.update({f.name: f.metadata["build"](self) for f in self._fields("build")}, device=CPU)
 
@@ -74,6 +79,22 @@ class Part:
     def check_settings(self) -> None:
         """Raise if a setting is out of range."""
 
+    def own_readings(self) -> tuple[Reading, ...]:
+        """What it needs from the running model, besides the usual fields."""
+        return ()
+
+    def requirements(self) -> set[str]:
+        """`needs` and the keys of its readings. Override it where they depend on a setting."""
+        return {*self.needs, *(reading.key for reading in self.own_readings())}
+
+    @property
+    def learns(self) -> bool:
+        """Whether it goes through the training data. If no part does, only the first chunk is read."""
+        return type(self).update is not Part.update
+
+    def adapt(self, first: Activations) -> None:
+        """Look at the first training batch, before `requirements` is asked."""
+
     def start(self, fitting: "Fitting") -> None:
         """Prepare for the training data."""
 
@@ -85,6 +106,9 @@ class Part:
 
     def finish(self, fitting: "Fitting") -> None:
         """Set the stored fields. The parts that this one uses are finished."""
+
+    def announce(self, batch: "Batch") -> None:
+        """Add to `batch.requests`, so that a shared part can serve several detectors in one go."""
 
     def evaluate(self, batch: "Batch") -> Any:
         """This part's result. Ask for it as `batch[part]`, which computes it once. It must not wait for a GPU."""
@@ -115,8 +139,7 @@ class Part:
             raise TypeError(
                 f"there is no setting {unknown[0]!r}: this detector has {', '.join(sorted(known)) or 'none'}"
             )
-        # A NumPy scalar, as from a grid, would not go into a file's JSON.
-        return self.replaced({name: v.item() if isinstance(v, np.generic) else v for name, v in changes.items()})
+        return self.replaced({name: _plain(value) for name, value in changes.items()})
 
     def setting_names(self) -> set[str]:
         return set(self.settings)
@@ -138,6 +161,13 @@ class Part:
         return [f for f in fields(self) if marker in f.metadata]
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's values, as from a grid, would not go into a file's JSON."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
+
+
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, list):
         return [_moved(item, device) for item in value]
@@ -147,6 +177,10 @@ def _moved(value: Any, device: torch.device) -> Any:
 def walk(roots: Iterable[Part]) -> list[Part]:
     """Every part under `roots`, once, each after those that it uses."""
     return list(dict.fromkeys(part for root in roots for part in (*walk(root.used.values()), root)))
+
+
+def height(part: Part) -> int:
+    return 1 + max(map(height, part.used.values()), default=0)
 
 
 def share(roots: Iterable[PartType]) -> list[PartType]:

@@ -29,6 +29,13 @@ def list_detectors() -> list[str]:
     return sorted(_DETECTORS)
 
 
+def as_detector(detector: str | Detector, **settings: Any) -> Detector:
+    """An unfitted detector, from a name or from another's settings."""
+    if not isinstance(detector, str | Detector):
+        raise TypeError(f"detector must be a name or a Detector, not {detector!r}")
+    return (create_detector(detector) if isinstance(detector, str) else detector).with_settings(**settings)
+
+
 def create_detector(name: str, **settings: Any) -> Detector:
     """An unfitted detector. In a fusion, each setting goes to the detector that has it."""
     if not isinstance(name, str):

@@ -1,5 +1,6 @@
 """Seeded, stratified samples of a stream that is read once, in memory that does not grow with its length."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -80,6 +81,34 @@ class Reservoir:
         self._chunks = [rows[torch.from_numpy(np.flatnonzero(kept))]]
         self._classes, self._priorities = self._classes[kept], self._priorities[kept]
         return rows[torch.from_numpy(np.flatnonzero(~kept))]
+
+
+class Thinning:
+    """Keeps `fraction` of a stream of unknown length, with every class in it if that many rows allow."""
+
+    def __init__(self, fraction: float, seed: int | tuple[int, ...]) -> None:
+        self._fraction, self._seed = fraction, seed
+        self._class_index = ClassIndex()
+        self._seen: Counter[int] = Counter()
+        self._chunks: list[Activations] = []
+
+    def add(self, chunk: Activations) -> None:
+        ranks = []
+        for number in self._class_index(chunk).tolist():
+            ranks.append(self._seen[number])
+            self._seen[number] += 1
+        # Evenly spaced rows of each class, from its first: a few too many, which `result` trims.
+        due = np.array(ranks) * self._fraction
+        self._chunks.append(chunk[np.ceil(due + self._fraction - 1e-9) > np.ceil(due - 1e-9)])
+
+    def result(self) -> Activations:
+        rows, size = Activations.concatenate(self._chunks), max(1, round(self._fraction * self._seen.total()))
+        self._chunks = []
+        if len(rows) <= size:
+            return rows
+        sample = Reservoir(len(rows), self._seed, cover=True)
+        sample.add(rows)
+        return sample.split(size)[0]
 
 
 class HoldOut:

@@ -19,16 +19,16 @@ class Spool:
     def __init__(self, chunks: Iterable[Activations] = ()) -> None:
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._index: list[tuple[int, list[int], Labels | None]] = []
+        self._index: list[tuple[int, dict[str, int], Labels | None]] = []
         self.rows = 0
         for chunk in chunks:
             self.add(chunk)
 
     def add(self, chunk: Activations) -> None:
         chunk = chunk.to("cpu")
-        fields = [tensors_of(chunk, name) for name in TENSOR_FIELDS]
-        self._index.append((self._file.seek(0, 2), [len(field) for field in fields], chunk.labels))
-        for field in fields:
+        fields = {name: tensors_of(chunk, name) for name in (*TENSOR_FIELDS, *chunk.readings)}
+        self._index.append((self._file.seek(0, 2), {name: len(field) for name, field in fields.items()}, chunk.labels))
+        for field in fields.values():
             for tensor in field:
                 np.save(self._file, tensor.numpy())
         self.rows += len(chunk)
@@ -36,5 +36,6 @@ class Spool:
     def __iter__(self) -> Iterator[Activations]:
         for offset, counts, labels in self._index:
             self._file.seek(offset)
-            features, logits, states = ([torch.from_numpy(np.load(self._file)) for _ in range(n)] for n in counts)
-            yield Activations(next(iter(features), None), next(iter(logits), None), states, labels)
+            fields = {name: [torch.from_numpy(np.load(self._file)) for _ in range(n)] for name, n in counts.items()}
+            features, logits, states = map(fields.pop, TENSOR_FIELDS)
+            yield Activations(next(iter(features), None), next(iter(logits), None), states, labels, fields)

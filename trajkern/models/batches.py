@@ -1,13 +1,15 @@
 """Run a model over batches, in the forms that data loaders give them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from trajkern.activations import Activations, Labels, as_labels, as_tensor
+from trajkern.activations import Activations, Labels, as_head, as_labels, as_tensor
+from trajkern.models.head import head_logits
+from trajkern.models.readings import Reading
 from trajkern.models.recorder import Recorder
 
 # Hugging Face's keys, OpenOOD's, and the usual hand-written ones.
@@ -43,7 +45,9 @@ def split_batch(batch: Any) -> tuple[Tensor, Labels | None]:
     return inputs, labels
 
 
-def stream(recorder: Recorder, batches: Iterable[Any], progress: bool | str = True) -> Iterator[Activations]:
+def stream(
+    recorder: Callable[[Tensor], Activations], batches: Iterable[Any], progress: bool | str = True
+) -> Iterator[Activations]:
     """Yield the labelled `Activations` of each batch, on the model's device.
 
     `progress` shows a bar when standard error is a terminal; a string is also its title.
@@ -53,15 +57,29 @@ def stream(recorder: Recorder, batches: Iterable[Any], progress: bool | str = Tr
     title = progress if isinstance(progress, str) else "Running the model"
     for batch in tqdm(batches, desc=title, unit="batch", leave=False, disable=None if progress else True):
         inputs, labels = split_batch(batch)
-        recorded = recorder(inputs)
-        yield Activations(recorded.features, recorded.logits, recorded.states, labels)
+        yield recorder(inputs).replace(labels=labels)
 
 
 def extract(
-    model: nn.Module, batches: Iterable[Any], layers: Sequence[str] | None = None, progress: bool | str = True
+    model: nn.Module,
+    batches: Iterable[Any],
+    layers: Sequence[str] | None = None,
+    progress: bool | str = True,
+    *,
+    readings: Iterable[Reading] = (),
+    head: tuple[Any, Any] | None = None,
 ) -> Activations:
-    """Run `model` once over `batches`, in eval mode, and return all their activations on the CPU."""
-    parts = [part.to("cpu") for part in stream(Recorder(model, layers), batches, progress)]
+    """Run `model` once over `batches`, in eval mode, and return all their activations on the CPU.
+
+    `readings` is a detector's, for `gram`, `ats`, `odin` and `adascale`. `head`, a (W, b), replaces the model's own.
+    """
+    recorder, pair = Recorder(model, layers, readings), None if head is None else as_head(head)
+
+    def record(inputs: Tensor) -> Activations:
+        acts = recorder(inputs, pair).to("cpu")
+        return acts if pair is None else acts.replace(logits=head_logits(acts.features, pair))
+
+    parts = [part.to("cpu") for part in stream(record, batches, progress)]
     if not parts:
         raise ValueError("there are no batches to extract from: the iterable is empty, or was already used up")
     return Activations.concatenate(parts)

@@ -29,8 +29,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def borrowed(modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None) -> Iterator[None]:
-    """Hold `modules` in eval mode, without gradients, with forward hooks that see only this thread's pass."""
+def borrowed(
+    modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None, *, gradients: bool = False
+) -> Iterator[None]:
+    """Hold `modules` in eval mode, with forward hooks that see only this thread's pass."""
     handles = []
     switched = []
     try:
@@ -44,7 +46,7 @@ def borrowed(modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = 
             for module, hook in after.items():
                 handles.append(module.register_forward_hook(_in_this_thread(hook), with_kwargs=True))
         # Detectors train on the results, which autograd refuses for tensors made in inference mode.
-        with torch.inference_mode(False), torch.no_grad(), _uncompiled(modules):
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients), _uncompiled(modules):
             yield
     finally:
         with _lock:

@@ -1,12 +1,14 @@
 """Find the linear layer that makes a model's logits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from trajkern.models.blocks import ADDITIONS
 from trajkern.models.trace import Call, Trace, Value
+from trajkern.ops import full_precision
 
 # Operations between the last layer and the output that keep it linear.
 _TRANSPARENT = {
@@ -45,6 +47,16 @@ def head_weights(terms: list[HeadTerm]) -> tuple[Tensor, Tensor]:
         weights.append(scale * weight)
         biases.append(weight.new_zeros(len(weight)) if bias is None else scale * bias.detach().float())
     return torch.cat(weights, dim=1), torch.stack(biases).sum(0)
+
+
+def head_logits(features: Any, head: tuple[Tensor, Tensor]) -> Tensor:
+    """The logits of a head that stands in for the model's."""
+    if features.shape[1] != head[0].shape[1]:
+        raise ValueError(f"the head takes {head[0].shape[1]} features, but these have {features.shape[1]}")
+    # Autograd refuses tensors that were made in inference mode.
+    weight, bias = (part.to(features, copy=features.requires_grad) for part in head)
+    with full_precision():
+        return linear(features, weight, bias)
 
 
 def _terms(value: Value, scale: float) -> list[HeadTerm]:

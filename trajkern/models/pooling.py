@@ -30,6 +30,12 @@ class Pooling:
             output = output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
         return self._mean(output)
 
+    def as_maps(self, output: Tensor) -> Tensor:
+        """`output` in float32 as (N, channels, positions), with every token as a position."""
+        if not self.spatial_axes:
+            return output.float()[:, :, None]
+        return output.float().movedim(self.spatial_axes, tuple(range(2, output.ndim))).flatten(2)
+
     @cached_property
     def _mean(self) -> MeanOver:
         return MeanOver(self.spatial_axes)

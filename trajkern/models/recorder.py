@@ -3,19 +3,19 @@
 import inspect
 import itertools
 import threading
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trajkern.activations import Activations, as_tensor
-from trajkern.models.borrow import borrowed, unwrap
+from trajkern.models.borrow import unwrap
+from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
-from trajkern.models.outputs import block_output, model_output, tensors_in
-from trajkern.models.structure import Structure, Tap, find_structure, named_module
-from trajkern.models.trace import Call, trace
+from trajkern.models.readings import MapReading, Perturbation, Reading
+from trajkern.models.structure import Structure, find_structure, named_module
+from trajkern.models.trace import trace
 
 _probe_lock = threading.Lock()
 
@@ -29,22 +29,31 @@ class Recorder:
     Args:
         model: any module that takes one batch of images.
         layers: names from `model.named_modules()` to record in place of the native blocks.
+        readings: what else to take, as a detector's `readings` lists it.
     """
 
-    def __init__(self, model: nn.Module, layers: Sequence[str] | None = None) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[str] | None = None, readings: Iterable[Reading] = ()) -> None:
+        readings = list(dict.fromkeys(readings))
+        if strangers := [reading for reading in readings if not isinstance(reading, Reading)]:
+            raise TypeError(f"readings must come from a detector's `readings`, but one is {strangers[0]!r}")
+        self._maps = [reading for reading in readings if isinstance(reading, MapReading)]
+        self.perturbations = [reading for reading in readings if isinstance(reading, Perturbation)]
         self.model = unwrap(model)
         _check_recordable(self.model)
         self._requested = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
         for name in self._requested or ():
             named_module(self.model, name)
-        self._pass: _Pass | None = None
+        self._pass: Forward | None = None
 
-    def __call__(self, inputs: Any) -> Activations:
+    def __call__(self, inputs: Any, head: tuple[Tensor, Tensor] | None = None, *, perturb: bool = True) -> Activations:
+        """Perturbations follow the logits of `head`, a (W, b), in place of the model's own."""
         images = self._to_model(as_tensor(inputs, "inputs"))
         run = self._pass or self._probe(images)
-        if len(images) == 0:  # many models cannot reshape an empty batch
-            return run(images.new_zeros((1, *images.shape[1:])))[:0]
-        return run(images)
+        if images.shape[0] == 0:  # many models cannot reshape an empty batch
+            return self(images.new_zeros((1, *images.shape[1:])), head, perturb=perturb)[:0]
+        if perturb and self.perturbations:
+            return run.perturbing(images, self.perturbations, head).detached()
+        return run(images).detached()
 
     @property
     def layers(self) -> list[str] | None:
@@ -85,7 +94,7 @@ class Recorder:
             raise RuntimeError(f"{wanted} is found by running the model: call the recorder on a batch first")
         return self._pass.structure
 
-    def _probe(self, images: Tensor) -> "_Pass":
+    def _probe(self, images: Tensor) -> Forward:
         with _probe_lock, torch.inference_mode(False):
             if self._pass is None:
                 try:
@@ -97,56 +106,8 @@ class Recorder:
                         f"the model failed on inputs of shape {tuple(images.shape)}; "
                         "a batch of images has shape (N, channels, height, width)"
                     ) from error
-                self._pass = _Pass(self.model, find_structure(traced, self._requested), images.ndim)
+                self._pass = Forward(self.model, find_structure(traced, self._requested), images.ndim, self._maps)
             return self._pass
-
-
-class _Pass:
-    """The forward pass, with everything that does not change between calls worked out beforehand."""
-
-    def __init__(self, model: nn.Module, structure: Structure, input_rank: int) -> None:
-        self.model = model
-        self.structure = structure
-        self.input_rank = input_rank
-        self.modules = list(model.modules())
-        self.taps = {(tap.call.module, tap.call.repeat): tap for tap in structure.states + structure.head_taps}
-        self.head_calls = {term.call for term in structure.head}
-
-    def __call__(self, images: Tensor) -> Activations:
-        if images.ndim != self.input_rank:
-            raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(images.shape)}")
-        repeats: Counter[nn.Module] = Counter()
-        outputs: dict[Call, Tensor] = {}
-        head_inputs: dict[Call, Tensor] = {}
-
-        def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-            tap = self.taps.get((module, repeats[module]))
-            repeats[module] += 1
-            if tap is not None and (tensor := block_output(output)) is not None:
-                outputs[tap.call] = tap.pooling(tensor)
-                if tap.call in self.head_calls:
-                    head_inputs[tap.call] = tap.pooling(next(tensors_in((args, kwargs))))
-
-        def recorded(tap: Tap) -> Tensor:
-            if tap.call not in outputs:
-                raise RuntimeError(f"layer {tap.name!r} no longer runs: the model changed after its first pass")
-            return outputs[tap.call]
-
-        structure = self.structure
-        with borrowed(self.modules, after={module: record for module, _ in self.taps}):
-            returned = self.model(images)
-            states = [recorded(tap) for tap in structure.states]
-            if structure.output_pooling is not None:
-                result = model_output(returned)
-                assert result is not None
-                return Activations(structure.output_pooling(result), None, states)
-            terms = [
-                recorded(tap) if scale == 1 else recorded(tap) * scale
-                for tap, (_, scale) in zip(structure.head_taps, structure.head, strict=True)
-            ]
-            features = [head_inputs[term.call] for term in structure.head]
-            joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
-            return Activations(joined, sum(terms[1:], terms[0]), states)
 
 
 def _check_recordable(model: nn.Module) -> None:

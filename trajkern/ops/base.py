@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from trajkern.ops import backend
+from trajkern.ops import backend, custom
 
 OpType = TypeVar("OpType", bound="Op")
 
@@ -23,6 +23,7 @@ class Op:
     def _start(self, state: dict[str, Tensor]) -> None:
         self._state = state
         self._kernels: dict[torch.device, Callable[..., Any]] = {}
+        self._handle = custom.new_handle(self)
         self.to(self.device)
 
     @property
@@ -55,3 +56,6 @@ class Op:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_state": Op.state_dict(self), "_kernels": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _handle=custom.new_handle(self))

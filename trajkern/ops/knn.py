@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from trajkern import storage
+from trajkern.ops import custom
 from trajkern.ops.base import Op, lend
 from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
 from trajkern.ops.rows import RowCollector, joined
@@ -94,6 +96,13 @@ class KnnBank(Op):
         return self._search(queries, k, kth_only=False)
 
     def _search(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+        if is_compiling():
+            results = custom.knn(torch.as_tensor(queries).detach(), self._handle, k, kth_only)
+            return results[0], results[-1]
+        return self.run(queries, k, kth_only)
+
+    def run(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+        """What the custom op calls."""
         count, width = self._state["rows"].shape
         if isinstance(k, bool) or not hasattr(k, "__index__"):
             raise TypeError(f"k must be an integer, not {k!r}")

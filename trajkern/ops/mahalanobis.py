@@ -1,10 +1,13 @@
 """The nearest class mean under one shared covariance."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from trajkern.ops import custom
 from trajkern.ops.base import Op
 from trajkern.ops.inputs import Array, as_batch, as_parameter
 from trajkern.ops.whitening import whitening_factor
@@ -54,12 +57,20 @@ class Mahalanobis(Op):
 
     def nearest(self, x: Array) -> tuple[Tensor, Tensor]:
         """The (B,) distances to the nearest mean, and its class."""
-        x = as_batch(x, "x", self._row_shape)
-        return self._kernel(x.device)(x, False)
+        return self._nearest(x, False)
 
     def nearest_and_background(self, x: Array) -> tuple[Tensor, Tensor, Tensor]:
         """`nearest`, and from the same pass the (B,) distances to the background."""
         if "background_mean" not in self._state:
             raise ValueError("this Mahalanobis has no background: pass background=(mean, covariance)")
+        return self._nearest(x, True)
+
+    def _nearest(self, x: Array, with_background: bool) -> Any:
+        if is_compiling():
+            return tuple(custom.mahalanobis(torch.as_tensor(x).detach(), self._handle, with_background))
+        return self.run(x, with_background)
+
+    def run(self, x: Array, with_background: bool) -> tuple[Tensor, ...]:
+        """What the custom op calls."""
         x = as_batch(x, "x", self._row_shape)
-        return self._kernel(x.device)(x, True)
+        return self._kernel(x.device)(x, with_background)

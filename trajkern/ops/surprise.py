@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from trajkern.ops import custom
 from trajkern.ops.base import Op
 from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter
 
@@ -63,6 +65,12 @@ class Surprise(Op):
 
         A class out of range raises on the CPU. On a GPU, where that would mean waiting, its row is NaN.
         """
+        if is_compiling():
+            return custom.surprise(torch.as_tensor(states).detach(), torch.as_tensor(classes), self._handle)
+        return self.run(states, classes)
+
+    def run(self, states: Array, classes: Array) -> Tensor:
+        """What the custom op calls."""
         states = as_batch(states, "states", self._path_shape)
         device = states.device
         classes = as_classes(classes, states.shape[0], device)

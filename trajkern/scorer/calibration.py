@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trajkern.errors import CalibrationError
+from trajkern.ops.select import count_at_most
 
 
 def checked_rate(rate: Any) -> float:
@@ -43,7 +44,11 @@ class Calibration:
         return len(self.scores)
 
     def p_value(self, scores: Tensor) -> Tensor:
-        return self._p_values[torch.searchsorted(self.scores, scores, right=True)]
+        return self._p_values[count_at_most(self.scores, scores)]
+
+    def threshold(self, rate: float) -> float:
+        """Scores below it have a p-value within `rate`, or the least p-value where the samples are too few for that."""
+        return float(self.scores[max(0, int((self._p_values <= rate).sum()) - 1)])
 
     def to(self, device: torch.device) -> "Calibration":
         return Calibration(self.scores.to(device))

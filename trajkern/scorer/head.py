@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from trajkern.activations import Activations, Labels, as_labels
 from trajkern.detectors.fitting import fitting_arithmetic
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
-from trajkern.ops import full_precision
+from trajkern.models.head import head_logits
 from trajkern.scorer.linear import fit_linear
 
 _log = logging.getLogger("trajkern")
@@ -36,12 +35,11 @@ class Head:
         """`acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""
         logits, labels = acts.logits, acts.labels
         if self.fitted is not None and acts.features is not None:
-            with full_precision():
-                logits = linear(acts.features, *self.fitted)
+            logits = head_logits(acts.features, self.fitted)
         if self.classes is not None and labels is not None:
             labels = _columns(labels, self.classes.tolist())
         unchanged = logits is acts.logits and labels is acts.labels
-        return acts if unchanged else Activations(acts.features, logits, acts.states, labels)
+        return acts if unchanged else acts.replace(logits=logits, labels=labels)
 
     def to(self, device: torch.device) -> "Head":
         fitted = None if self.fitted is None else (self.fitted[0].to(device), self.fitted[1].to(device))
@@ -60,6 +58,10 @@ class HeadChooser:
         self._predictions: Counter[tuple[Any, int]] = Counter()
         self._logit_count = 0
 
+    @property
+    def may_fit(self) -> bool:
+        return self._fit_head is not False
+
     def watch(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
         for chunk in chunks:
             if chunk.labels is not None:
@@ -68,7 +70,7 @@ class HeadChooser:
                 if chunk.logits is not None:
                     self._logit_count = chunk.logits.shape[1]
                     self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
-                if self._fit_head is not False:
+                if self.may_fit:
                     self._sample.add(Activations(features=chunk.features, labels=chunk.labels))
             elif self._fit_head:
                 raise MissingInputError("fit_head=True needs labels, but train has none")

@@ -1,24 +1,23 @@
 """The `Scorer` class."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from trajkern import storage
-from trajkern.activations import Activations, Labels
-from trajkern.detectors import Detector, create_detector
-from trajkern.detectors.batch import rejecting_bad_rows
+from trajkern.activations import Labels
+from trajkern.detectors import Detector
 from trajkern.detectors.checks import check_seed
-from trajkern.detectors.chunks import checked_chunks
-from trajkern.detectors.spool import Spool
-from trajkern.errors import MissingInputError, ModelMismatchError, NotFittedError
-from trajkern.models import Recorder, fingerprint, split_batch, stream
+from trajkern.detectors.registry import as_detector
+from trajkern.errors import ModelMismatchError, NotFittedError
+from trajkern.models import fingerprint, split_batch
 from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
-from trajkern.scorer.head import Head, HeadChooser
+from trajkern.scorer.export import export_onnx, export_program
+from trajkern.scorer.fit import Fit
 from trajkern.scorer.output import ScorerOutput
+from trajkern.scorer.run import recorder_for, score_images
 from trajkern.scorer.splits import Splits
 from trajkern.scorer.state import State
 
@@ -52,42 +51,29 @@ class Scorer:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-        if not isinstance(detector, str | Detector):
-            raise TypeError(f"detector must be a name or a Detector, not {detector!r}")
         check_seed(seed)
-        self._recipe = (create_detector(detector) if isinstance(detector, str) else detector).with_settings(**settings)
+        self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
         self._fit_head = None if fit_head is None else bool(fit_head)
         self._seed = int(seed)
         self._model = model
-        self._recorder = Recorder(model, layers if "states" in self._recipe.inputs or layers else [])
+        self._recorder = recorder_for(model, [self._recipe], layers)
         self._state: State | None = None
 
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
         """Fit and calibrate on batches of ID (inputs, labels), each read once. A failed fit changes nothing."""
         detector = self._recipe.with_settings()
         splits = Splits(self._rate, "val" in detector.inputs, self._seed)
-        if val is not None:  # first, so that too small a val is refused before the long work
-            splits.divide_val(self._record(val, "val", progress))
-        head = self._fit_detector(detector, splits, self._record(train, "train", progress), progress)
-        device = self._recorder.device
-        scores = torch.cat([detector.score(head.apply(rows.to(device))) for rows in splits.calibration])
-        self._state = State(detector, head.to(device), Calibration(scores), fingerprint(self._model))
+        head, scores = Fit(self._recorder, detector, splits, self._fit_head, self._seed, progress).run(train, val)
+        self._state = State(detector, head, Calibration(torch.cat(scores)), fingerprint(self._model))
         return self
 
     def __call__(self, inputs: Any) -> ScorerOutput:
         """Score one batch of preprocessed images."""
-        state = self._fitted_state()
-        images, device = split_batch(inputs)[0], self._recorder.device
-        if state.device != device:
-            state = self._state = state.to(device)
-        images = images.to(device, non_blocking=device.type == "cuda")
-        acts = state.head.apply(self._recorder(images))
-        # A ReLU or a max pool can hide an infinity, so the activations alone do not tell.
-        pixel_sums = images.sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
-        score = rejecting_bad_rows(state.detector.score(acts), [pixel_sums])
+        state = self._state_beside_model()
+        logits, score = score_images(self._recorder, state.detector, state.head, split_batch(inputs)[0])
         p_value = state.calibration.p_value(score)
-        return ScorerOutput(acts.logits, score, p_value, p_value <= self._rate, state.head.classes)
+        return ScorerOutput(logits, score, p_value, p_value <= self._rate, state.head.classes)
 
     def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
         """Write one safetensors file, atomically, without the model. `storage.read_metadata` returns `metadata`."""
@@ -99,6 +85,17 @@ class Scorer:
             "seed": self._seed,
         }
         storage.write(path, {**description, "options": options}, tensors, metadata or {})
+
+    def export(self, example: Any) -> torch.export.ExportedProgram:
+        """The model and the scorer as one program of torch's own operators, for any number of images like `example`.
+
+        It returns a dict with the fields of `ScorerOutput`. Where labels are not integers, `label` indexes `classes`.
+        """
+        return export_program(self._recorder, self._state_beside_model(), self._rate, split_batch(example)[0])
+
+    def export_onnx(self, example: Any, path: storage.FilePath) -> None:
+        """Write `export`'s program as an ONNX file, with the input `images`."""
+        export_onnx(self.export(example), self._fitted_state(), path)
 
     @classmethod
     def load(cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True) -> "Scorer":
@@ -161,27 +158,8 @@ class Scorer:
             raise NotFittedError("this Scorer is not fitted: call fit, or Scorer.load, first")
         return self._state
 
-    def _record(self, batches: Iterable[Any], name: str, progress: bool) -> Iterator[Activations]:
-        needs = self._recipe.inputs & ({"states", "labels"} if name == "train" else {"states"})
-        recorded = stream(self._recorder, batches, progress and f"Running the model on {name}")
-        return checked_chunks(recorded, name, needs, optional=("features", "logits"))
-
-    def _fit_detector(self, detector: Detector, splits: Splits, train: Iterator[Activations], progress: bool) -> Head:
-        chooser = HeadChooser(self._fit_head, self._seed, progress)
-        rows = chooser.watch(splits.fit_rows(train))
-        first = next(rows)  # the recorder knows the model's structure once it has run
-        options: dict[str, Any] = {"final_norm": self._recorder.final_norm, "seed": self._seed, "progress": progress}
-        if not detector.inputs & {"logits", "head"}:
-            detector.fit(chain([first], rows), splits.val_rows(), **options)
-            return chooser.choose()
-
-        # The logits depend on the choice of head, so the rows wait for it.
-        waiting = Spool(chain([first], rows))
-        head, device = chooser.choose(), self._recorder.device
-        if head.fitted is None and first.logits is None:
-            raise MissingInputError(
-                f"{detector.name} needs logits, but the model has no head: pass labels and let Scorer fit one"
-            )
-        fit_rows, val_rows = ((head.apply(part.to(device)) for part in parts) for parts in (waiting, splits.val_rows()))
-        detector.fit(fit_rows, val_rows, head.fitted or self._recorder.head, **options)
-        return head
+    def _state_beside_model(self) -> State:
+        state, device = self._fitted_state(), self._recorder.device
+        if state.device != device:
+            state = self._state = state.to(device)
+        return state

@@ -1,6 +1,7 @@
 """Divides the user's data three ways, so that no fitted quantity has seen a calibration sample."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from trajkern.activations import Activations
 from trajkern.detectors.fitting import MAX_VAL_ROWS, val_hold_out
@@ -13,16 +14,58 @@ _MAX_CALIBRATION_ROWS = 2500
 _FEWEST_TO_STANDARDISE = 20
 
 
-class Splits:
-    """Read `fit_rows` to its end first: rows held out of `train` are known only then."""
+def calibration_rows(rows: int, rate: float) -> int:
+    """How many of the training rows to hold out."""
+    return min(max(samples_needed(rate), round(_CALIBRATION_SHARE * rows)), rows // 2, _most_rows(rate))
 
-    def __init__(self, rate: float, standardise: bool, seed: int) -> None:
-        self._rate = rate
-        self._needed = samples_needed(rate)
+
+def _most_rows(rate: float) -> int:
+    return max(_MAX_CALIBRATION_ROWS, 5 * samples_needed(rate))
+
+
+class Uncalibrated:
+    """Sets aside only the detector's `val`. Read `fit_rows` to its end first: rows held out are known only then."""
+
+    def __init__(self, standardise: bool, seed: int) -> None:
         self._standardise = standardise
         self._seed = seed
         self.calibration: Iterable[Activations] = ()
         self._val: Activations | None = None
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether any rows must come from `train`."""
+        return self._standardise and self._val is None
+
+    def divide_val(self, chunks: Iterable[Activations]) -> None:
+        self._val = Activations.concatenate(chunks)
+
+    def fit_rows(self, train: Iterable[Activations]) -> Iterator[Activations]:
+        """The rows of `train` that are left when whatever `val` did not supply is held out."""
+        if self._standardise and self._val is None:
+            hold_out = val_hold_out(self._seed)
+            yield from hold_out.rest(train)
+            self._val = hold_out.held
+        else:
+            yield from train
+
+    def val_rows(self) -> Iterator[Activations]:
+        """The detector's `val`. It is lazy, so it can be handed over before `fit_rows` has run."""
+        if self._val is not None:
+            yield self._val
+
+
+class Splits(Uncalibrated):
+    """Sets aside calibration rows too."""
+
+    def __init__(self, rate: float, standardise: bool, seed: int) -> None:
+        super().__init__(standardise, seed)
+        self._rate = rate
+        self._needed = samples_needed(rate)
+
+    @property
+    def holds_out(self) -> bool:
+        return super().holds_out or not self.calibration
 
     def divide_val(self, chunks: Iterable[Activations]) -> None:
         """Calibrate on the user's `val`, less up to half of it for a detector that standardises."""
@@ -37,25 +80,10 @@ class Splits:
                 self.calibration, self._val = rest, hold_out.held
 
     def fit_rows(self, train: Iterable[Activations]) -> Iterator[Activations]:
-        """The rows of `train` that are left when whatever `val` did not supply is held out."""
-        rows = train if self.calibration else self._without_calibration(train)
-        if self._standardise and self._val is None:
-            hold_out = val_hold_out(self._seed)
-            yield from hold_out.rest(rows)
-            self._val = hold_out.held
-        else:
-            yield from rows
-
-    def val_rows(self) -> Iterator[Activations]:
-        """The detector's `val`. It is lazy, so it can be handed over before `fit_rows` has run."""
-        if self._val is not None:
-            yield self._val
+        return super().fit_rows(train if self.calibration else self._without_calibration(train))
 
     def _without_calibration(self, train: Iterable[Activations]) -> Iterator[Activations]:
-        def size(rows: int) -> int:
-            return min(max(self._needed, round(_CALIBRATION_SHARE * rows)), rows // 2)
-
-        hold_out = HoldOut(size, max(_MAX_CALIBRATION_ROWS, 5 * self._needed), (self._seed, 5))
+        hold_out = HoldOut(partial(calibration_rows, rate=self._rate), _most_rows(self._rate), (self._seed, 5))
         yield from hold_out.rest(train)
         advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
         check_sample_count(len(hold_out.held), self._rate, advice)

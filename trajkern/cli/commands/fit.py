@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,8 @@ def _check_apart(train: ImageFiles, val: ImageFiles) -> None:
 def _setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     try:
-        return name, json.loads(value)
+        return name, value if re.fullmatch("(?!true$|false$|null$)[a-z_]+", value) else json.loads(value)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE with a JSON value, such as k=20") from None
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=VALUE with a word or a JSON value, such as k=20"
+        ) from None

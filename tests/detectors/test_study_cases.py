@@ -1,0 +1,174 @@
+"""Inputs on which other libraries' versions of the study's detectors failed."""
+
+import numpy as np
+import pytest
+import torch
+from synthetic_paths import assert_close, classified, create, head, pieces, with_readings
+
+import trajkern
+from trajkern import Activations
+from trajkern.errors import MissingInputError, SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
+
+TRAIN, VAL, TEST, HEAD = classified(400, 0), classified(80, 1), classified(40, 2), head()
+
+
+@pytest.mark.parametrize("name", ["msp", "gen", "klm", "ebo", "mls"])
+def test_extreme_logits(name):
+    logits = Activations(logits=torch.tensor([[1000.0, 0, 0], [0, 1000, 0], [-1000, 0, 0], [0, 0, 0]]))
+    assert create(name).fit(logits, logits[:2]).score(logits).isfinite().all()
+
+
+def test_gen_keeps_the_top_term_of_a_confident_row():
+    logits = Activations(logits=torch.tensor([[200.0, 0]]))
+    assert create("gen", gamma=0.01).fit(logits).score(logits).item() == pytest.approx(-2 * np.exp(-2))
+
+
+def test_vim_tells_large_logits_apart():
+    train = Activations(torch.rand(50, 4, generator=torch.Generator().manual_seed(0)))
+    detector = create("vim", dim=2).fit(train, head=(torch.eye(2, 4), None))
+    scores = detector.score(Activations(torch.tensor([[150.0, 0, 0, 0], [300, 0, 0, 0]])))
+    assert scores.isfinite().all()
+    assert scores[0] != scores[1]
+
+
+def test_vim_ignores_the_rounding_of_a_head_whose_rows_sum_to_zero():
+    weight = HEAD[0].double() - HEAD[0].double().mean(0)
+    detector = create("vim", dim=5).fit(TRAIN, head=(weight, HEAD[1]))
+    assert_close(detector.axes.origin, -weight.pinverse(1e-10) @ HEAD[1].double())
+
+
+def test_react_takes_more_values_than_torch_quantile():
+    acts = Activations(torch.rand(8300, 2048, generator=torch.Generator().manual_seed(0)))
+    assert create("react").fit(acts, acts, (torch.ones(2, 2048), None)).threshold == pytest.approx(0.9, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "message"), [("vim", {"dim": 20}, "from 256 to 10"), ("nnguide", {"k": 5}, "from 100 to 4")]
+)
+def test_a_default_shrinks_but_a_given_value_raises(name, setting, message):
+    with pytest.warns(SmallDataWarning, match=message):
+        create(name).fit(TRAIN, head=HEAD)
+    with pytest.raises(TooLittleDataError, match="is more than"):
+        create(name, **setting).fit(TRAIN, head=HEAD)
+
+
+@pytest.mark.parametrize("name", ["ash", "scale"])
+def test_a_percentile_that_keeps_nothing(name):
+    with pytest.raises(TooLittleDataError, match="keeps none of the 20"):
+        create(name, percentile=99).fit(TRAIN, head=HEAD)
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.05, 0.3, 0.77])
+def test_nnguides_bank_covers_a_class_sorted_list(fraction):
+    train = TRAIN[TRAIN.labels.argsort(stable=True)][80:]  # the first class is now rare
+    train = train.replace(features=torch.eye(4)[train.labels])
+    rows = create("nnguide", k=1, fraction=fraction * 1.25).fit(pieces(train, 33)).bank.op.rows
+    assert len(rows) == round(400 * fraction)
+    assert rows[:, :4].argmax(1).unique().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["ash", "scale"])
+def test_signed_features_warn_and_still_score(name):
+    signed = TRAIN.replace(features=TRAIN.features - 4)
+    with pytest.warns(UnsuitableDataWarning, match=f"{name} presumes features that are not negative"):
+        assert create(name).fit(signed, head=HEAD).score(signed).isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "settings"), [("vim", {"dim": 5}), ("nnguide", {"k": 2}), ("ats", {})])
+def test_negative_logits_warn(name, settings):
+    detector = create(name, **settings)
+    train = with_readings(TRAIN.replace(logits=TRAIN.logits - 50), detector.readings)
+    with pytest.warns(UnsuitableDataWarning, match="negative"):
+        detector.fit(train, head=(HEAD[0], HEAD[1] - 50))
+
+
+def test_ash_breaks_ties_by_index_and_leaves_its_input():
+    acts = Activations(torch.tensor([[0.0, 0, 6, 0, 0, 0]]))
+    weight = torch.tensor([[1.0, 10, 100, 1000, 1e4, 1e5]])
+    assert create("ash", percentile=50).fit(acts, head=(weight, None)).score(acts) == 222
+    assert acts.features.tolist() == [[0, 0, 6, 0, 0, 0]]
+
+
+def test_she_without_a_correct_row_or_without_any():
+    train = Activations(torch.tensor([[1.0, 0], [0, 2]]), torch.tensor([[1.0, 0, 0], [1, 0, 0]]), labels=[0, 1])
+    with pytest.warns(SmallDataWarning, match="1 classes have no correctly classified"):
+        detector = create("she").fit(train)
+    assert detector.score(
+        Activations(torch.ones(3, 2), torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 1, 9]]))
+    ).tolist() == [1, 2, 2]
+
+
+def test_gram_uses_the_likeliest_class_that_it_has_bounds_for():
+    readings = create("gram").readings
+    train, val, test = (with_readings(acts, readings) for acts in (TRAIN, VAL, TEST))
+    wider = [
+        a.replace(logits=torch.cat([a.logits[:, :1] * 0 - 99, a.logits], 1), labels=a.labels + 1)
+        for a in (train, val, test)
+    ]
+    detector = create("gram").fit(*wider[:2])
+    assert_close(detector.score(wider[2]), create("gram").fit(train, val).score(test))
+    wider[2].logits[:, 0] = 99
+    assert detector.score(wider[2]).isfinite().all()
+
+
+@pytest.mark.parametrize(("shift", "cause"), [(0, "every val row"), (1, "no better than chance")])
+def test_tempscale_without_an_optimum(shift, cause):
+    val = VAL.replace(labels=(VAL.logits.argmax(1) + shift) % 4)
+    with pytest.warns(SmallDataWarning, match=cause):
+        assert create("tempscale").fit(TRAIN, val).fitted_temperature == 1
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_tempscale_converges_from_far(scale):
+    near, far = (create("tempscale").fit(TRAIN, VAL.replace(logits=VAL.logits * by)) for by in (1, scale))
+    assert far.fitted_temperature == pytest.approx(scale * near.fitted_temperature, rel=1e-4)
+
+
+def test_a_given_temperature_needs_no_val():
+    assert create("tempscale", temperature=2).inputs == {"logits"}
+
+
+@pytest.mark.parametrize("name", ["gram", "ats"])
+def test_pooled_states_stand_in_for_maps_with_a_warning(name):
+    with pytest.warns(UnsuitableDataWarning, match="pooled states"):
+        pooled = create(name).fit(TRAIN, VAL)
+    train, val, test = (with_readings(acts, create(name).readings) for acts in (TRAIN, VAL, TEST))
+    assert torch.equal(pooled.score(test), pooled.score(TEST))
+    with pytest.raises(MissingInputError, match=r"readings=detector\.readings"):
+        pooled.fit(train, val).score(TEST)
+    with pytest.raises(MissingInputError, match="no states"):
+        create(name).fit(TRAIN.replace(states=None), VAL)
+
+
+def test_a_detector_that_learns_nothing_leaves_the_stream():
+    stream = iter(100 * [TRAIN])
+    trajkern.fit_together([create("msp"), create("react")], stream, VAL, HEAD)
+    assert len(list(stream)) > 90
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("ebo", {"temperature": 0}, "above 0"),
+        ("tempscale", {"temperature": -1}, "above 0"),
+        ("gen", {"top_m": 1.5}, "positive integer"),
+        ("react", {"percentile": 0.9}, "in percent"),
+        ("dice", {"percentile": 101}, "in percent"),
+        ("ash", {"variant": "x"}, "one of 'b', 'p', 's'"),
+        ("she", {"metric": "l1"}, "one of"),
+        ("nnguide", {"fraction": 2}, "at most 1"),
+        ("odin", {"std": (1, 0)}, "std must be above 0"),
+        ("odin", {"epsilon": -1}, "not be negative"),
+        ("adascale", {"percentiles": (90, 80)}, "a lower and an upper"),
+        ("adascale", {"percentiles": 80}, "a lower and an upper"),
+        ("fdbd", {"distance_as_normalizer": "no"}, "one of True, False"),
+    ],
+)
+def test_bad_settings(name, settings, message):
+    with pytest.raises(ValueError, match=message):
+        create(name, **settings)
+
+
+def test_a_head_with_a_nan():
+    with pytest.raises(ValueError, match="head has a NaN"):
+        create("dice").fit(TRAIN, head=(HEAD[0], HEAD[1] * torch.nan))

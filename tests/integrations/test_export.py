@@ -1,0 +1,102 @@
+"""A fitted Scorer, model included, as a `torch.export` program and as an ONNX file."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from synthetic_paths import assert_close
+from tiny_net import TinyNet, batches, images, outliers
+
+import trajkern
+from trajkern import Scorer
+from trajkern.errors import ExportError, NotFittedError
+from trajkern.ops.select import count_at_most
+
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+PIXELS = torch.cat([images(20, seed=1)[0], outliers(9) / 3])
+TOLERANCE = 1e-3
+
+
+def run_onnx(path, pixels):
+    session = onnxruntime.InferenceSession(path)
+    values = session.run(None, {"images": pixels.numpy()})
+    return {output.name: torch.from_numpy(value) for output, value in zip(session.get_outputs(), values, strict=True)}
+
+
+def assert_same(run, scorer, pixels):
+    expected = scorer(pixels)
+    for outputs in (run(pixels), {k: torch.cat([v, run(pixels[1:])[k]]) for k, v in run(pixels[:1]).items()}):
+        assert list(outputs) == ["logits", "label", "score", "p_value", "is_ood"]
+        assert_close(outputs["score"], expected.score, TOLERANCE)
+        assert_close(outputs["logits"], expected.logits)
+        assert torch.equal(outputs["label"], expected.label)
+        assert (outputs["p_value"] - expected.p_value).abs().max() <= 1.001 / (scorer.calibration_size + 1)
+        assert torch.equal(outputs["is_ood"], outputs["p_value"] <= scorer.false_alarm_rate)
+
+
+@pytest.mark.parametrize("name", [*sorted({*trajkern.list_detectors()} - {"odin", "adascale"}), "msp+trajectory"])
+def test_every_detector_at_any_batch_size(name, tmp_path):
+    scorer = Scorer(TinyNet().train(), name).fit(batches(300, names=[3, 7, 42]))
+    before = scorer(PIXELS).score
+    program = scorer.export(PIXELS[:1])
+    assert "trajkern" not in program.graph_module.code
+    assert_same(program.module(), scorer, PIXELS)
+    trajkern.scorer.export.export_onnx(program, scorer._state, tmp_path / "scorer.onnx")
+    assert_same(lambda pixels: run_onnx(tmp_path / "scorer.onnx", pixels), scorer, PIXELS)
+    assert scorer.model.training
+    assert torch.equal(scorer(PIXELS).score, before)
+    broken = PIXELS[:3].clone()
+    broken[0, 0, 0, 0], broken[1, 0, 0, 0] = torch.nan, torch.inf
+    assert_close(run_onnx(tmp_path / "scorer.onnx", broken)["score"].isneginf(), [1, 1, 0])
+
+
+def test_the_files_run_without_trajkern(tmp_path):
+    scorer = Scorer(TinyNet(0)).fit(batches(300, names=["yew", "oak", "elm"]))
+    torch.export.save(scorer.export(PIXELS), tmp_path / "scorer.pt2")
+    scorer.export_onnx(PIXELS, tmp_path / "scorer.onnx")
+    np.save(tmp_path / "pixels.npy", PIXELS)
+    code = """if True:
+        import json, sys
+        sys.modules["trajkern"] = None
+        import numpy, onnxruntime
+        pixels, session = numpy.load("pixels.npy"), onnxruntime.InferenceSession("scorer.onnx")
+        scores, columns = session.run(["score", "label"], {"images": pixels})
+        names = numpy.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))[columns]
+        import torch
+        again = torch.export.load("scorer.pt2").module()(torch.from_numpy(pixels))["score"]
+        print(json.dumps([scores.tolist(), again.tolist(), names.tolist()]))
+    """
+    *scores, names = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
+    assert_close(torch.tensor(scores), scorer(PIXELS).score.expand(2, -1), TOLERANCE)
+    assert names == scorer(PIXELS).label.tolist()
+
+
+def test_a_transformer(tmp_path):
+    torch.manual_seed(0)
+    model = pytest.importorskip("timm").create_model("test_vit", img_size=32, depth=3)
+    pixels = torch.randn(210, 3, 32, 32)
+    scorer = Scorer(model, epochs=1).fit([(pixels[10:], torch.arange(200) % 3)])
+    scorer.export_onnx(pixels, tmp_path / "scorer.onnx")
+    assert_same(lambda part: run_onnx(tmp_path / "scorer.onnx", part), scorer, pixels[:10])
+
+
+@pytest.mark.parametrize("name", ["odin", "adascale", "odin+trajectory"])
+def test_a_detector_that_takes_gradients_says_that_it_cannot_be_exported(name):
+    with pytest.raises(NotFittedError):
+        Scorer(TinyNet(), name).export(PIXELS)
+    with pytest.raises(ExportError, match="takes the model's gradient"):
+        Scorer(TinyNet(), name).fit(batches(100)).export(PIXELS)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 8, 100])
+def test_the_traced_search_is_searchsorted(size, monkeypatch):
+    random = torch.Generator().manual_seed(size)
+    ascending, values = torch.randint(9, (2, size), generator=random).sort().values, torch.arange(-1, 11).repeat(2, 1)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert torch.equal(count_at_most(ascending, values), torch.searchsorted(ascending, values, right=True))

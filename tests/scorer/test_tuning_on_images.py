@@ -1,0 +1,35 @@
+"""`tune` and `rank_detectors` with a model."""
+
+import pytest
+from tiny_net import TinyNet, batches, outliers
+
+import trajkern
+
+pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+OOD = [outliers(40) / 4]
+
+
+def test_odins_grid_runs_its_passes_on_the_validation_images_alone():
+    model, rows = TinyNet(), []
+    model.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    result = trajkern.tune("odin", iter(batches(200)), iter(batches(60, seed=1)), OOD, model=model)
+    assert len(result.trials) == 8
+    assert len({trial.metrics for trial in result.trials}) > 1
+    assert sum(rows) == 2 + 200 + (1 + 8) * (60 + 40)  # 2 for the probe
+
+
+def test_every_detector_is_ranked_and_the_winner_goes_into_a_scorer():
+    model, names = TinyNet(0), ["yew", "oak", "elm"]
+    result = trajkern.rank_detectors(batches(300, names=names), batches(90, seed=1, names=names), OOD, model=model)
+    assert sorted(trial.name for trial in result.trials) == trajkern.list_detectors()
+    assert result.trials[0].metrics.auroc > 0.99
+    scorer = trajkern.Scorer(model, result.best).fit(batches(300, names=names))
+    assert scorer(OOD[0]).is_ood.float().mean() > 0.9
+
+
+def test_without_labels_or_a_head_the_others_are_still_ranked():
+    train, val = ([pixels for pixels, _ in batches(100, seed)] for seed in (0, 1))
+    result = trajkern.rank_detectors(train, val, OOD, model=TinyNet(0), detectors=["knn", "odin", "mds"], tuned=False)
+    assert [(trial.name, trial.settings) for trial in result.trials] == [("knn", {})]
+    assert result.skipped["odin"].startswith("the data has no logits")

@@ -1,0 +1,51 @@
+"""The parts that detectors on the last layer share."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from trajkern.detectors.batch import Batch
+from trajkern.detectors.fitting import Fitting
+from trajkern.detectors.part import Part, stored
+
+
+class LinearHead(Part, kind="linear-head"):
+    """Evaluates to W·h + b, so that a detector which has the head needs no logits."""
+
+    needs = ("features", "head")
+
+    weight: Tensor = stored()
+    bias: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        assert fitting.head is not None
+        self.weight, self.bias = fitting.head
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self(batch.features)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return linear(features.float(), self.weight, self.bias)
+
+    def unbiased(self, batch: Batch) -> Tensor:
+        return batch.once((self, "unbiased"), lambda: linear(batch.features.float(), self.weight))
+
+
+class FeatureMean(Part, kind="feature-mean"):
+    """Evaluates to each feature's distance from the training mean."""
+
+    needs = ("features",)
+
+    mean: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        self._sum = torch.zeros(fitting.layout["features"][0], dtype=torch.float64, device=fitting.device)
+
+    def update(self, batch: Batch) -> None:
+        self._sum += batch.features.sum(0)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.mean = (self._sum / fitting.rows).float()
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return (batch.features - self.mean).norm(dim=1).float()

@@ -1,0 +1,93 @@
+"""Any trajkern detector as an OpenOOD postprocessor."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trajkern import tuning
+from trajkern.detectors import Detector
+from trajkern.detectors.registry import as_detector
+from trajkern.errors import MissingInputError, NotFittedError
+from trajkern.integrations.bound import BoundDetector
+from trajkern.models.optional import import_optional
+from trajkern.progress import progress_bar
+
+if not TYPE_CHECKING:
+    import_optional("openood", "git+https://github.com/Jingkang50/OpenOOD")
+from openood.postprocessors import BasePostprocessor
+
+
+class OpenOodPostprocessor(BasePostprocessor):
+    """For `Evaluator(net, id_name, postprocessor=...)`. The network's own head is always used.
+
+    Args:
+        detector: a name, or a detector, whose settings are copied.
+        tune: whether `setup` searches the detector's grid on OpenOOD's ID and OOD validation sets, as its protocol
+            does. Settings that are given here stay as they are.
+    """
+
+    # `setup` tunes over cached activations. The Evaluator's search would run the network for each point, and not refit.
+    APS_mode = False
+    hyperparam_search_done = True
+
+    def __init__(
+        self,
+        detector: str | Detector = "default",
+        *,
+        tune: bool = True,
+        layers: Sequence[str] | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(None)
+        self._recipe, self._layers, self._seed = as_detector(detector, **settings), layers, seed
+        space = self._recipe.search_space
+        self.args_dict = {name: list(values) for name, values in space.items() if name not in settings}
+        self._tune = tune
+        self._bound: BoundDetector | None = None
+        self._net: nn.Module | None = None
+
+    @property
+    def detector(self) -> Detector:
+        return self._recipe if self._bound is None else self._bound.detector
+
+    def setup(self, net: nn.Module, id_loader_dict: Mapping[str, Any], ood_loader_dict: Mapping[str, Any]) -> None:
+        train, val = id_loader_dict["train"], id_loader_dict.get("val")
+        if self._tune and self.args_dict:
+            if val is None or "val" not in ood_loader_dict:
+                raise MissingInputError("tuning needs the ID and the OOD loader named val: pass them, or tune=False")
+            grid = None if self.args_dict.keys() == self._recipe.search_space.keys() else self.args_dict
+            options: dict[str, Any] = {"model": net, "layers": self._layers, "fit_head": False, "seed": self._seed}
+            best = tuning.tune(self._recipe, train, val, ood_loader_dict["val"], grid=grid, **options).best
+            bound = BoundDetector(net, best, self._layers)
+        else:
+            bound = BoundDetector(net, self._recipe, self._layers)
+            bound.fit(train, val, False, self._seed, True)
+        self._bound, self._net = bound, net
+
+    def postprocess(self, net: nn.Module, data: Tensor) -> tuple[Tensor, Tensor]:
+        if self._bound is None:
+            raise NotFittedError("this postprocessor is not fitted: call setup first")
+        if net is not self._net:  # the Evaluator may have wrapped it
+            self._bound, self._net = BoundDetector(net, self._bound.detector, self._layers), net
+        logits, scores = self._bound(data)
+        if logits is None:
+            raise MissingInputError("OpenOOD needs predictions, but the network has no head")
+        return logits.argmax(1), scores
+
+    def inference(self, net: nn.Module, data_loader: Iterable[Any], progress: bool = True) -> tuple[np.ndarray, ...]:
+        """Unlike OpenOOD's, it runs wherever the network is."""
+        batches = progress_bar("Scoring", "batch", progress, data_loader)
+        results = [(*self.postprocess(net, batch["data"]), batch["label"]) for batch in batches]
+        return tuple(torch.cat(column).cpu().numpy() for column in zip(*results, strict=True))
+
+    def get_hyperparam(self) -> list[Any]:
+        return [self.detector.setting(name) for name in self.args_dict]
+
+    def set_hyperparam(self, values: Sequence[Any]) -> None:
+        """Fix the values, in the order of `args_dict`. `setup` must then run again."""
+        self._recipe = self._recipe.with_settings(**dict(zip(self.args_dict, values, strict=True)))
+        self._bound, self._tune = None, False

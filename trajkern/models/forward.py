@@ -1,0 +1,122 @@
+"""One hooked forward pass, and the further passes that perturbations need."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trajkern.activations import Activations
+from trajkern.errors import MissingInputError
+from trajkern.models.borrow import borrowed
+from trajkern.models.head import head_logits
+from trajkern.models.outputs import block_output, model_output, tensors_in
+from trajkern.models.readings import MapReading, Perturbation
+from trajkern.models.structure import Structure, Tap
+from trajkern.models.trace import Call
+from trajkern.ops import full_precision
+
+
+class Outputs(NamedTuple):
+    """The fields of `Activations`, still attached to autograd."""
+
+    features: Tensor
+    logits: Tensor | None
+    states: list[Tensor]
+    readings: dict[str, list[Tensor]]
+
+    def detached(self) -> Activations:
+        return Activations(self.features, self.logits, self.states, readings=self.readings)
+
+
+class Forward:
+    """The forward pass, with everything that does not change between calls worked out beforehand."""
+
+    def __init__(self, model: nn.Module, structure: Structure, input_rank: int, maps: Sequence[MapReading]) -> None:
+        self.model = model
+        self.structure = structure
+        self.input_rank = input_rank
+        self.maps = maps if structure.states else ()
+        self.modules = list(model.modules())
+        self.taps = {(tap.call.module, tap.call.repeat): tap for tap in structure.states + structure.head_taps}
+        self.head_calls = {term.call for term in structure.head}
+        self.summarised = {tap.call for tap in structure.states if maps}
+
+    def __call__(self, images: Tensor, *, gradients: bool = False, summarise: bool = True) -> Outputs:
+        if images.ndim != self.input_rank:
+            raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(images.shape)}")
+        repeats: Counter[nn.Module] = Counter()
+        outputs: dict[Call, Tensor] = {}
+        head_inputs: dict[Call, Tensor] = {}
+        summaries: dict[Call, list[Tensor]] = {}
+
+        def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+            tap = self.taps.get((module, repeats[module]))
+            repeats[module] += 1
+            if tap is None or (tensor := block_output(output)) is None:
+                return
+            if tap.call in self.head_calls:
+                head_inputs[tap.call] = tap.pooling(next(tensors_in((args, kwargs))))
+            elif gradients:
+                tensor = tensor.detach()
+            outputs[tap.call] = tap.pooling(tensor)
+            if summarise and tap.call in self.summarised:
+                with full_precision():
+                    maps = tap.pooling.as_maps(tensor.detach())
+                    summaries[tap.call] = [reading.reduce(maps) for reading in self.maps]
+
+        def recorded(tap: Tap) -> Tensor:
+            if tap.call not in outputs:
+                raise RuntimeError(f"layer {tap.name!r} no longer runs: the model changed after its first pass")
+            return outputs[tap.call]
+
+        structure = self.structure
+        with borrowed(self.modules, after={module: record for module, _ in self.taps}, gradients=gradients):
+            returned = self.model(images)
+            states = [recorded(tap) for tap in structure.states]
+            readings = {
+                reading.key: [summaries[tap.call][number] for tap in structure.states]
+                for number, reading in enumerate(self.maps if summarise else ())
+            }
+            if structure.output_pooling is not None:
+                result = model_output(returned)
+                assert result is not None
+                return Outputs(structure.output_pooling(result), None, states, readings)
+            terms = [
+                recorded(tap) if scale == 1 else recorded(tap) * scale
+                for tap, (_, scale) in zip(structure.head_taps, structure.head, strict=True)
+            ]
+            features = [head_inputs[term.call] for term in structure.head]
+            joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
+            return Outputs(joined, sum(terms[1:], terms[0]), states, readings)
+
+    def perturbing(
+        self, images: Tensor, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None
+    ) -> Outputs:
+        """The first pass also gives the gradients. They are taken for the images alone, so the model gets none."""
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = images.detach().clone().requires_grad_()
+            outputs = self(leaf.clone(), gradients=True)  # a model may write to its input
+            logits = _logits(outputs, head)
+            if not logits.requires_grad:
+                raise RuntimeError("odin and adascale need a gradient, but the model runs under no_grad or detaches")
+            distinct = {perturbation.temperature_of_margin: perturbation for perturbation in perturbations}
+            gradients = {
+                key: torch.autograd.grad(perturbation.objective(logits), leaf, retain_graph=number < len(distinct))[0]
+                for number, (key, perturbation) in enumerate(distinct.items(), 1)
+            }
+            for perturbation in perturbations:
+                step = perturbation.step(gradients[perturbation.temperature_of_margin], self.model)
+                moved = self(leaf.detach() + step, summarise=False)
+                kept = moved.features if perturbation.keeps == "features" else _logits(moved, head)
+                outputs.readings[perturbation.key] = [kept]
+        return outputs
+
+
+def _logits(outputs: Outputs, head: tuple[Tensor, Tensor] | None) -> Tensor:
+    if head is not None:
+        return head_logits(outputs.features, head)
+    if outputs.logits is None:
+        raise MissingInputError("odin and adascale need logits, but the model has no head: pass head=(W, b)")
+    return outputs.logits

@@ -1,0 +1,25 @@
+"""Selection and ranks within rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def kth_largest(x: Tensor, k: int) -> Tensor:
+    """The (N, 1) k-th largest value of each row."""
+    if type(x) is Tensor and x.is_cpu and not torch.compiler.is_compiling():
+        place = x.shape[1] - k  # NumPy's selection is vectorised, and torch's is not
+        return torch.from_numpy(np.partition(x.numpy(), place)[:, place, None].copy())
+    return x.topk(k, sorted=False).values.amin(1, keepdim=True)
+
+
+def count_at_most(ascending: Tensor, values: Tensor) -> Tensor:
+    """How many of `ascending` (..., N) are no larger than each of `values` (..., M)."""
+    if not torch.compiler.is_compiling():
+        return torch.searchsorted(ascending, values, right=True)
+    # ONNX has no such operator, so here is the bisection.
+    size, counts = ascending.shape[-1], torch.zeros_like(values, dtype=torch.int64)
+    for bit in reversed(range(size.bit_length())):
+        trial = (counts + (1 << bit)).clamp_max(size)
+        counts = trial.where(ascending.gather(-1, trial - 1) <= values, counts)
+    return counts

@@ -1,0 +1,73 @@
+"""A fitted scorer and its model as one graph of standard operators, for `torch.export` and ONNX."""
+
+import copy
+import json
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from trajkern.detectors import Detector
+from trajkern.detectors.part import walk
+from trajkern.errors import ExportError
+from trajkern.models import Recorder
+from trajkern.models.optional import import_optional
+from trajkern.ops.base import Op
+from trajkern.ops.exportable import exportable
+from trajkern.scorer.output import ScorerOutput
+from trajkern.scorer.run import score_images
+from trajkern.scorer.state import State
+from trajkern.storage import FilePath
+
+
+class _Graph(nn.Module):
+    def __init__(self, recorder: Recorder, state: State, rate: float) -> None:
+        super().__init__()
+        self.model = recorder.model  # so that its weights are exported as parameters
+        detector, head, calibration = _with_exportable_ops(state.detector), state.head, state.calibration
+        columns = head.classes if isinstance(head.classes, Tensor) else None  # a graph holds no strings
+
+        def run(images: Tensor) -> dict[str, Tensor]:
+            logits, score = score_images(recorder, detector, head, images)
+            p_value = calibration.p_value(score)
+            out = ScorerOutput(logits, score, p_value, p_value <= p_value.new_tensor(rate), columns)
+            fields = {name: getattr(out, name) for name in ("logits", "label", "score", "p_value", "is_ood")}
+            return {name: value for name, value in fields.items() if value is not None}
+
+        self._run = run
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self._run(images)
+
+
+def export_program(recorder: Recorder, state: State, rate: float, example: Tensor) -> ExportedProgram:
+    if recorder.perturbations:
+        raise ExportError(
+            f"{state.detector.name} cannot be exported, as it takes the model's gradient: choose another detector"
+        )
+    if example.ndim < 2 or not len(example):
+        raise ValueError(f"example must be a batch of at least one image, not of shape {tuple(example.shape)}")
+    # The tracer takes a batch of one for a constant.
+    example = torch.cat(2 * [example[:1].detach()]).to(recorder.device)
+    recorder(example)  # finds the model's structure, which needs real tensors
+    with torch.no_grad():
+        return torch.export.export(
+            _Graph(recorder, state, rate), (example,), dynamic_shapes=[{0: Dim.DYNAMIC}], strict=False
+        )
+
+
+def export_onnx(program: ExportedProgram, state: State, path: FilePath) -> None:
+    import_optional("onnxscript", "onnx onnxscript")
+    names = program.call_spec.out_spec.context
+    onnx = torch.onnx.export(
+        program, input_names=["images"], output_names=names, dynamic_shapes=[{0: "batch"}], dynamo=True, verbose=False
+    )
+    assert onnx is not None
+    if state.head.classes is not None:
+        onnx.model.metadata_props["classes"] = json.dumps(state.head.classes.tolist(), default=str)
+    onnx.save(path)
+
+
+def _with_exportable_ops(detector: Detector) -> Detector:
+    ops = [value for part in walk([detector]) for value in part.state.values() if isinstance(value, Op)]
+    return copy.deepcopy(detector, {id(op): exportable(op) for op in ops})

@@ -1,0 +1,90 @@
+"""The three sets that a search reads, from activations or from a model and images."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch import nn
+
+from trajkern.activations import Activations
+from trajkern.detectors import Detector
+from trajkern.detectors.batch import tensor_names, tensors_of
+from trajkern.detectors.chunks import Data, checked_chunks, peek
+from trajkern.detectors.spool import Spool
+from trajkern.models import stream
+from trajkern.models.readings import MapReading, Perturbation
+from trajkern.scorer.head import HeadChooser
+from trajkern.scorer.run import recorder_for
+
+
+@dataclass
+class Sets:
+    first: Activations
+    """The first batch of `train`."""
+    train: Data
+    id_val: Activations
+    ood_val: Activations
+    head: tuple[Any, Any] | None
+    final_norm: nn.LayerNorm | None
+
+    def lacks(self, detector: Detector) -> list[str]:
+        """The inputs of `detector` that are not here."""
+        inputs = detector.inputs
+        val_only = {reading.key for reading in detector.readings if isinstance(reading, Perturbation)}
+        present = {
+            name: all(tensors_of(acts, name) for acts in (self.id_val, self.ood_val))
+            and (name in val_only or bool(tensors_of(self.first, name)))
+            for name in tensor_names(inputs)
+        }
+        present |= {
+            "labels": self.first.labels is not None,
+            "val_labels": self.id_val.labels is not None,
+            "head": self.head is not None,
+        }
+        return [name for name, is_here in present.items() if name in inputs and not is_here]
+
+
+def from_activations(
+    train: Data, id_val: Data, ood_val: Data, head: tuple[Any, Any] | None, final_norm: nn.LayerNorm | None
+) -> Sets:
+    return Sets(*peek(train, "train"), _whole(id_val, "id_val"), _whole(ood_val, "ood_val"), head, final_norm)
+
+
+def from_images(
+    model: nn.Module,
+    layers: Sequence[str] | None,
+    detectors: Sequence[Detector],
+    images: tuple[Iterable[Any], Iterable[Any], Iterable[Any]],
+    chooser: HeadChooser,
+    progress: bool,
+) -> Sets:
+    """One pass over each set serves all the detectors. The head is the one that `Scorer` would choose."""
+    readings = [reading for detector in detectors for reading in detector.readings]
+    recorder = recorder_for(model, detectors, layers)
+    fields = {"features", "logits", "states", *(reading.key for reading in readings if isinstance(reading, MapReading))}
+    recorded = stream(partial(recorder, perturb=False), images[0], progress and "Running the model on train")
+    chunks = chooser.watch(checked_chunks(recorded, "train", (), fields))
+    reads_all = chooser.may_fit or any(detector.reads_all_of_train for detector in detectors)
+    rows = Spool(chunks if reads_all else islice(chunks, 1))
+    head = chooser.choose()
+    weights = head.fitted or recorder.head
+
+    def validation(batches: Iterable[Any], name: str) -> Activations:
+        record = partial(recorder, head=head.fitted, perturb=weights is not None)
+        return _whole(map(head.apply, stream(record, batches, progress and f"Running the model on {name}")), name)
+
+    train = (head.apply(chunk.to(recorder.device)) for chunk in rows)
+    id_val, ood_val = validation(images[1], "id_val"), validation(images[2], "ood_val")
+    return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm)
+
+
+def _whole(data: Data, name: str) -> Activations:
+    data = peek(data, name)[1]
+    # Copies, as a generator may fill the same buffer again.
+    return (
+        data
+        if isinstance(data, Activations)
+        else Activations.concatenate(Activations.concatenate([part]) for part in data)
+    )

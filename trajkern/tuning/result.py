@@ -1,0 +1,39 @@
+"""What a search returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trajkern.detectors import Detector
+from trajkern.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: dict[str, Any]
+    """The values of the settings that were searched."""
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    best: Detector
+    """It is fitted. `Scorer(model, best)` takes its settings."""
+    trials: list[Trial]
+    """Best first. Having been chosen on these figures, the winner will do a little worse on test data."""
+    skipped: dict[str, str]
+    """Why each other candidate could not be tried."""
+
+    def __str__(self) -> str:
+        labels = [label(trial.name, trial.settings) for trial in self.trials]
+        width = max(map(len, labels))
+        rows = (
+            f"{text:<{width}}  {100 * trial.metrics.auroc:5.1f}  {100 * trial.metrics.fpr95:5.1f}"
+            for text, trial in zip(labels, self.trials, strict=True)
+        )
+        skipped = (f"Skipped {text}: {reason}" for text, reason in self.skipped.items())
+        return "\n".join([f"{'':<{width}}  AUROC  FPR95", *rows, *skipped])
+
+
+def label(name: str, settings: dict[str, Any]) -> str:
+    return " ".join([name, *(f"{setting}={value}" for setting, value in settings.items())])

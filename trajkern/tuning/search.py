@@ -1,0 +1,157 @@
+"""Grid search over settings and detectors. All candidates are fitted together, so they share what they can."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from itertools import product
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from trajkern.detectors import Detector, list_detectors, score_together
+from trajkern.detectors.base import fit_each
+from trajkern.detectors.checks import check_choice, check_seed
+from trajkern.detectors.registry import as_detector
+from trajkern.detectors.sampling import Reservoir
+from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.metrics import Metrics, evaluate
+from trajkern.scorer.head import HeadChooser
+from trajkern.tuning.data import Sets, from_activations, from_images
+from trajkern.tuning.result import SearchResult, Trial, label
+
+Grid = Mapping[str, Iterable[Any]]
+
+
+class _Candidate(NamedTuple):
+    detector: Detector
+    settings: dict[str, Any]
+    family: int
+    """The place of the detector that it is a setting of."""
+    is_fallback: bool = False
+
+    @property
+    def label(self) -> str:
+        return label(self.detector.name, self.settings)
+
+
+def tune(
+    detector: str | Detector,
+    train: Any,
+    id_val: Any,
+    ood_val: Any,
+    *,
+    grid: Grid | None = None,
+    metric: str = "auroc",
+    **options: Any,
+) -> SearchResult:
+    """Try each point of a grid, and keep the one that separates `id_val` from `ood_val` best. Never pass test data.
+
+    The three sets are activations, or with `model`, batches of images. `id_val` is also the detector's `val`.
+
+    Args:
+        detector: a name, or a detector, which keeps the settings that are not searched.
+        grid: the values of each setting; by default the detector's `search_space`.
+        metric: a field of `metrics.Metrics`.
+        options: `seed` and `progress`; for activations, `head` and `final_norm`, as in `Detector.fit`;
+            for images, `model`, `layers` and `fit_head`, as in `Scorer`.
+    """
+    return _search(_candidates(detector, grid, 0), (train, id_val, ood_val), metric, ranking=False, **options)
+
+
+def rank_detectors(
+    train: Any,
+    id_val: Any,
+    ood_val: Any,
+    *,
+    detectors: Iterable[str | Detector] | None = None,
+    tuned: bool = True,
+    metric: str = "auroc",
+    **options: Any,
+) -> SearchResult:
+    """`tune` for many detectors at once, by default all, with one trial for each. Without `tuned`, no grid is searched.
+
+    A detector that lacks an input is skipped. Detectors that fit on `val` get half of `id_val`, and all are judged
+    on the other half, so that none is favoured by having seen it.
+    """
+    chosen = list_detectors() if detectors is None else [detectors] if isinstance(detectors, str) else list(detectors)
+    if not chosen:
+        raise ValueError("there are no detectors to rank")
+    candidates = [c for family, each in enumerate(chosen) for c in _candidates(each, None if tuned else {}, family)]
+    return _search(candidates, (train, id_val, ood_val), metric, ranking=True, **options)
+
+
+def _candidates(detector: str | Detector, grid: Grid | None, family: int) -> list[_Candidate]:
+    recipe, axes = as_detector(detector), {}
+    for name, values in (recipe.search_space if grid is None else grid).items():
+        axes[name] = [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+        if not axes[name]:
+            raise ValueError(f"the grid needs a list of values for {name}, not {values!r}")
+    # As in OpenOOD, the first setting varies fastest, and the first of equally good points wins.
+    points = [dict(zip(axes, values[::-1], strict=True)) for values in product(*reversed(axes.values()))]
+    candidates = [_Candidate(recipe.with_settings(**point), point, family) for point in points]
+    if grid is None and axes.keys() & {"k", "dim"}:  # the defaults shrink to fit data that is too small for the grid
+        candidates.append(_Candidate(recipe.with_settings(), {}, family, is_fallback=True))
+    return candidates
+
+
+def _search(
+    candidates: Sequence[_Candidate],
+    data: tuple[Any, Any, Any],
+    metric: str,
+    *,
+    ranking: bool,
+    head: tuple[Any, Any] | None = None,
+    final_norm: nn.LayerNorm | None = None,
+    model: nn.Module | None = None,
+    layers: Sequence[str] | None = None,
+    fit_head: bool | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> SearchResult:
+    check_choice("metric", metric, tuple(field.name for field in fields(Metrics)))
+    check_seed(seed)
+    if (layers, fit_head) != (None, None) if model is None else head is not None or final_norm is not None:
+        raise ValueError("head and final_norm go with activations; layers and fit_head go with model and images")
+    if model is None:
+        sets = from_activations(*data, head, final_norm)
+    else:
+        detectors = [candidate.detector for candidate in candidates]
+        sets = from_images(model, layers, detectors, data, HeadChooser(fit_head, seed, progress), progress)
+
+    skipped = {c.detector.name: _lack(c.detector, sets) for c in candidates if sets.lacks(c.detector)}
+    candidates = [candidate for candidate in candidates if not sets.lacks(candidate.detector)]
+    if not candidates:
+        raise MissingInputError(_reasons(skipped))
+    val = judged = sets.id_val
+    if ranking and any("val" in candidate.detector.inputs for candidate in candidates):
+        halves = Reservoir(len(val), (seed, 7), cover=True)
+        halves.add(val)
+        val, judged = halves.split(len(val) // 2)
+
+    detectors = [candidate.detector for candidate in candidates]
+    too_large = fit_each(detectors, sets.train, val, sets.head, sets.final_norm, seed, progress, skip=True)
+    skipped |= {c.label: str(too_large[c.detector]) for c in candidates if c.detector in too_large}
+    searched = {c.family for c in candidates if c.detector.fitted and not c.is_fallback}
+    candidates = [c for c in candidates if c.detector.fitted and not (c.is_fallback and c.family in searched)]
+    if not candidates:
+        raise TooLittleDataError(_reasons(skipped))
+
+    scores = (score_together([c.detector for c in candidates], acts) for acts in (judged, sets.ood_val))
+    results = dict(enumerate(map(evaluate, *scores)))
+    sign = 1 if metric.startswith("fpr") else -1
+    order = sorted(results, key=lambda place: sign * getattr(results[place], metric))
+    if ranking:
+        winners = {candidates[place].family: place for place in reversed(order)}.values()
+        order = [place for place in order if place in winners]
+    trials = [Trial(candidates[place].detector.name, candidates[place].settings, results[place]) for place in order]
+    return SearchResult(candidates[order[0]].detector, trials, skipped)
+
+
+def _lack(detector: Detector, sets: Sets) -> str:
+    missing = sets.lacks(detector)
+    if {reading.key for reading in detector.readings} >= set(missing):
+        return "it needs the images: pass batches of them, with model="
+    return f"the data has no {' and no '.join(missing)}"
+
+
+def _reasons(skipped: dict[str, str]) -> str:
+    return "nothing could be tried. " + "; ".join(f"{name}: {reason}" for name, reason in skipped.items())
