@@ -15,7 +15,7 @@ from trajkern import Activations
 from trajkern.integrations.pytorch_ood import PytorchOodDetector
 
 FIT_ROWS, SCORED_ROWS = 50_000, 5000
-BUDGET_SECONDS = 6
+BUDGET_SECONDS = 10
 FEWER_ROWS = {"mds": 25, "rmds": 25, "dice": 100, "gradnorm": 128}
 """The peer would take minutes or run out of memory, so it scores only these. That favours it."""
 
@@ -65,6 +65,7 @@ def model():
 def test_odin(record, model):
     images = workloads.noise(16, 3, 224, 224)
     ours, theirs = PytorchOodDetector(model, "odin"), peer.ODIN(model)
+    ours(images), theirs(images)  # the first call finds the model's head
     alternate(record, "odin, ResNet-18, 16 images", lambda: ours(images), lambda: theirs(images))
 
 

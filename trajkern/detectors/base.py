@@ -18,6 +18,9 @@ from trajkern.ops import full_precision
 
 DetectorType = TypeVar("DetectorType", bound="Detector")
 
+_CPU_ROWS = 1024
+"""Scored at a time. The system maps larger temporaries afresh, which costs more than the arithmetic on them."""
+
 
 class Detector(Part):
     """A part whose `evaluate` gives one score for each row, higher for in-distribution (ID)."""
@@ -155,6 +158,10 @@ def score_together(detectors: Sequence[Detector], acts: Activations) -> list[Ten
     """`Detector.score` for several detectors, evaluating once each statistic that they share."""
     if not isinstance(acts, Activations):
         raise TypeError(f"score takes an Activations, such as Activations(features=x), not a {type(acts).__name__}")
+    on_cpu = all(detector.fitted and detector._device.type == "cpu" for detector in detectors)
+    if on_cpu and not torch.compiler.is_compiling() and len(acts) > _CPU_ROWS:
+        blocks = (score_together(detectors, acts[row : row + _CPU_ROWS]) for row in range(0, len(acts), _CPU_ROWS))
+        return [torch.cat(scores) for scores in zip(*blocks, strict=True)]
     batches: dict[torch.device, Batch] = {}
     inputs, results = [], []
     for detector in detectors:

@@ -60,7 +60,7 @@ class NeuralCollapse(Detector):
         check_finite("alpha", self.alpha)
 
     def finish(self, fitting: Fitting) -> None:
-        self.centre_logits = self.head(self.centre.mean)
+        self.centre_logits = self.head(self.centre.mean[None])[0]
 
     def evaluate(self, batch: Batch) -> Tensor:
         top, winner = batch[self.head].max(1)

@@ -1,12 +1,14 @@
 """The parts that detectors on the last layer share."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.part import Part, stored
+from trajkern.ops.paths import PathProjector
 
 
 class LinearHead(Part, kind="linear-head"):
@@ -25,10 +27,17 @@ class LinearHead(Part, kind="linear-head"):
         return self(batch.features)
 
     def __call__(self, features: Tensor) -> Tensor:
-        return linear(features.float(), self.weight, self.bias)
+        return self._times_weight(features).add_(self.bias)
 
     def unbiased(self, batch: Batch) -> Tensor:
-        return batch.once((self, "unbiased"), lambda: linear(batch.features.float(), self.weight))
+        return batch.once((self, "unbiased"), lambda: self._times_weight(batch.features))
+
+    def _times_weight(self, features: Tensor) -> Tensor:
+        return self._projector([features], [self.weight.T], unit_states=False)[:, 0]
+
+    @cached_property
+    def _projector(self) -> PathProjector:
+        return PathProjector()
 
 
 class FeatureMean(Part, kind="feature-mean"):

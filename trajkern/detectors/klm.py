@@ -9,10 +9,9 @@ from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.moments import sum_by_class
 from trajkern.detectors.part import stored
 from trajkern.detectors.registry import register
+from trajkern.detectors.softmax import LEAST_LOG
 
 _ROWS_PER_PASS = 1024
-_LEAST_LOG = -60
-"""Smaller probabilities add nothing, and as denormal numbers they would slow the product."""
 
 
 @register("klm")
@@ -33,6 +32,6 @@ class KlMatching(Detector):
         self.log_templates = (sums / counts[:, None]).clamp_min(torch.finfo(sums.dtype).tiny).log().float()
 
     def evaluate(self, batch: Batch) -> Tensor:
-        log_p = batch.logits.log_softmax(1).float().clamp_min(_LEAST_LOG)
+        log_p = batch.logits.log_softmax(1).float().clamp_min(LEAST_LOG)
         p = log_p.exp()
         return (p @ self.log_templates.T).amax(1) - (p * log_p).sum(1)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_BAND = 512
+
 
 def sum_by_class(sums: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
     """Add each row to its class's, in place."""
@@ -17,10 +19,11 @@ class ClassMeans:
         self.counts = torch.zeros(0, dtype=torch.float64, device=device)
         self.means = torch.zeros(0, *row_shape, dtype=torch.float64, device=device)
 
-    def add(self, rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def add(self, rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Merge in float64 rows (Chan, Golub and LeVeque's update), with no sum of raw squares to cancel.
 
-        Returns each row's place among the classes present, their means in `rows`, and their weighted shifts.
+        Returns each row's place among the classes present, and for each of those a centre: the rows' scatter about
+        their centres is what they add to the pooled scatter, the move of the means included.
         """
         present, place, counts = classes.unique(return_inverse=True, return_counts=True)
         if (new_classes := int(present[-1]) + 1 - len(self.counts)) > 0:
@@ -32,7 +35,7 @@ class ClassMeans:
         shifts = means - self.means[present]
         self.means[present] += shifts * (added / (before + added))
         self.counts[present] += counts
-        return place, means, shifts * (before * added / (before + added)).sqrt()
+        return place, means.addcmul_(shifts, (before / (before + added)).sqrt())
 
 
 class ClassMoments:
@@ -44,9 +47,11 @@ class ClassMoments:
 
     def add(self, rows: Tensor, classes: Tensor) -> None:
         rows = rows.double()
-        place, means, shifts = self._classes.add(rows, classes)
-        deviations = torch.cat([rows - means[place], shifts])
-        self._scatter.addmm_(deviations.T, deviations)
+        place, centres = self._classes.add(rows, classes)
+        deviations = centres[place].sub_(rows)
+        for first in range(0, rows.shape[1], _BAND):  # the upper triangle alone
+            band = slice(first, first + _BAND)
+            self._scatter[band, first:].addmm_(deviations[:, band].T, deviations[:, first:])
 
     @property
     def means(self) -> Tensor:
@@ -55,7 +60,7 @@ class ClassMoments:
     @property
     def covariance(self) -> Tensor:
         """About each row's class mean, with divisor N."""
-        return self._scatter / self._classes.counts.sum()
+        return (self._scatter.triu() + self._scatter.triu(1).T) / self._classes.counts.sum()
 
     def background(self) -> tuple[Tensor, Tensor]:
         """The mean and covariance of all rows, whatever their class."""

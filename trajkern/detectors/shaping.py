@@ -116,7 +116,7 @@ class Ash(TopFeatures):
         # Among equal features the lower index stays, on every device.
         above, equal = (features - least_kept).sign_().relu_(), (features == least_kept).float()
         room = self.kept - above.sum(1, keepdim=True)
-        mask = above.addcmul_(equal, (room + 1 - equal.cumsum(1)).clamp_(0, 1))
+        mask = above.addcmul_(equal, equal.cumsum(1).le_(room))
         if variant == "b":
             return energy(self.head(mask.mul_(features.sum(1, keepdim=True) / self.kept)))
         pruned = mask.mul_(features)

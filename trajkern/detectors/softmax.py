@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+LEAST_LOG = -60
+"""Smaller probabilities add nothing, and as denormal numbers they would be slow."""
+
 
 def log_odds_against(logits: Tensor) -> Tensor:
     """log((1 − p) / p) for the largest probability p, from the other classes' share."""
@@ -14,11 +17,20 @@ def log_odds_against(logits: Tensor) -> Tensor:
 
 def max_softmax(logits: Tensor, temperature: float = 1) -> Tensor:
     """In float64."""
-    return torch.sigmoid(-log_odds_against(logits if temperature == 1 else logits / temperature).double())
+    shares = _shares(logits if temperature == 1 else logits / temperature)[1]
+    # The winners' shares are exactly 1, and are summed apart, so that they do not swallow the others.
+    total, others = shares.sum(1), shares.frac_().sum(1)
+    return ((total - others).round().double() + others).reciprocal()
 
 
 def energy(logits: Tensor) -> Tensor:
-    return logits.logsumexp(1)
+    top, shares = _shares(logits)
+    return top + shares.sum(1).log()
+
+
+def _shares(logits: Tensor) -> tuple[Tensor, Tensor]:
+    top = logits.amax(1)
+    return top, (logits - top[:, None]).clamp_min_(LEAST_LOG).exp_()
 
 
 def best_known(logits: Tensor, known: Tensor) -> Tensor:

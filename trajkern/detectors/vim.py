@@ -39,7 +39,7 @@ class PrincipalAxes(Part, kind="principal-axes"):
 
     def finish(self, fitting: Fitting) -> None:
         # The head came in float32, so smaller singular values are only its rounding.
-        inverse = torch.linalg.pinv(self.head.weight.double(), rtol=torch.finfo(torch.float32).eps * 16)
+        inverse = torch.linalg.pinv(self.head.weight.double().T, rtol=torch.finfo(torch.float32).eps * 16).T
         origin = -inverse @ self.head.bias.double()
         mean, covariance = self.moments.result().background()
         values, self._axes = torch.linalg.eigh(covariance + torch.outer(mean - origin, mean - origin))

@@ -1,15 +1,11 @@
 """Selection and ranks within rows."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 
 def kth_largest(x: Tensor, k: int) -> Tensor:
     """The (N, 1) k-th largest value of each row."""
-    if type(x) is Tensor and x.is_cpu and not torch.compiler.is_compiling():
-        place = x.shape[1] - k  # NumPy's selection is vectorised, and torch's is not
-        return torch.from_numpy(np.partition(x.numpy(), place)[:, place, None].copy())
     return x.topk(k, sorted=False).values.amin(1, keepdim=True)
 
 
