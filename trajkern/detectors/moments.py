@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_BAND = 512
+_BAND = 256
 
 
 def sum_by_class(sums: Tensor, classes: Tensor, rows: Tensor) -> Tensor:

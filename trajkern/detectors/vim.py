@@ -38,9 +38,7 @@ class PrincipalAxes(Part, kind="principal-axes"):
         self._top_logits += float(batch[self.head].amax(1).sum())
 
     def finish(self, fitting: Fitting) -> None:
-        # The head came in float32, so smaller singular values are only its rounding.
-        inverse = torch.linalg.pinv(self.head.weight.double().T, rtol=torch.finfo(torch.float32).eps * 16).T
-        origin = -inverse @ self.head.bias.double()
+        origin = -_least_squares(self.head.weight.double(), self.head.bias.double())
         mean, covariance = self.moments.result().background()
         values, self._axes = torch.linalg.eigh(covariance + torch.outer(mean - origin, mean - origin))
         self._rank = int((values > 1e-12 * values[-1]).sum())
@@ -52,6 +50,15 @@ class PrincipalAxes(Part, kind="principal-axes"):
 
     def rows(self) -> Iterator[Tensor]:
         return (Batch(chunk).features.to(self.origin.device) for chunk in self._rows)
+
+
+def _least_squares(weight: Tensor, bias: Tensor) -> Tensor:
+    """W⁺b, through the smaller Gram matrix, which is quicker than an SVD."""
+    wide = len(weight) <= weight.shape[1]
+    # The head came in float32, so smaller singular values are only its rounding.
+    cutoff = (16 * torch.finfo(torch.float32).eps) ** 2
+    inverse = torch.linalg.pinv(weight @ weight.T if wide else weight.T @ weight, rtol=cutoff, hermitian=True)
+    return inverse @ bias @ weight if wide else inverse @ (bias @ weight)
 
 
 @register("vim")
