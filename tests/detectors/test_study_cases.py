@@ -172,3 +172,33 @@ def test_bad_settings(name, settings, message):
 def test_a_head_with_a_nan():
     with pytest.raises(ValueError, match="head has a NaN"):
         create("dice").fit(TRAIN, head=(HEAD[0], HEAD[1] * torch.nan))
+
+
+def test_nnguides_bank_is_random_whatever_the_order_and_the_batches():
+    rows = torch.eye(10)[torch.arange(20_000) % 10]
+    train = Activations(rows, rows)
+    banks = [create("nnguide").fit(train, seed=seed).bank.op.rows for seed in (0, 1)]
+    assert all(len(bank) == 200 and bank[:, :10].argmax(1).bincount(minlength=10).min() > 5 for bank in banks)
+    assert not torch.equal(*banks)
+    assert torch.equal(banks[0], create("nnguide").fit(pieces(train, 999)).bank.op.rows)
+
+
+@pytest.mark.parametrize("name", ["msp", "gen", "klm", "gradnorm", "fdbd", "tempscale"])
+def test_one_logit_is_refused_where_it_gives_a_constant(name):
+    train = TRAIN.replace(logits=TRAIN.logits[:, :1])
+    with pytest.raises(TooLittleDataError, match=f"{name} needs two logits"):
+        create(name).fit(train, head=(HEAD[0][:1], None))
+
+
+@pytest.mark.parametrize("name", ["gram", "ats"])
+def test_a_pooled_fit_still_names_the_reading_that_it_lacked(name):
+    with pytest.warns(UnsuitableDataWarning, match="pooled states"):
+        assert create(name).fit(TRAIN).readings == create(name).readings
+
+
+def test_rows_of_an_unknown_class_do_not_move_the_temperature():
+    unknown = VAL.replace(logits=-VAL.logits, labels=torch.full((80,), -1))
+    plain, mixed = (create("tempscale").fit(TRAIN, val).fitted_temperature for val in (VAL, [VAL, unknown]))
+    assert plain == mixed
+    with pytest.raises(MissingInputError, match="classes in train"):
+        create("tempscale").fit(TRAIN, unknown)

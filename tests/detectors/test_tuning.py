@@ -87,7 +87,8 @@ def test_the_knn_grid_costs_one_search_of_each_set_and_skips_what_is_too_large(n
     result = tune(create(name), TRAIN, ID, OOD)
     assert (len(calls), len(trained)) == (searches, searches - 2)
     assert sorted(trial.settings["k"] for trial in result.trials) == [50, 100, 200, 500]
-    assert result.skipped == {f"{name} k=1000": "k = 1000 is more than the 600 rows in the bank"}
+    given = " hidden=32 epochs=3" if "+" in name else ""
+    assert result.skipped == {f"{name}{given} k=1000": "k = 1000 is more than the 600 rows in the bank"}
 
 
 def test_vim_is_refitted_for_each_dimension_from_one_pass(monkeypatch):
@@ -148,3 +149,24 @@ def test_ranking_does_not_judge_a_detector_on_rows_that_it_was_fitted_on():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         tune(**{"detector": "knn", "train": TRAIN, "id_val": ID, "ood_val": OOD} | arguments)
+
+
+def test_ranking_skips_what_the_data_turns_out_not_to_suit():
+    train, *vals = (acts.replace(states=acts.states[:1], labels=acts.labels + 100) for acts in (TRAIN, ID, OOD))
+    result = rank_detectors(train, *vals, detectors=["she", "tempscale", "default", "mds+trajectory", "mds"])
+    assert [trial.name for trial in result.trials] == ["mds"]
+    assert "number the logits' columns" in result.skipped["she"]
+    assert "two blocks" in result.skipped["default"] == result.skipped["mds+trajectory"]
+
+
+def test_variants_of_one_detector_can_be_told_apart():
+    variants = [trajkern.create_detector("ash", variant=variant) for variant in "ps"]
+    result = rank_detectors(TRAIN, ID, OOD, detectors=variants, head=HEAD)
+    assert sorted(trial.settings["variant"] for trial in result.trials) == ["p", "s"]
+    assert len(rank_detectors(TRAIN, ID, OOD, detectors=variants[0], head=HEAD).trials) == 1
+
+
+@pytest.mark.parametrize(("options", "message"), [({"grid": [1, 2]}, "grid must map"), ({"k": 2}, "no option 'k'")])
+def test_wrong_options_are_named(options, message):
+    with pytest.raises(TypeError, match=message):
+        tune("knn", TRAIN, ID, OOD, **options)

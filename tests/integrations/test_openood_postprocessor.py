@@ -76,3 +76,8 @@ def test_a_detector_that_learns_nothing_does_not_run_the_whole_training_set(crea
 def test_without_the_package():
     with pytest.raises(ModuleNotFoundError, match="pip install git"):
         import_module("trajkern.integrations.openood")
+
+
+@pytest.mark.parametrize("name", ["gen", "gen+trajectory"])
+def test_a_setting_changed_on_a_detector_is_not_tuned(name, create):
+    assert list(create(trajkern.create_detector(name, top_m=2)).args_dict) == ["gamma"]

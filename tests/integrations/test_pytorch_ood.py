@@ -66,3 +66,13 @@ def test_its_grid_search_changes_the_settings():
     pytorch_ood.utils.GridSearch(adapter, DataLoader(TensorDataset(*images(100)), 50), DataLoader(val, 20)).run()
     assert adapter.get_hyperparameters() == {"k": 3}
     assert adapter.detector.neighbour == 3
+
+
+def test_the_first_batch_may_be_empty_or_an_array():
+    assert PytorchOodDetector(TinyNet(), "msp")(PIXELS[:0]).shape == (0,)
+    assert torch.equal(*(PytorchOodDetector(TinyNet(), "msp")(x) for x in (PIXELS, PIXELS.numpy())))
+
+
+def test_a_negative_label_marks_an_outlier_as_a_float_too():
+    train = [(pixels, labels.float() - 1) for pixels, labels in batches(150)]
+    assert len(PytorchOodDetector(TinyNet(), "knn").fit(train).detector.bank.op) == 100

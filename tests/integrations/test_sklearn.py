@@ -40,3 +40,8 @@ def test_what_is_missing_is_named():
     for name, missing in [("trajectory", "states"), ("msp", "logits"), ("dice", "head")]:
         with pytest.raises(MissingInputError, match=missing):
             OutlierDetector(name).fit(TRAIN.features)
+
+
+def test_fit_predict_keeps_the_classes():
+    X, y = TRAIN.features.numpy(), TRAIN.labels.numpy()
+    assert np.array_equal(OutlierDetector("rmds").fit_predict(X, y), OutlierDetector("rmds").fit(X, y).predict(X))

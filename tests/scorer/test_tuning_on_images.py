@@ -1,6 +1,7 @@
 """`tune` and `rank_detectors` with a model."""
 
 import pytest
+import torch
 from tiny_net import TinyNet, batches, outliers
 
 import trajkern
@@ -33,3 +34,18 @@ def test_without_labels_or_a_head_the_others_are_still_ranked():
     result = trajkern.rank_detectors(train, val, OOD, model=TinyNet(0), detectors=["knn", "odin", "mds"], tuned=False)
     assert [(trial.name, trial.settings) for trial in result.trials] == [("knn", {})]
     assert result.skipped["odin"].startswith("the data has no logits")
+
+
+def test_the_fitted_head_reproduces_the_winners_figures():
+    model, val = TinyNet(0), batches(100, seed=1)
+    result = trajkern.tune("gen", batches(200), val, OOD, model=model)
+    scores = (result.best.score(trajkern.extract(model, each, head=result.head)) for each in (val, OOD))
+    assert trajkern.metrics.evaluate(*scores) == result.trials[0].metrics
+    singular_values = torch.linalg.svdvals(result.head[0].double())
+    assert singular_values[-1] < 2e-7 * singular_values[0]  # well below vim's cutoff
+
+
+def test_val_may_have_a_class_that_train_lacks():
+    train, val = batches(200, names=list("abc")), batches(100, seed=1, names=list("abd"))
+    result = trajkern.rank_detectors(train, val, OOD, model=TinyNet(0), detectors=["gram", "tempscale"])
+    assert (len(result.trials), result.skipped) == (2, {})

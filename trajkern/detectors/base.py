@@ -56,6 +56,12 @@ class Detector(Part):
         return self.settings[name]
 
     @property
+    def changed_settings(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        defaults = self.__dataclass_fields__
+        return {name: value for name, value in self.settings.items() if value != defaults[name].default}
+
+    @property
     def fitted(self) -> bool:
         return "_layout" in self.__dict__
 
@@ -108,6 +114,20 @@ class Detector(Part):
             part.move(self._device)
 
 
+class ComparesClasses(Detector):
+    """A detector that would give every input the same score if there were only one logit."""
+
+    def start(self, fitting: Fitting) -> None:
+        (columns,) = (
+            fitting.layout["logits"] if fitting.head is None or "logits" in self.inputs else fitting.head[1].shape
+        )
+        if columns < 2:
+            raise TooLittleDataError(
+                f"{self.name} needs two logits or more. For a binary model's one logit z, pass the two logits (0, z), "
+                "or give Scorer labels, so that it fits a head"
+            )
+
+
 def fit_together(
     detectors: Sequence[Detector],
     train: Data,
@@ -135,7 +155,7 @@ def fit_each(
     progress: bool,
     *,
     skip: bool,
-) -> dict[Detector, TooLittleDataError]:
+) -> dict[Detector, ValueError]:
     """With `skip`, a detector whose settings the data is too small for stays unfitted, and is returned."""
     check_seed(seed)
     if not detectors or not all(isinstance(detector, Detector) for detector in detectors):

@@ -114,18 +114,21 @@ class Batch:
     def reading(self, reading: Reading) -> list[Tensor]:
         return [tensor.float() for tensor in self.acts.readings[reading.key]]
 
-    def label_columns(self, column_count: int) -> Tensor:
-        """The labels, for a detector that compares them with the logits' columns. It waits for a GPU."""
+    def label_columns(self, column_count: int, *, allow_unknown: bool = False) -> Tensor:
+        """The labels, for a detector that compares them with the logits' columns. It waits for a GPU.
+
+        `Scorer` gives −1 to a class that train lacks, which is refused without `allow_unknown`.
+        """
         labels = self.acts.labels
         assert labels is not None
         if isinstance(labels, Tensor):
-            strangers = labels[(labels < 0) | (labels >= column_count)]
+            strangers = labels[(labels < (-1 if allow_unknown else 0)) | (labels >= column_count)]
             if not len(strangers):
                 return labels
-        raise ValueError(
+        raise MissingInputError(
             f"this detector needs labels that number the logits' columns, 0 to {column_count - 1}, but one is "
             f"{(strangers if isinstance(labels, Tensor) else labels)[:1].tolist()[0]!r}. "
-            "Scorer converts the labels that it meets in train, and gives any other the number -1"
+            "Scorer converts labels if there is one for each column, or if it fits the head"
         )
 
     @cached_property

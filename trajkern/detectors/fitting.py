@@ -1,6 +1,6 @@
 """Fits any number of parts in one pass over the training data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -40,7 +40,7 @@ class Fitting:
     rows: int = 0
     """Training rows so far."""
     class_index: ClassIndex = field(default_factory=ClassIndex)
-    skipped: dict[Part, TooLittleDataError] = field(default_factory=dict)
+    skipped: dict[Part, ValueError] = field(default_factory=dict)
     sample: Batch = field(init=False)
     """The first few training rows, to see what kind of data this is."""
     val: Batch = field(init=False)
@@ -94,7 +94,7 @@ def fit_parts(roots: Sequence[PartType], train: Data, val: Data | None, fitting:
         fitting.val = Batch(_read_val(val, val_needs, fitting))
 
     for part in parts:
-        part.simplify(fitting)
+        _attempt(part, part.simplify, fitting, fitting)
     roots = share(roots)
     with fitting_arithmetic():
         for part in sorted(walk(roots), key=height):  # so that equals announce before anything evaluates one of them
@@ -105,16 +105,22 @@ def fit_parts(roots: Sequence[PartType], train: Data, val: Data | None, fitting:
     return roots
 
 
-def _finish(part: Part, fitting: Fitting) -> None:
-    if errors := [fitting.skipped[used] for used in part.used.values() if used in fitting.skipped]:
+def _attempt(part: Part, step: Callable[[Any], None], argument: Any, fitting: Fitting) -> None:
+    """Take one of the part's steps. In a search, a part that the data does not suit is skipped, with its users."""
+    if errors := [fitting.skipped[each] for each in (part, *part.used.values()) if each in fitting.skipped]:
         fitting.skipped[part] = errors[0]
         return
     try:
-        part.finish(fitting)
-    except TooLittleDataError as error:
+        step(argument)
+    except (TooLittleDataError, MissingInputError) as error:
         if not fitting.may_skip:
             raise
         fitting.skipped[part] = error
+
+
+def _finish(part: Part, fitting: Fitting) -> None:
+    _attempt(part, part.finish, fitting, fitting)
+    if part in fitting.skipped:
         return
     part.__dict__["device"] = fitting.device
     if hasattr(fitting, "val"):
@@ -134,7 +140,7 @@ def _stream(parts: list[Part], chunks: Iterator[Activations], needs: set[str], f
                         chunk.to(fitting.device), torch.from_numpy(fitting.class_index(chunk)).to(fitting.device)
                     )
                     for part in learners:
-                        part.update(batch)
+                        _attempt(part, part.update, batch, fitting)
             bar.update(len(chunk))
 
 
@@ -148,7 +154,7 @@ def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitt
             raise ValueError(f"the head takes {taken} features, but these have {fitting.layout['features'][0]}")
         fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
     for part in parts:
-        part.start(fitting)
+        _attempt(part, part.start, fitting, fitting)
 
 
 def _read_val(val: Any, needs: set[str], fitting: Fitting) -> Activations:

@@ -47,6 +47,11 @@ class Fusion(Detector, kind="fusion"):
             return self.weight
         return (self.base if name in self.base.setting_names() else self.complement).setting(name)
 
+    @property
+    def changed_settings(self) -> dict[str, Any]:
+        own = {name: value for name, value in super().changed_settings.items() if name == "weight"}
+        return self.complement.changed_settings | self.base.changed_settings | own
+
     def replaced(self, changes: dict[str, Any]) -> "Fusion":
         def changed(detector: Detector) -> Detector:
             return detector.replaced({name: changes[name] for name in detector.setting_names() & set(changes)})

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trajkern.detectors.base import Detector
+from trajkern.detectors.base import ComparesClasses, Detector
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.checks import check_choice, check_finite, check_positive
 from trajkern.detectors.fitting import Fitting
@@ -15,7 +15,7 @@ _LEAST_LENGTH = 1e-12
 
 
 @register("fdbd")
-class DecisionBoundaries(Detector):
+class DecisionBoundaries(ComparesClasses):
     """The summed distance to the boundaries with the other classes, over the distance to the training mean."""
 
     grid = {"distance_as_normalizer": (True, False)}
@@ -71,7 +71,7 @@ class NeuralCollapse(Detector):
 
 
 @register("gradnorm")
-class GradNorm(Detector):
+class GradNorm(ComparesClasses):
     """The L1 norm of the gradient of −Σ log p by W, which is ‖h‖₁·Σ |C·p − 1| / T."""
 
     needs = ("features", "logits")

@@ -57,8 +57,8 @@ class Gram(MapDetector):
         self.known = torch.isin(torch.arange(val.logits.shape[1], device=fitting.device), self._columns)
         columns = best_known(val.logits, self.known)
         if val.acts.labels is not None:
-            labels = val.label_columns(len(self.known))
-            columns = labels.where(self.known[labels], columns)
+            labels = val.label_columns(len(self.known), allow_unknown=True)
+            columns = labels.where((labels >= 0) & self.known[labels], columns)
         means = self._deviations(val, columns).mean(0)
         self.normalisers = means.where(means > 0, 1)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trajkern.detectors.base import Detector
+from trajkern.detectors.base import ComparesClasses
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.moments import sum_by_class
@@ -15,7 +15,7 @@ _ROWS_PER_PASS = 1024
 
 
 @register("klm")
-class KlMatching(Detector):
+class KlMatching(ComparesClasses):
     """−min_k KL(p ‖ d_k), where d_k is the mean p of the `val` rows that are predicted as k."""
 
     needs = ("logits", "val")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from trajkern.detectors.base import Detector
+from trajkern.detectors.base import ComparesClasses, Detector
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.checks import check_count, check_positive
 from trajkern.detectors.registry import register
@@ -12,7 +12,7 @@ from trajkern.detectors.softmax import energy, log_odds_against, max_softmax
 
 
 @register("msp")
-class MaxSoftmax(Detector):
+class MaxSoftmax(ComparesClasses):
     """The largest softmax probability."""
 
     needs = ("logits",)
@@ -51,7 +51,7 @@ class Energy(Detector):
 
 
 @register("gen")
-class GeneralisedEntropy(Detector):
+class GeneralisedEntropy(ComparesClasses):
     """−Σ (q·(1 − q))^γ over the `top_m` largest probabilities q."""
 
     needs = ("logits",)

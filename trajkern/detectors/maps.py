@@ -21,10 +21,10 @@ class MapDetector(Detector):
         raise NotImplementedError
 
     def own_readings(self) -> tuple[Reading, ...]:
-        return () if getattr(self, "pooled", False) else (self.reading,)
+        return (self.reading,)
 
     def requirements(self) -> set[str]:
-        return super().requirements() | ({"states"} if getattr(self, "pooled", False) else set())
+        return {*self.needs, "states"} if getattr(self, "pooled", False) else super().requirements()
 
     def adapt(self, first: Activations) -> None:
         self.pooled = self.reading.key not in first.readings

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trajkern.detectors.base import Detector
+from trajkern.detectors.base import ComparesClasses
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.checks import check_finite, check_positive
 from trajkern.detectors.registry import register
@@ -10,7 +10,7 @@ from trajkern.models.readings import Reading, TowardsConfidence
 
 
 @register("odin")
-class Odin(Detector):
+class Odin(ComparesClasses):
     needs = ("logits",)
     grid = {"temperature": (1, 10, 100, 1000), "epsilon": (0.0014, 0.0028)}
 

@@ -1,5 +1,6 @@
 """Seeded, stratified samples of a stream that is read once, in memory that does not grow with its length."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -88,21 +89,28 @@ class Thinning:
 
     def __init__(self, fraction: float, seed: int | tuple[int, ...]) -> None:
         self._fraction, self._seed = fraction, seed
+        self._random = np.random.default_rng(seed)
         self._class_index = ClassIndex()
         self._seen: Counter[int] = Counter()
+        self._lowest_draws: dict[tuple[int, int], float] = {}
+        self._places: dict[tuple[int, int], int] = {}
         self._chunks: list[Activations] = []
 
     def add(self, chunk: Activations) -> None:
-        ranks = []
-        for number in self._class_index(chunk).tolist():
-            ranks.append(self._seen[number])
+        # A random row from each run of 1 / fraction rows of a class: a few too many, which `result` trims.
+        leaders = {}
+        draws = self._random.random(len(chunk)).tolist()
+        for row, (number, draw) in enumerate(zip(self._class_index(chunk).tolist(), draws, strict=True)):
             self._seen[number] += 1
-        # Evenly spaced rows of each class, from its first: a few too many, which `result` trims.
-        due = np.array(ranks) * self._fraction
-        self._chunks.append(chunk[np.ceil(due + self._fraction - 1e-9) > np.ceil(due - 1e-9)])
+            run = number, math.ceil(self._seen[number] * self._fraction * (1 - 1e-12))
+            if draw < self._lowest_draws.get(run, 1):
+                self._lowest_draws[run], leaders[run] = draw, row
+        self._places |= {run: place for place, run in enumerate(leaders, sum(map(len, self._chunks)))}
+        self._chunks.append(chunk[np.array(list(leaders.values()), np.int64)])
 
     def result(self) -> Activations:
-        rows, size = Activations.concatenate(self._chunks), max(1, round(self._fraction * self._seen.total()))
+        rows = Activations.concatenate(self._chunks)[list(self._places.values())]
+        size = max(1, round(self._fraction * self._seen.total()))
         self._chunks = []
         if len(rows) <= size:
             return rows

@@ -6,14 +6,14 @@ import warnings
 import torch
 from torch import Tensor
 
-from trajkern.detectors.base import Detector
+from trajkern.detectors.base import ComparesClasses
 from trajkern.detectors.batch import Batch
 from trajkern.detectors.checks import check_positive
 from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.part import stored
 from trajkern.detectors.registry import register
 from trajkern.detectors.softmax import max_softmax
-from trajkern.errors import SmallDataWarning
+from trajkern.errors import MissingInputError, SmallDataWarning
 
 _ROWS_PER_PASS = 512
 _MAX_STEPS = 60
@@ -21,7 +21,7 @@ _TOLERANCE = 1e-5
 
 
 @register("tempscale")
-class TemperatureScaling(Detector):
+class TemperatureScaling(ComparesClasses):
     temperature: float | None = None
     """None means the one that minimises the cross-entropy on `val`."""
 
@@ -35,9 +35,14 @@ class TemperatureScaling(Detector):
         return {"logits"} if self.temperature else {"logits", "val", "val_labels"}
 
     def finish(self, fitting: Fitting) -> None:
-        self.fitted_temperature = self.temperature or _best_temperature(
-            fitting.val.logits, fitting.val.label_columns(fitting.layout["logits"][0])
-        )
+        if self.temperature:
+            self.fitted_temperature = self.temperature
+            return
+        logits = fitting.val.logits
+        labels = fitting.val.label_columns(logits.shape[1], allow_unknown=True)
+        if not (known := labels >= 0).any():
+            raise MissingInputError("tempscale needs val rows of the classes in train, but there is none")
+        self.fitted_temperature = _best_temperature(logits[known], labels[known])
 
     def evaluate(self, batch: Batch) -> Tensor:
         return max_softmax(batch.logits, self.fitted_temperature)

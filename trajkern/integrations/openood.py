@@ -26,7 +26,7 @@ class OpenOodPostprocessor(BasePostprocessor):
     Args:
         detector: a name, or a detector, whose settings are copied.
         tune: whether `setup` searches the detector's grid on OpenOOD's ID and OOD validation sets, as its protocol
-            does. Settings that are given here stay as they are.
+            does. Settings that are given here, or changed on the detector, stay as they are.
     """
 
     # `setup` tunes over cached activations. The Evaluator's search would run the network for each point, and not refit.
@@ -44,8 +44,8 @@ class OpenOodPostprocessor(BasePostprocessor):
     ) -> None:
         super().__init__(None)
         self._recipe, self._layers, self._seed = as_detector(detector, **settings), layers, seed
-        space = self._recipe.search_space
-        self.args_dict = {name: list(values) for name, values in space.items() if name not in settings}
+        space, given = self._recipe.search_space, settings | self._recipe.changed_settings
+        self.args_dict = {name: list(values) for name, values in space.items() if name not in given}
         self._tune = tune
         self._bound: BoundDetector | None = None
         self._net: nn.Module | None = None

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from trajkern.activations import as_tensor
 from trajkern.detectors import Detector
 from trajkern.detectors.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
@@ -49,7 +51,9 @@ class PytorchOodDetector(api.Detector):
         if not self.detector.fitted:
             if self.requires_fit:
                 raise api.RequiresFittingException
-            self._bound.fit([x[:8].nan_to_num(0, 0, 0)], None, False, self._seed, False)  # it only learns the widths
+            x = as_tensor(x, "x")
+            sample = x[:8].nan_to_num(0, 0, 0) if len(x) else x.new_zeros(1, *x.shape[1:])
+            self._bound.fit([sample], None, False, self._seed, False)  # it only learns the widths
         return -self._bound(x)[1]
 
     def get_hyperparameters(self) -> dict[str, Any]:
@@ -67,6 +71,8 @@ class PytorchOodDetector(api.Detector):
 
 def _known(batches: Iterable[Any]) -> Iterator[Any]:
     for inputs, labels in map(split_batch, batches):
+        if isinstance(labels, np.ndarray) and labels.dtype.kind == "f":
+            labels = as_tensor(labels, "labels")
         if isinstance(labels, Tensor):
             inputs, labels = inputs[(labels >= 0).to(inputs.device)], labels[labels >= 0]
         yield inputs, labels

@@ -89,3 +89,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
+        """scikit-learn's own would drop `y`."""
+        return self.fit(X, y).predict(X)

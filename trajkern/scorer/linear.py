@@ -32,5 +32,6 @@ def fit_linear(features: Tensor, columns: Tensor, class_count: int, progress: bo
             return value.detach()
 
         optimiser.step(loss)
-    raw_weight = weight.detach() / spread
-    return raw_weight, bias.detach() - raw_weight @ centre
+    # The rows sum to 0 but for rounding, which ViM's pseudo-inverse would amplify.
+    raw_weight = (weight - weight.mean(0)).detach() / spread
+    return raw_weight, (bias - bias.mean()).detach() - raw_weight @ centre

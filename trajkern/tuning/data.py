@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trajkern.activations import Activations
 from trajkern.detectors import Detector
@@ -28,6 +28,7 @@ class Sets:
     ood_val: Activations
     head: tuple[Any, Any] | None
     final_norm: nn.LayerNorm | None
+    fitted_head: tuple[Tensor, Tensor] | None = None
 
     def lacks(self, detector: Detector) -> list[str]:
         """The inputs of `detector` that are not here."""
@@ -77,7 +78,7 @@ def from_images(
 
     train = (head.apply(chunk.to(recorder.device)) for chunk in rows)
     id_val, ood_val = validation(images[1], "id_val"), validation(images[2], "ood_val")
-    return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm)
+    return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm, head.fitted)
 
 
 def _whole(data: Data, name: str) -> Activations:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from trajkern.detectors import Detector
 from trajkern.metrics import Metrics
 
@@ -11,7 +13,7 @@ from trajkern.metrics import Metrics
 class Trial:
     name: str
     settings: dict[str, Any]
-    """The values of the settings that were searched."""
+    """The values of the settings that were searched, and of any other that is not at its default."""
     metrics: Metrics
 
 
@@ -23,6 +25,8 @@ class SearchResult:
     """Best first. Having been chosen on these figures, the winner will do a little worse on test data."""
     skipped: dict[str, str]
     """Why each other candidate could not be tried."""
+    head: tuple[Tensor, Tensor] | None = None
+    """The (W, b) that a search on images fitted, if any. `best` then reads `extract(model, batches, head=head)`."""
 
     def __str__(self) -> str:
         labels = [label(trial.name, trial.settings) for trial in self.trials]

@@ -1,9 +1,9 @@
 """Grid search over settings and detectors. All candidates are fitted together, so they share what they can."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +12,7 @@ from trajkern.detectors.base import fit_each
 from trajkern.detectors.checks import check_choice, check_seed
 from trajkern.detectors.registry import as_detector
 from trajkern.detectors.sampling import Reservoir
-from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.errors import MissingInputError
 from trajkern.metrics import Metrics, evaluate
 from trajkern.scorer.head import HeadChooser
 from trajkern.tuning.data import Sets, from_activations, from_images
@@ -21,7 +21,8 @@ from trajkern.tuning.result import SearchResult, Trial, label
 Grid = Mapping[str, Iterable[Any]]
 
 
-class _Candidate(NamedTuple):
+@dataclass(eq=False)
+class _Candidate:
     detector: Detector
     settings: dict[str, Any]
     family: int
@@ -62,7 +63,7 @@ def rank_detectors(
     id_val: Any,
     ood_val: Any,
     *,
-    detectors: Iterable[str | Detector] | None = None,
+    detectors: str | Detector | Iterable[str | Detector] | None = None,
     tuned: bool = True,
     metric: str = "auroc",
     **options: Any,
@@ -72,7 +73,8 @@ def rank_detectors(
     A detector that lacks an input is skipped. Detectors that fit on `val` get half of `id_val`, and all are judged
     on the other half, so that none is favoured by having seen it.
     """
-    chosen = list_detectors() if detectors is None else [detectors] if isinstance(detectors, str) else list(detectors)
+    detectors = list_detectors() if detectors is None else detectors
+    chosen = [detectors] if isinstance(detectors, str | Detector) else list(detectors)
     if not chosen:
         raise ValueError("there are no detectors to rank")
     candidates = [c for family, each in enumerate(chosen) for c in _candidates(each, None if tuned else {}, family)]
@@ -80,6 +82,8 @@ def rank_detectors(
 
 
 def _candidates(detector: str | Detector, grid: Grid | None, family: int) -> list[_Candidate]:
+    if not isinstance(grid, Mapping | None):
+        raise TypeError(f'grid must map each setting to its values, as in {{"k": [5, 10]}}, not {grid!r}')
     recipe, axes = as_detector(detector), {}
     for name, values in (recipe.search_space if grid is None else grid).items():
         axes[name] = [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
@@ -87,9 +91,10 @@ def _candidates(detector: str | Detector, grid: Grid | None, family: int) -> lis
             raise ValueError(f"the grid needs a list of values for {name}, not {values!r}")
     # As in OpenOOD, the first setting varies fastest, and the first of equally good points wins.
     points = [dict(zip(axes, values[::-1], strict=True)) for values in product(*reversed(axes.values()))]
-    candidates = [_Candidate(recipe.with_settings(**point), point, family) for point in points]
+    given = recipe.changed_settings
+    candidates = [_Candidate(recipe.with_settings(**point), given | point, family) for point in points]
     if grid is None and axes.keys() & {"k", "dim"}:  # the defaults shrink to fit data that is too small for the grid
-        candidates.append(_Candidate(recipe.with_settings(), {}, family, is_fallback=True))
+        candidates.append(_Candidate(recipe.with_settings(), given, family, is_fallback=True))
     return candidates
 
 
@@ -106,7 +111,10 @@ def _search(
     fit_head: bool | None = None,
     seed: int = 0,
     progress: bool = True,
+    **unknown: Any,
 ) -> SearchResult:
+    if unknown:
+        raise TypeError(f"there is no option {next(iter(unknown))!r}: give a detector's settings to create_detector")
     check_choice("metric", metric, tuple(field.name for field in fields(Metrics)))
     check_seed(seed)
     if (layers, fit_head) != (None, None) if model is None else head is not None or final_norm is not None:
@@ -117,9 +125,9 @@ def _search(
         detectors = [candidate.detector for candidate in candidates]
         sets = from_images(model, layers, detectors, data, HeadChooser(fit_head, seed, progress), progress)
 
-    skipped = {c.detector.name: _lack(c.detector, sets) for c in candidates if sets.lacks(c.detector)}
-    candidates = [candidate for candidate in candidates if not sets.lacks(candidate.detector)]
-    if not candidates:
+    lacking = {c: _lack(c.detector, sets) for c in candidates if sets.lacks(c.detector)}
+    skipped = _labelled(lacking, candidates)
+    if not (candidates := [candidate for candidate in candidates if candidate not in lacking]):
         raise MissingInputError(_reasons(skipped))
     val = judged = sets.id_val
     if ranking and any("val" in candidate.detector.inputs for candidate in candidates):
@@ -128,12 +136,12 @@ def _search(
         val, judged = halves.split(len(val) // 2)
 
     detectors = [candidate.detector for candidate in candidates]
-    too_large = fit_each(detectors, sets.train, val, sets.head, sets.final_norm, seed, progress, skip=True)
-    skipped |= {c.label: str(too_large[c.detector]) for c in candidates if c.detector in too_large}
+    errors = fit_each(detectors, sets.train, val, sets.head, sets.final_norm, seed, progress, skip=True)
+    skipped |= {c.label: str(errors[c.detector]) for c in candidates if c.detector in errors}
     searched = {c.family for c in candidates if c.detector.fitted and not c.is_fallback}
     candidates = [c for c in candidates if c.detector.fitted and not (c.is_fallback and c.family in searched)]
     if not candidates:
-        raise TooLittleDataError(_reasons(skipped))
+        raise type(next(iter(errors.values())))(_reasons(skipped))
 
     scores = (score_together([c.detector for c in candidates], acts) for acts in (judged, sets.ood_val))
     results = dict(enumerate(map(evaluate, *scores)))
@@ -143,7 +151,13 @@ def _search(
         winners = {candidates[place].family: place for place in reversed(order)}.values()
         order = [place for place in order if place in winners]
     trials = [Trial(candidates[place].detector.name, candidates[place].settings, results[place]) for place in order]
-    return SearchResult(candidates[order[0]].detector, trials, skipped)
+    return SearchResult(candidates[order[0]].detector, trials, skipped, sets.fitted_head)
+
+
+def _labelled(reasons: dict[_Candidate, str], candidates: Sequence[_Candidate]) -> dict[str, str]:
+    """One entry under its name stands for a detector of which nothing is left."""
+    left = {candidate.detector.name for candidate in candidates if candidate not in reasons}
+    return {c.label if c.detector.name in left else c.detector.name: reason for c, reason in reasons.items()}
 
 
 def _lack(detector: Detector, sets: Sets) -> str:
