@@ -26,7 +26,10 @@ def _op(handle: int, kernel_name: str) -> Any:
     return op
 
 
-@torch.library.custom_op("trajkern::knn", mutates_args=())
+# torch 2.6 infers no schema from `list[Tensor]`.
+@torch.library.custom_op(
+    "trajkern::knn", mutates_args=(), schema="(Tensor queries, SymInt handle, SymInt k, bool kth_only) -> Tensor[]"
+)
 def knn(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Tensor]:
     distances, indices = _op(handle, "knn").run(queries, k, kth_only)
     return [distances.contiguous()] if kth_only else [distances.contiguous(), indices.contiguous()]
@@ -38,7 +41,9 @@ def _knn_shapes(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Te
     return [distances] if kth_only else [distances, torch.empty_like(distances, dtype=torch.int64)]
 
 
-@torch.library.custom_op("trajkern::mahalanobis", mutates_args=())
+@torch.library.custom_op(
+    "trajkern::mahalanobis", mutates_args=(), schema="(Tensor x, SymInt handle, bool with_background) -> Tensor[]"
+)
 def mahalanobis(x: Tensor, handle: int, with_background: bool) -> list[Tensor]:
     # Copies, as a back end may return views of one buffer, and an op's results must not share memory.
     return [result.clone() for result in _op(handle, "mahalanobis").run(x, with_background)]
