@@ -100,3 +100,11 @@ def test_the_traced_search_is_searchsorted(size, monkeypatch):
     ascending, values = torch.randint(9, (2, size), generator=random).sort().values, torch.arange(-1, 11).repeat(2, 1)
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     assert torch.equal(count_at_most(ascending, values), torch.searchsorted(ascending, values, right=True))
+
+
+def test_a_torch_that_is_too_old_for_onnx_is_named(tmp_path, monkeypatch):
+    scorer = Scorer(TinyNet(), "msp").fit(batches(100))
+    program = scorer.export(PIXELS)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    with pytest.raises(ExportError, match=r"needs torch 2\.8"):
+        trajkern.scorer.export.export_onnx(program, scorer._state, tmp_path / "scorer.onnx")

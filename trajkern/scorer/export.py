@@ -57,6 +57,8 @@ def export_program(recorder: Recorder, state: State, rate: float, example: Tenso
 
 
 def export_onnx(program: ExportedProgram, state: State, path: FilePath) -> None:
+    if torch.__version__ < "2.8":
+        raise ExportError(f"ONNX export needs torch 2.8 or newer, not {torch.__version__}: upgrade, or use export")
     import_optional("onnxscript", "onnx onnxscript")
     names = program.call_spec.out_spec.context
     onnx = torch.onnx.export(
