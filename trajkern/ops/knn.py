@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from trajkern import storage
 from trajkern.ops import custom
 from trajkern.ops.base import Op, lend
-from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
+from trajkern.ops.inputs import Array, as_batch, as_filled, as_tensor, check_finite
 from trajkern.ops.rows import RowCollector, joined
 
 _INDEX_PREFIX = "index."
@@ -28,9 +28,12 @@ class KnnBank(Op):
     kernel_name = "knn"
 
     def __init__(self, rows: Array) -> None:
-        rows = as_filled(rows, "the bank", ("N", "D"))
+        given = as_tensor(rows, "the bank")
+        rows = as_filled(given, "the bank", ("N", "D"))
         check_finite(rows, "the bank")
-        self._adopt(joined([rows]), {})
+        # A conversion is already a copy, and a second one would double a large bank's peak memory.
+        is_large_copy = rows.dtype != given.dtype and rows.nbytes >= storage.MAPPED_BYTES
+        self._adopt(rows if is_large_copy else joined([rows]), {})
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Array], *, directory: str | os.PathLike[str] | None = None) -> "KnnBank":
