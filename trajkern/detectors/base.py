@@ -156,7 +156,7 @@ def fit_each(
     *,
     skip: bool,
 ) -> dict[Detector, ValueError]:
-    """With `skip`, a detector whose settings the data is too small for stays unfitted, and is returned."""
+    """With `skip`, a detector that the data is too small or incomplete for stays unfitted, and is returned."""
     check_seed(seed)
     if not detectors or not all(isinstance(detector, Detector) for detector in detectors):
         raise TypeError(f"detectors must be a list of what create_detector returns, not {detectors!r}")

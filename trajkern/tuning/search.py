@@ -15,7 +15,7 @@ from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
 from trajkern.metrics import Metrics, evaluate
 from trajkern.scorer.head import HeadChooser
-from trajkern.tuning.data import Sets, from_activations, from_images
+from trajkern.tuning.data import from_activations, from_images
 from trajkern.tuning.result import SearchResult, Trial, label
 
 Grid = Mapping[str, Iterable[Any]]
@@ -125,7 +125,7 @@ def _search(
         detectors = [candidate.detector for candidate in candidates]
         sets = from_images(model, layers, detectors, data, HeadChooser(fit_head, seed, progress), progress)
 
-    lacking = {c: _lack(c.detector, sets) for c in candidates if sets.lacks(c.detector)}
+    lacking = {c: _lack(c.detector, missing) for c in candidates if (missing := sets.lacks(c.detector))}
     skipped = _labelled(lacking, candidates)
     if not (candidates := [candidate for candidate in candidates if candidate not in lacking]):
         raise MissingInputError(_reasons(skipped))
@@ -160,8 +160,7 @@ def _labelled(reasons: dict[_Candidate, str], candidates: Sequence[_Candidate]) 
     return {c.label if c.detector.name in left else c.detector.name: reason for c, reason in reasons.items()}
 
 
-def _lack(detector: Detector, sets: Sets) -> str:
-    missing = sets.lacks(detector)
+def _lack(detector: Detector, missing: list[str]) -> str:
     if {reading.key for reading in detector.readings} >= set(missing):
         return "it needs the images: pass batches of them, with model="
     return f"the data has no {' and no '.join(missing)}"
