@@ -1,11 +1,12 @@
 """Tells a deployed image model when an input is out of distribution."""
 
-from trajkern import errors, metrics, ops
+from trajkern import analysis, errors, metrics, ops, probes
 from trajkern.activations import Activations
 from trajkern.detectors import Detector, create_detector, fit_together, list_detectors, score_together
 from trajkern.errors import NotFittedError
 from trajkern.models import extract
-from trajkern.scorer import Scorer, ScorerOutput
+from trajkern.probes import PathClassifier
+from trajkern.scorer import Explanation, Scorer, ScorerOutput
 from trajkern.tuning import rank_detectors, tune
 
 __version__ = "0.1.0"
@@ -13,9 +14,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Activations",
     "Detector",
+    "Explanation",
     "NotFittedError",
+    "PathClassifier",
     "Scorer",
     "ScorerOutput",
+    "analysis",
     "create_detector",
     "errors",
     "extract",
@@ -23,6 +27,7 @@ __all__ = [
     "list_detectors",
     "metrics",
     "ops",
+    "probes",
     "rank_detectors",
     "score_together",
     "tune",

@@ -45,12 +45,19 @@ def write(
     }
     # Copies, because safetensors refuses tensors that share memory.
     dense = {name: _own(tensor.cpu().contiguous()) for name, tensor in tensors.items()}
-    with TemporaryDirectory(prefix=".trajkern-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
+    with replacing(target) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # what the umask allows; safetensors makes its files private
         save_file(dense, draft, header)
         draft.chmod(mode)
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Give a draft to write, which takes the place of `path` only if the block ends well."""
+    target = Path(path).resolve()
+    with TemporaryDirectory(prefix=".trajkern-", dir=target.parent) as folder:
+        yield (draft := Path(folder, target.name))
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(target)

@@ -13,55 +13,11 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from samples import write_model
 
 import trajkern
-from trajkern.cli import main
 from trajkern.data import find_images, read_image
 from trajkern.models import load_model
-
-COLOURS = {"=red": (200, 40, 40), "grün, hell": (40, 200, 40), "blue": (40, 40, 200)}
-
-
-def write_images(folder, count, seed):
-    random = np.random.default_rng(seed)
-    for name, colour in COLOURS.items():
-        (folder / name).mkdir(parents=True)
-        for number in range(count):
-            pixels = random.normal(colour, 12, (32, 32, 3)) + random.normal(0, 8, 3)
-            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name / f"{number}.png")
-
-
-def write_model(folder, seed):
-    torch.manual_seed(seed)
-    small = {"input_size": (3, 32, 32)}
-    model = timm.create_model("test_resnet", num_classes=7, pretrained_cfg_overlay=small, zero_init_last=False)
-    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
-
-
-@pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prepared")
-    write_images(folder / "train", 40, seed=0)
-    write_images(folder / "test", 15, seed=1)
-    write_model(folder / "model", seed=0)
-    assert main(["fit", f"{folder}/train", "--model", f"{folder}/model", "--out", f"{folder}/scorer"]) == 0
-    return folder
-
-
-@pytest.fixture
-def run(prepared, tmp_path, monkeypatch, capsys):
-    """Runs a command line in a copy of the prepared folder, and returns (status, stdout, stderr)."""
-    shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-    def command(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return command
 
 
 def rows(path="scores.csv"):

@@ -5,10 +5,33 @@ import argparse
 import torch
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """For a command that runs a model."""
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """For a command that is told which model to load."""
+    parser.add_argument(
+        "--model",
+        required=True,
+        metavar="NAME_OR_FILE",
+        help="a timm name (resnet18.a1_in1k), a Hugging Face repository (facebook/dinov2-small), torchvision/NAME, "
+        "a saved model's folder, or a file of weights",
+    )
+    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    parser.add_argument("--layers", nargs="+", metavar="NAME", help="modules to record in place of the native blocks")
+
+
+def add_saved_model_options(parser: argparse.ArgumentParser) -> None:
+    """For a command that takes its model's name from a scorer file."""
+    parser.add_argument("--model", metavar="NAME_OR_FILE", help="where the model is now (default: what FILE names)")
+    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="auto", help="such as cpu or cuda:1 (default: a GPU, if any)")
-    parser.add_argument("--batch-size", type=_positive, default=32, metavar="N", help="(default: %(default)s)")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """For a command that runs a model on many images."""
+    add_device_option(parser)
+    parser.add_argument("--batch-size", type=positive, default=32, metavar="N", help="(default: %(default)s)")
 
 
 def _device(name: str) -> torch.device:
@@ -20,7 +43,7 @@ def _device(name: str) -> torch.device:
         raise argparse.ArgumentTypeError(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)

@@ -5,7 +5,10 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
+from typing import Any
+
+from trajkern.storage import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
@@ -26,16 +29,15 @@ def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write `rows` as they come. If they raise, or the process is killed, an earlier file at `path` is still whole."""
-    target = path.resolve()
-    with TemporaryDirectory(prefix=".trajkern-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(header)
-            writer.writerows(map(_inert, row) for row in rows)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows(map(_inert, row) for row in rows)
+
+
+def write_figure(path: Path, figure: Any) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:] or "png", dpi=130)
 
 
 def _inert(cell: object) -> object:

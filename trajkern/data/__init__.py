@@ -3,5 +3,16 @@
 from trajkern.data.batches import ImageBatch, ImageBatches
 from trajkern.data.files import ImageFiles, find_images
 from trajkern.data.images import UnreadableImageError, read_image
+from trajkern.data.sets import ImageSet, open_cifar_c, open_images
 
-__all__ = ["ImageBatch", "ImageBatches", "ImageFiles", "UnreadableImageError", "find_images", "read_image"]
+__all__ = [
+    "ImageBatch",
+    "ImageBatches",
+    "ImageFiles",
+    "ImageSet",
+    "UnreadableImageError",
+    "find_images",
+    "open_cifar_c",
+    "open_images",
+    "read_image",
+]

@@ -25,21 +25,24 @@ class ImageBatches:
     """Preprocessed images in the order given, one batch in memory at a time. Can be iterated many times.
 
     An unreadable image raises, unless `on_unreadable` is given: that receives the error, and the image is left out.
+    With another `read`, `paths` may hold whatever that takes.
     """
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[Any],
         preprocess: Callable[[Image], Tensor],
         labels: Sequence[Any] | None = None,
         batch_size: int = 32,
         on_unreadable: Callable[[UnreadableImageError], None] | None = None,
+        *,
+        read: Callable[[Any], Image] = read_image,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"the batch size must be at least 1, not {batch_size}")
         if labels is not None and len(labels) != len(paths):
             raise ValueError(f"there are {len(paths)} images but {len(labels)} labels")
-        self._paths = paths
+        self._paths, self._read_image = paths, read
         self._preprocess = preprocess
         self._labels = labels
         self._batch_size = batch_size
@@ -58,7 +61,9 @@ class ImageBatches:
                     yield self._stack(inputs)
 
     def _read(self, rows: range, pool: ThreadPoolExecutor) -> dict[int, Tensor]:
-        jobs = {row: pool.submit(lambda path: self._preprocess(read_image(path)), self._paths[row]) for row in rows}
+        jobs = {
+            row: pool.submit(lambda path: self._preprocess(self._read_image(path)), self._paths[row]) for row in rows
+        }
         inputs = {}
         for row, job in jobs.items():
             try:

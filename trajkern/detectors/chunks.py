@@ -47,9 +47,9 @@ def checked_chunks(
         raise ValueError(f"{name} is empty")
 
 
-def checked_whole(data: Data, name: str, needs: Collection[str]) -> Activations:
+def checked_whole(data: Data, name: str, needs: Collection[str], reader: str = "this detector") -> Activations:
     """All that `checked_chunks` would yield, in one piece, which may be empty."""
-    pieces = _selected(data, name, needs, ())
+    pieces = _selected(data, name, needs, (), reader)
     parts = list(pieces if isinstance(data, Activations) else _rechunk(pieces, copy=True))
     if not parts:
         return Activations()
@@ -65,13 +65,15 @@ def _batches(data: Data, name: str) -> Iterator[Activations]:
             yield acts
 
 
-def _selected(data: Data, name: str, needs: Collection[str], optional: Collection[str]) -> Iterator[Activations]:
+def _selected(
+    data: Data, name: str, needs: Collection[str], optional: Collection[str], reader: str = "this detector"
+) -> Iterator[Activations]:
     first, wanted = None, [*tensor_names({*needs, *optional}), "labels"]
     for acts in _batches(data, name):
         kept = {field for field in wanted if tensors_of(acts, field)}
         if missing := [field for field in wanted if field in needs and field not in kept]:
             advice = max(map(advice_on, missing))
-            raise MissingInputError(f"{name} has no {' and no '.join(missing)}, which this detector needs{advice}")
+            raise MissingInputError(f"{name} has no {' and no '.join(missing)}, which {reader} needs{advice}")
         first = first or (kept, layout_of(acts, kept))
         if kept != first[0]:
             raise ValueError(f"only some batches of {name} have {' and '.join(sorted(kept ^ first[0]))}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trajkern.activations import Activations
 
@@ -137,3 +138,14 @@ class HoldOut:
         self.held, rest = self._reservoir.split(self._size(self._reservoir.rows_seen))
         if len(rest):
             yield rest
+
+
+def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The numbers of the rows kept, among which is every class, and of up to `size` rows held out."""
+    numbered = Activations(features=torch.arange(len(acts), dtype=torch.float64)[:, None], labels=acts.labels)
+    reservoir = Reservoir(len(acts), seed)
+    reservoir.add(numbered)
+    held, kept = (part.features for part in reservoir.split(size))
+    assert held is not None
+    assert kept is not None
+    return kept[:, 0].long(), held[:, 0].long()

@@ -1,6 +1,7 @@
 """Run a model over batches, in the forms that data loaders give them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from trajkern.models.recorder import Recorder
 # Hugging Face's keys, OpenOOD's, and the usual hand-written ones.
 _INPUT_KEYS = ("pixel_values", "data", "image", "images", "inputs")
 _LABEL_KEYS = ("labels", "label")
+_BATCHES_JOINED = 16
 
 
 def split_batch(batch: Any) -> tuple[Tensor, Labels | None]:
@@ -46,18 +48,23 @@ def split_batch(batch: Any) -> tuple[Tensor, Labels | None]:
 
 
 def stream(
-    recorder: Callable[[Tensor], Activations], batches: Iterable[Any], progress: bool | str = True
+    recorder: Callable[[Tensor], Activations],
+    batches: Iterable[Any],
+    progress: bool | str = True,
+    annotate: Callable[[Any, Activations], Activations] | None = None,
 ) -> Iterator[Activations]:
     """Yield the labelled `Activations` of each batch, on the model's device.
 
-    `progress` shows a bar when standard error is a terminal; a string is also its title.
+    `progress` shows a bar when standard error is a terminal; a string is also its title. `annotate` sees each batch
+    beside its activations, and returns what to yield.
     """
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         raise TypeError("expected an iterable of batches, such as a DataLoader; for one batch, pass [batch]")
     title = progress if isinstance(progress, str) else "Running the model"
     for batch in tqdm(batches, desc=title, unit="batch", leave=False, disable=None if progress else True):
         inputs, labels = split_batch(batch)
-        yield recorder(inputs).replace(labels=labels)
+        acts = recorder(inputs).replace(labels=labels)
+        yield acts if annotate is None else annotate(batch, acts)
 
 
 def extract(
@@ -79,7 +86,9 @@ def extract(
         acts = recorder(inputs, pair).to("cpu")
         return acts if pair is None else acts.replace(logits=head_logits(acts.features, pair))
 
-    parts = [part.to("cpu") for part in stream(record, batches, progress)]
-    if not parts:
+    parts = (part.to("cpu") for part in stream(record, batches, progress))
+    # Small tensors that live on between a model's large ones fragment the heap, by megabytes an image.
+    joined = [Activations.concatenate(run) for run in iter(lambda: list(islice(parts, _BATCHES_JOINED)), [])]
+    if not joined:
         raise ValueError("there are no batches to extract from: the iterable is empty, or was already used up")
-    return Activations.concatenate(parts)
+    return Activations.concatenate(joined)

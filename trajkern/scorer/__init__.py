@@ -1,6 +1,7 @@
 """The drop-in scorer: a model, a detector and a calibrated threshold."""
 
+from trajkern.scorer.explanation import Explanation
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.scorer import Scorer
 
-__all__ = ["Scorer", "ScorerOutput"]
+__all__ = ["Explanation", "Scorer", "ScorerOutput"]

@@ -15,9 +15,10 @@ from trajkern.detectors.spool import Spool
 from trajkern.errors import MissingInputError
 from trajkern.models import Recorder, stream
 from trajkern.models.readings import MapReading
-from trajkern.scorer.head import Head, HeadChooser
+from trajkern.scorer.head import FitHead, Head, HeadChooser
 from trajkern.scorer.shelf import TICKET, Shelf
 from trajkern.scorer.splits import Uncalibrated
+from trajkern.scorer.witness import POSITION, Witness
 
 
 class Fit:
@@ -28,7 +29,7 @@ class Fit:
         recorder: Recorder,
         detector: Detector,
         splits: Uncalibrated,
-        fit_head: bool | None,
+        fit_head: FitHead,
         seed: int,
         progress: bool,
     ) -> None:
@@ -36,26 +37,32 @@ class Fit:
         self._splits = splits
         self._chooser = HeadChooser(fit_head, seed, progress)
         self._shelf = Shelf(recorder) if recorder.perturbations else None
+        self.witness = Witness(detector)
 
     def run(self, train: Iterable[Any], val: Iterable[Any] | None) -> tuple[Head, list[Tensor]]:
         """The head, and the calibration rows' scores."""
         with closing(self._shelf) if self._shelf else nullcontext():
             if val is not None:  # first, so that too small a val is refused before the long work
                 self._splits.divide_val(self._record(val, "val"))
-            rows = self._splits.fit_rows(self._record(train, "train"))
+            rows = self.witness.watch(self._splits.fit_rows(self._record(train, "train")))
             head = self._fit_detector(self._chooser.watch(self._shelf.dropping(rows) if self._shelf else rows))
-            scores = [self._detector.score(part) for part in self._held_out(self._splits.calibration, head)]
+            scores = []
+            for part in self._held_out(self._splits.calibration, head):
+                scores.append(self._detector.score(part))
+                self.witness.calibrate(part)
         return head.to(self._recorder.device), scores
 
     def _record(self, batches: Iterable[Any], name: str) -> Iterator[Activations]:
         inputs = self._detector.inputs
         needs = {reading.key for reading in self._detector.readings if isinstance(reading, MapReading)}
-        needs |= inputs & {"states"}
+        if "states" in inputs or self._chooser.reads_states:
+            needs.add("states")
         if "val_labels" in inputs or ("labels" in inputs and name == "train"):
             needs.add("labels")
         record = self._shelf.record if self._shelf else self._recorder
-        recorded = stream(record, batches, self._progress and f"Running the model on {name}")
-        return checked_chunks(recorded, name, needs, optional=("features", "logits", TICKET))
+        number = self.witness.number if name == "train" else None
+        recorded = stream(record, batches, self._progress and f"Running the model on {name}", number)
+        return checked_chunks(recorded, name, needs, optional=("features", "logits", TICKET, POSITION))
 
     def _fit_detector(self, rows: Iterator[Activations]) -> Head:
         detector, recorder = self._detector, self._recorder

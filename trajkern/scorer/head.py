@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,12 +14,18 @@ from trajkern.activations import Activations, Labels, as_labels
 from trajkern.detectors.fitting import fitting_arithmetic
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
+from trajkern.labels import columns_of, sorted_labels
 from trajkern.models.head import head_logits
+from trajkern.probes import PathClassifier
+from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.linear import fit_linear
 
 _log = logging.getLogger("trajkern")
 
+FitHead = bool | Literal["path"] | None
+
 _MAX_ROWS = 50_000
+_MAX_PATH_ROWS = 20_000
 _LEAST_SKILL = 1 / 3
 """The model's head is kept if its accuracy is at least this far along the way from chance to perfect."""
 
@@ -30,6 +36,8 @@ class Head:
     """(W, b), or None to use the model's own logits."""
     classes: Labels | None = None
     """The label of each column of the logits, or None where it is the column's index."""
+    path: FusedProbes | None = None
+    """Gives the predictions. Detectors still read `fitted`, which is then its final-state probe."""
 
     def apply(self, acts: Activations) -> Activations:
         """`acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""
@@ -37,22 +45,30 @@ class Head:
         if self.fitted is not None and acts.features is not None:
             logits = head_logits(acts.features, self.fitted)
         if self.classes is not None and labels is not None:
-            labels = _columns(labels, self.classes.tolist())
+            labels = columns_of(labels, self.classes.tolist())
         unchanged = logits is acts.logits and labels is acts.labels
         return acts if unchanged else acts.replace(logits=logits, labels=labels)
 
     def to(self, device: torch.device) -> "Head":
         fitted = None if self.fitted is None else (self.fitted[0].to(device), self.fitted[1].to(device))
-        return Head(fitted, self.classes.to(device) if isinstance(self.classes, Tensor) else self.classes)
+        classes = self.classes.to(device) if isinstance(self.classes, Tensor) else self.classes
+        return Head(fitted, classes, self.path and self.path.to(device))
+
+
+def checked_fit_head(fit_head: Any) -> FitHead:
+    if fit_head is None:
+        return None
+    return "path" if isinstance(fit_head, str) and fit_head == "path" else bool(fit_head)
 
 
 class HeadChooser:
     """Watches the training data go by. `fit_head` forces the choice either way."""
 
-    def __init__(self, fit_head: bool | None, seed: int, progress: bool) -> None:
+    def __init__(self, fit_head: FitHead, seed: int, progress: bool) -> None:
         self._fit_head = fit_head
-        self._progress = progress
-        self._sample = Reservoir(_MAX_ROWS, (seed, 3), cover=True)
+        self._seed, self._progress = seed, progress
+        self.reads_states = fit_head == "path"
+        self._sample = Reservoir(_MAX_PATH_ROWS if self.reads_states else _MAX_ROWS, (seed, 3), cover=True)
         self._label_counts: Counter[Any] = Counter()
         self._label_dtype: Any = None
         self._predictions: Counter[tuple[Any, int]] = Counter()
@@ -71,13 +87,14 @@ class HeadChooser:
                     self._logit_count = chunk.logits.shape[1]
                     self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
                 if self.may_fit:
-                    self._sample.add(Activations(features=chunk.features, labels=chunk.labels))
+                    states = chunk.states if self.reads_states else None
+                    self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
             elif self._fit_head:
-                raise MissingInputError("fit_head=True needs labels, but train has none")
+                raise MissingInputError(f"fit_head={self._fit_head!r} needs labels, but train has none")
             yield chunk
 
     def choose(self) -> Head:
-        labels = sorted(self._label_counts, key=lambda label: (type(label).__name__, label))
+        labels = sorted_labels(self._label_counts)
         if not labels:
             return Head()
         classes = as_labels(np.array(labels, dtype=self._label_dtype))
@@ -87,6 +104,9 @@ class HeadChooser:
         own = Head(classes=classes if matches and not are_columns else None)
         if self._fit_head is False:
             return own
+        if self.reads_states:
+            path = PathClassifier(seed=self._seed).fit(self._sample.split()[0], progress=self._progress).fused
+            return Head((path.final.weight, path.final.bias), classes, path)
         if self._fit_head:
             reason = "fit_head=True"
         elif not self._logit_count:
@@ -111,10 +131,5 @@ class HeadChooser:
             sample = self._sample.split()[0]
             assert sample.features is not None
             assert sample.labels is not None
-            columns = _columns(sample.labels, labels).to(sample.features.device)
+            columns = columns_of(sample.labels, labels).to(sample.features.device)
             return fit_linear(sample.features, columns, len(labels), self._progress)
-
-
-def _columns(labels: Labels, classes: list[Any]) -> Tensor:
-    column_of = {label: column for column, label in enumerate(classes)}
-    return torch.tensor([column_of.get(label, -1) for label in labels.tolist()], dtype=torch.int64)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from trajkern.activations import Labels
+from trajkern.labels import labels_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,4 @@ class ScorerOutput:
         if self.logits is None:
             return None
         columns = self.logits.argmax(1)
-        if self.classes is None:
-            return columns
-        return self.classes[columns] if isinstance(self.classes, Tensor) else self.classes[columns.cpu().numpy()]
+        return columns if self.classes is None else labels_at(self.classes, columns)

@@ -9,15 +9,17 @@ from torch import nn
 from trajkern import storage
 from trajkern.activations import Labels
 from trajkern.detectors import Detector
-from trajkern.detectors.checks import check_seed
+from trajkern.detectors.checks import check_count, check_seed
 from trajkern.detectors.registry import as_detector
-from trajkern.errors import ModelMismatchError, NotFittedError
+from trajkern.errors import MissingInputError, ModelMismatchError, NotFittedError
 from trajkern.models import fingerprint, split_batch
 from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
+from trajkern.scorer.explanation import Explanation, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program
 from trajkern.scorer.fit import Fit
+from trajkern.scorer.head import FitHead, checked_fit_head
 from trajkern.scorer.output import ScorerOutput
-from trajkern.scorer.run import recorder_for, score_images
+from trajkern.scorer.run import recorder_for, score_images, score_recorded
 from trajkern.scorer.splits import Splits
 from trajkern.scorer.state import State
 
@@ -31,6 +33,7 @@ class Scorer:
         false_alarm_rate: the largest expected share of in-distribution (ID) inputs flagged as OOD.
         layers: names from `model.named_modules()` to record in place of the native blocks.
         fit_head: whether to fit a linear head; by default, only if the model's own does not predict the labels.
+            "path" fits path probes, as `PathClassifier` does.
         seed: fixes the splits and the fit.
         settings: the detector's, such as `k`.
     """
@@ -45,7 +48,7 @@ class Scorer:
         false_alarm_rate: float = 0.05,
         *,
         layers: Sequence[str] | None = None,
-        fit_head: bool | None = None,
+        fit_head: FitHead = None,
         seed: int = 0,
         **settings: Any,
     ) -> None:
@@ -54,26 +57,54 @@ class Scorer:
         check_seed(seed)
         self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
-        self._fit_head = None if fit_head is None else bool(fit_head)
+        self._fit_head = checked_fit_head(fit_head)
         self._seed = int(seed)
         self._model = model
-        self._recorder = recorder_for(model, [self._recipe], layers)
+        self._recorder = recorder_for(model, [self._recipe], layers, states=self._fit_head == "path")
         self._state: State | None = None
 
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
         """Fit and calibrate on batches of ID (inputs, labels), each read once. A failed fit changes nothing."""
         detector = self._recipe.with_settings()
         splits = Splits(self._rate, "val" in detector.inputs, self._seed)
-        head, scores = Fit(self._recorder, detector, splits, self._fit_head, self._seed, progress).run(train, val)
-        self._state = State(detector, head, Calibration(torch.cat(scores)), fingerprint(self._model))
+        fit = Fit(self._recorder, detector, splits, self._fit_head, self._seed, progress)
+        head, scores = fit.run(train, val)
+        calibration = Calibration(torch.cat(scores))
+        self._state = State(detector, head, calibration, fingerprint(self._model), fit.witness.evidence())
         return self
 
     def __call__(self, inputs: Any) -> ScorerOutput:
         """Score one batch of preprocessed images."""
         state = self._state_beside_model()
-        logits, score = score_images(self._recorder, state.detector, state.head, split_batch(inputs)[0])
-        p_value = state.calibration.p_value(score)
-        return ScorerOutput(logits, score, p_value, p_value <= self._rate, state.head.classes)
+        return self._output(state, *score_images(self._recorder, state.detector, state.head, split_batch(inputs)[0]))
+
+    def explain(self, image: Any, neighbours: int = 5) -> Explanation:
+        """A preprocessed image's surprise at each transition beside the ID range, and its nearest training images."""
+        check_count("neighbours", neighbours)
+        state = self._state_beside_model()
+        if state.evidence is None:
+            raise MissingInputError("this scorer's file does not hold what an explanation needs: fit it again")
+        if not state.evidence.tensors:
+            raise MissingInputError(
+                f"{state.detector.name} keeps neither a trajectory nor the training features: "
+                f"use the default detector, or {state.detector.name}+trajectory"
+            )
+        images = split_batch(image)[0].to(self._recorder.device)
+        images = images[None] if images.ndim == 3 else images
+        if images.shape[:1] != (1,):
+            raise ValueError(f"explain takes one image, or a batch of one, not the shape {tuple(images.shape)}")
+        acts = self._recorder(images, state.head.fitted)
+        out = self._output(state, *score_recorded(state.detector, state.head, images, acts))
+        if not out.score.isfinite().all():
+            raise ValueError("this image, or what the model makes of it, has a NaN or an infinity")
+        return Explanation(
+            None if out.label is None else out.label.tolist()[0],
+            float(out.score),
+            float(out.p_value),
+            bool(out.is_ood),
+            transitions_of(state.detector, state.evidence, acts, self.layers or []),
+            neighbours_of(state.detector, state.evidence, acts, neighbours),
+        )
 
     def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
         """Write one safetensors file, atomically, without the model. `storage.read_metadata` returns `metadata`."""
@@ -146,12 +177,16 @@ class Scorer:
 
     @property
     def head_fitted(self) -> bool:
-        """Whether logits and labels come from a fitted linear head, not from the model's."""
+        """Whether logits and labels come from a fitted head, not from the model's."""
         return self._fitted_state().head.fitted is not None
 
     @property
     def calibration_size(self) -> int:
         return len(self._fitted_state().calibration)
+
+    def _output(self, state: State, logits: torch.Tensor | None, score: torch.Tensor) -> ScorerOutput:
+        p_value = state.calibration.p_value(score)
+        return ScorerOutput(logits, score, p_value, p_value <= self._rate, state.head.classes)
 
     def _fitted_state(self) -> State:
         if self._state is None:

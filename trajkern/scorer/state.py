@@ -3,14 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trajkern.detectors import Detector
 from trajkern.detectors.serialise import dump_detector, restore_detector
+from trajkern.labels import dump_labels, restore_labels
+from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.calibration import Calibration
 from trajkern.scorer.head import Head
+from trajkern.scorer.witness import Evidence
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class State:
     head: Head
     calibration: Calibration
     model_fingerprint: str
+    evidence: Evidence | None = None
 
     @property
     def device(self) -> torch.device:
@@ -37,30 +40,23 @@ class State:
         if isinstance(self.head.classes, Tensor):
             tensors["head.classes"] = self.head.classes
         elif self.head.classes is not None:
-            description["classes"] = _dump_names(self.head.classes)
+            description["classes"] = dump_labels(self.head.classes)
+        for key, extra in {"path_head": self.head.path, "explanation": self.evidence}.items():
+            if extra is not None:
+                description[key], extra_tensors = extra.dump()
+                tensors |= extra_tensors
         return description, tensors
 
     @staticmethod
     def restore(description: dict[str, Any], tensors: dict[str, Tensor]) -> "State":
         fitted = (tensors["head.weight"], tensors["head.bias"]) if "head.weight" in tensors else None
         names = description.get("classes")
-        classes = tensors.get("head.classes") if names is None else _restore_names(names)
+        classes = tensors.get("head.classes") if names is None else restore_labels(names)
+        path, evidence = description.get("path_head"), description.get("explanation")
         return State(
             restore_detector(description["detector"], tensors),
-            Head(fitted, classes),
+            Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
             Calibration(tensors["calibration.scores"]),
             description["model_fingerprint"],
+            evidence and Evidence.restore(evidence, tensors),
         )
-
-
-def _dump_names(labels: np.ndarray) -> dict[str, Any]:
-    # Latin-1 gives every byte a character.
-    values = (np.char.decode(labels, "latin-1") if labels.dtype.kind == "S" else labels).tolist()
-    if unknown := [value for value in values if not isinstance(value, str | int | float | None)]:
-        raise TypeError(f"a file holds labels that are numbers, strings or bytes, not {unknown[0]!r}")
-    return {"values": values, "dtype": labels.dtype.str}
-
-
-def _restore_names(names: dict[str, Any]) -> np.ndarray:
-    dtype = np.dtype(names["dtype"])
-    return np.array([value.encode("latin-1") if dtype.kind == "S" else value for value in names["values"]], dtype)

@@ -1,6 +1,7 @@
 """Trains the one MLP that predicts each residual state from the one before it."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,15 +16,43 @@ _WEIGHT_DECAY = 1e-2
 _ROWS_PER_PASS = 256
 
 
-class _Predictor(NamedTuple):
+class Mlp(NamedTuple):
+    """One hidden layer, shared by the steps of (N, steps, width) inputs, with an embedding for each step."""
+
     depth: Tensor
     w1: Tensor
     b1: Tensor
     w2: Tensor
     b2: Tensor
 
-    def __call__(self, residuals: Tensor) -> Tensor:
-        return linear(gelu(linear(residuals[:, :-1] + self.depth, self.w1, self.b1)), self.w2, self.b2)
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return linear(gelu(linear(inputs + self.depth, self.w1, self.b1)), self.w2, self.b2)
+
+
+def fit_mlp(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int, progress: bool) -> Mlp:
+    """Gradients must be enabled."""
+    (_, steps, width), target_width = inputs.shape, targets.shape[2]
+    generator = torch.Generator().manual_seed(seed)
+
+    def initial(*shape: int, std: float = 0) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32) * std
+        return values.to(inputs.device).requires_grad_()
+
+    mlp = Mlp(
+        depth=initial(steps, width, std=0.02),
+        w1=initial(hidden, width, std=(3 * width) ** -0.5),
+        b1=initial(hidden),
+        w2=initial(target_width, hidden, std=(3 * hidden) ** -0.5),
+        b2=initial(target_width),
+    )
+    train(mlp.__call__, mlp, inputs, targets, epochs, generator, progress)
+    return Mlp(*(parameter.detach() for parameter in mlp))
+
+
+def unit_rms_scale(residuals: Tensor) -> Tensor:
+    """The (L, 1) factors that bring each layer of (N, L, D) residuals to unit RMS."""
+    rms = torch.linalg.vector_norm(residuals, dim=2).square().mean(0).div(residuals.shape[2]).sqrt()
+    return rms.where(rms > 0, 1).reciprocal()[:, None]
 
 
 def fit_surprise(
@@ -34,46 +63,39 @@ def fit_surprise(
     Returns the (L, 1) scale that brings each layer's residuals to unit RMS, and the op for paths times that scale.
     """
     residuals = paths - routes[classes]
-    rms = torch.linalg.vector_norm(residuals, dim=2).square().mean(0).div(paths.shape[2]).sqrt()
-    scale = rms.where(rms > 0, 1).reciprocal()[:, None]
+    scale = unit_rms_scale(residuals)
     residuals *= scale
-    predictor = _train(residuals, hidden, epochs, seed, progress)
+    predictor = fit_mlp(residuals[:, :-1], residuals[:, 1:], hidden, epochs, seed, progress)
     return scale, Surprise(routes * scale, *predictor, _error_variance(predictor, residuals))
 
 
-def _train(residuals: Tensor, hidden: int, epochs: int, seed: int, progress: bool) -> _Predictor:
-    count, layers, width = residuals.shape
-    generator = torch.Generator().manual_seed(seed)
-
-    def initial(*shape: int, std: float = 0) -> Tensor:
-        values = torch.randn(shape, generator=generator, dtype=torch.float32) * std
-        return values.to(residuals.device).requires_grad_()
-
-    predictor = _Predictor(
-        depth=initial(layers - 1, width, std=0.02),
-        w1=initial(hidden, width, std=(3 * width) ** -0.5),
-        b1=initial(hidden),
-        w2=initial(width, hidden, std=(3 * hidden) ** -0.5),
-        b2=initial(width),
-    )
+def train(
+    predictor: Callable[[Tensor], Tensor],
+    parameters: Iterable[Tensor],
+    inputs: Tensor,
+    targets: Tensor,
+    epochs: int,
+    generator: torch.Generator,
+    progress: bool,
+) -> None:
+    """Lower the squared error of `predictor(inputs)`, by changing `parameters` in place."""
+    count = len(inputs)
     batch_size = min(64, max(16, count // 16))  # small data still gets enough steps
-    optimiser = torch.optim.AdamW(predictor, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+    optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * math.ceil(count / batch_size))
     for _ in progress_bar("Fitting the trajectory", "epoch", progress, range(epochs)):
-        for rows in torch.randperm(count, generator=generator).to(residuals.device).split(batch_size):
-            batch = residuals[rows]
+        for rows in torch.randperm(count, generator=generator).to(inputs.device).split(batch_size):
             optimiser.zero_grad()
-            mse_loss(predictor(batch), batch[:, 1:]).backward()
+            mse_loss(predictor(inputs[rows]), targets[rows]).backward()
             optimiser.step()
             schedule.step()
-    return _Predictor(*(parameter.detach() for parameter in predictor))
 
 
-def _error_variance(predictor: _Predictor, residuals: Tensor) -> Tensor:
+def _error_variance(predictor: Mlp, residuals: Tensor) -> Tensor:
     """The mean squared error of each transition and channel, floored so that no one channel swamps the sum."""
     variance = torch.zeros_like(residuals[0, 1:])
     for part in residuals.split(_ROWS_PER_PASS):
-        variance += (part[:, 1:] - predictor(part)).square().sum(0) / len(residuals)
+        variance += (part[:, 1:] - predictor(part[:, :-1])).square().sum(0) / len(residuals)
     mean, median = variance.mean(1, keepdim=True), variance.median(1, keepdim=True).values
     floored = variance.maximum(torch.maximum(1e-3 * mean, 0.1 * median))
     # A channel that never moved gives no evidence about its scale, so it counts as an average one.

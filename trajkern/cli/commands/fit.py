@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_run_options
+from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
 from trajkern.data import ImageBatches, ImageFiles, find_images
@@ -19,14 +19,7 @@ from trajkern.scorer import Scorer
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="a folder with a subfolder per class, or a .txt list")
-    parser.add_argument(
-        "--model",
-        required=True,
-        metavar="NAME_OR_FILE",
-        help="a timm name (resnet18.a1_in1k), a Hugging Face repository (facebook/dinov2-small), torchvision/NAME, "
-        "a saved model's folder, or a file of weights",
-    )
-    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    add_model_options(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the scorer, as a safetensors file")
     parser.add_argument("--val", type=Path, metavar="DATA", help="images to calibrate on (default: part of DATA)")
     parser.add_argument(
@@ -48,11 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="a setting of the detector, such as k=20; can be repeated",
     )
-    parser.add_argument("--layers", nargs="+", metavar="NAME", help="modules to record in place of the native blocks")
-    parser.add_argument(
+    heads = parser.add_mutually_exclusive_group()
+    heads.add_argument(
         "--fit-head",
         action=argparse.BooleanOptionalAction,
         help="fit a linear head (default: only if the model's own does not predict the classes)",
+    )
+    heads.add_argument(
+        "--path-head", action="store_const", const="path", dest="fit_head", help="fit path probes as the head"
     )
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     add_run_options(parser)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_run_options
+from trajkern.cli.options import add_run_options, add_saved_model_options
 from trajkern.cli.outputs import check_output, write_csv
 from trajkern.cli.saved import open_scorer
 from trajkern.data import ImageBatch, ImageBatches, find_images
@@ -27,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scorer", type=Path, metavar="FILE", help="what `trajkern fit` wrote")
     parser.add_argument("data", type=Path, metavar="DATA", help="a folder of images, a .txt list of them, or one image")
     parser.add_argument("--out", type=Path, required=True, metavar="CSV", help=f"columns: {', '.join(Row._fields)}")
-    parser.add_argument("--model", metavar="NAME_OR_FILE", help="where the model is now (default: what FILE names)")
-    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    add_saved_model_options(parser)
     parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
     add_run_options(parser)
 

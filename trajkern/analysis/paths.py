@@ -1,0 +1,29 @@
+"""Checked states, with a class for each row."""
+
+import torch
+from torch import Tensor
+
+from trajkern.activations import Activations
+from trajkern.detectors.chunks import Data, checked_whole
+from trajkern.detectors.moments import ClassMeans
+from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.labels import classes_of, columns_of
+
+
+def labelled_states(data: Data) -> tuple[Activations, list[Tensor], Tensor]:
+    """The rows, their float32 states, and each one's place among the sorted labels: 0 if there are none."""
+    acts = checked_whole(data, "the data", ("states",), reader="the analysis")
+    if len(acts) < 3:
+        raise TooLittleDataError(f"the analysis needs three rows or more, but there are {len(acts)}")
+    states = [state.float() for state in acts.states or ()]
+    if len(states) < 2:
+        raise MissingInputError("a trajectory needs the states of two blocks or more, but there is only one")
+    if acts.labels is None:
+        return acts, states, torch.zeros(len(acts), dtype=torch.int64, device=states[0].device)
+    return acts, states, columns_of(acts.labels, classes_of(acts.labels).tolist()).to(states[0].device)
+
+
+def class_means(rows: Tensor, columns: Tensor) -> Tensor:
+    means = ClassMeans(rows.shape[1:], rows.device)
+    means.add(rows.double(), columns)
+    return means.means.to(rows.dtype)

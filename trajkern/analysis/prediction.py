@@ -1,0 +1,150 @@
+"""The continuity test: does a residual tell what the same input's next residual will be?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trajkern.activations import Activations
+from trajkern.analysis.paths import class_means, labelled_states
+from trajkern.detectors.checks import check_count, check_seed
+from trajkern.detectors.chunks import Data
+from trajkern.detectors.fitting import fitting_arithmetic
+from trajkern.detectors.sampling import stratified_split
+from trajkern.errors import TooLittleDataError
+from trajkern.progress import progress_bar
+from trajkern.trajectory import project_path, random_projections
+from trajkern.trajectory.predictor import fit_mlp, train, unit_rms_scale
+
+_HELD_OUT_SHARE = 0.25
+_FEWEST_HELD_OUT = 4
+_FARTHEST = 4
+
+Predictor = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Continuity:
+    """Held-out R² of predicting residuals, averaged over the transitions. The predictor is an MLP unless named."""
+
+    matched: float
+    """r[l+1] from the same input's r[l]."""
+    shuffled: float
+    """r[l+1] from another input's r[l]."""
+    history: float
+    """r[l+1] from r[l] and r[l−1]."""
+    shuffled_history: float
+    """The same predictor with another input's r[l−1]. What `history` gains over it is information, not size."""
+    reverse: float
+    """r[l] from r[l+1]."""
+    permuted: float
+    """As `matched`, with the layers in the order `permutation`."""
+    gru: float
+    """r[l+1] from all the residuals up to r[l]."""
+    gru_reverse: float
+    by_distance: list[float]
+    """r[l+d] from r[l], for d = 1, 2 and so on."""
+    permutation: list[int]
+
+
+def continuity(
+    acts: Data,
+    *,
+    width: int = 128,
+    hidden: int = 256,
+    epochs: int = 12,
+    max_rows: int = 4000,
+    seed: int = 0,
+    progress: bool = True,
+) -> Continuity:
+    """Train a predictor for each condition on up to `max_rows` rows, less the quarter that measures R².
+
+    States are projected to at most `width`. The class routes come from the training rows alone.
+    """
+    for name, value in {"width": width, "hidden": hidden, "epochs": epochs, "max_rows": max_rows}.items():
+        check_count(name, value)
+    check_seed(seed)
+    _, states, classes = labelled_states(acts)
+    generator = torch.Generator().manual_seed(seed)
+    with fitting_arithmetic(), progress_bar("Testing continuity", " predictors", progress) as bar:
+        paths, count = _residuals(states, classes, width, max_rows, seed)
+        mlp, gru = (partial(fit, hidden=hidden, epochs=epochs, seed=seed) for fit in (_fit_mlp, _fit_gru))
+
+        def r2(fit: Callable[[Tensor, Tensor], Predictor], inputs: Tensor, targets: Tensor) -> float:
+            predictor = fit(inputs[:count], targets[:count])
+            bar.update()
+            with torch.no_grad():
+                return _r2(predictor(inputs[count:]), targets[count:])
+
+        def ahead(fit: Callable[[Tensor, Tensor], Predictor], ordered: Tensor, distance: int = 1) -> float:
+            return r2(fit, ordered[:, :-distance], ordered[:, distance:])
+
+        layers = paths.shape[1]
+        permutation = torch.randperm(layers, generator=generator).tolist()
+        others = torch.cat([_others(count, generator), count + _others(len(paths) - count, generator)])
+        earlier = torch.cat([torch.zeros_like(paths[:, :1]), paths[:, :-2]], 1)
+        by_distance = [ahead(mlp, paths, distance) for distance in range(1, min(_FARTHEST + 1, layers))]
+        return Continuity(
+            matched=by_distance[0],
+            shuffled=r2(mlp, paths[others, :-1], paths[:, 1:]),
+            history=r2(mlp, torch.cat([paths[:, :-1], earlier], 2), paths[:, 1:]),
+            shuffled_history=r2(mlp, torch.cat([paths[:, :-1], earlier[others]], 2), paths[:, 1:]),
+            reverse=ahead(mlp, paths.flip(1)),
+            permuted=ahead(mlp, paths[:, permutation]),
+            gru=ahead(gru, paths),
+            gru_reverse=ahead(gru, paths.flip(1)),
+            by_distance=by_distance,
+            permutation=permutation,
+        )
+
+
+def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int, seed: int) -> tuple[Tensor, int]:
+    """The (N, L, D) residuals, and how many of the first rows are for training."""
+    sample = stratified_split(Activations(labels=classes), len(classes) - min(max_rows, len(classes)), (seed, 9))[0]
+    parts = stratified_split(Activations(labels=classes[sample]), round(_HELD_OUT_SHARE * len(sample)), (seed, 10))
+    if len(parts[1]) < _FEWEST_HELD_OUT:
+        raise TooLittleDataError(
+            f"the continuity test holds out a quarter of the rows, never a class's last, and needs "
+            f"{_FEWEST_HELD_OUT}, but these {len(sample)} give {len(parts[1])}"
+        )
+    rows, count = sample[torch.cat(parts)], len(parts[0])
+    matrices = random_projections([state.shape[1] for state in states], width, seed, narrow=True)
+    paths = project_path([state[rows] for state in states], [m.to(classes.device) for m in matrices], unit_states=False)
+    residuals = paths - class_means(paths[:count], classes[rows[:count]])[classes[rows]]
+    return residuals * unit_rms_scale(residuals[:count]), count
+
+
+def _others(count: int, generator: torch.Generator) -> Tensor:
+    """A random partner for each row, never itself."""
+    cycle = torch.randperm(count, generator=generator)
+    return cycle.roll(1)[cycle.argsort()]
+
+
+def _r2(predictions: Tensor, targets: Tensor) -> float:
+    error = (targets - predictions).square().sum((0, 2))
+    spread = (targets - targets.mean(0)).square().sum((0, 2))
+    return float((1 - error / spread)[spread > 0].mean())
+
+
+def _fit_mlp(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int) -> Predictor:
+    return fit_mlp(inputs, targets, hidden, epochs, seed, progress=False).__call__
+
+
+def _fit_gru(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int) -> Predictor:
+    generator = torch.Generator().manual_seed(seed)
+    # Built without values, which would come from torch's global generator.
+    gru = nn.GRU(inputs.shape[2], hidden, batch_first=True, device="meta", dtype=inputs.dtype).to_empty(device="cpu")
+    output = nn.Linear(hidden, targets.shape[2], device="meta", dtype=inputs.dtype).to_empty(device="cpu")
+    layers = nn.ModuleList([gru, output])
+    for parameter in layers.parameters():
+        nn.init.uniform_(parameter, -(hidden**-0.5), hidden**-0.5, generator)
+    layers.to(inputs.device)
+    depth = torch.zeros_like(inputs[0], requires_grad=True)
+
+    def predict(batch: Tensor) -> Tensor:
+        return output(gru(batch + depth)[0])
+
+    train(predict, [depth, *layers.parameters()], inputs, targets, epochs, generator, progress=False)
+    return predict

@@ -1,0 +1,66 @@
+"""The paper's four measurements of each transition."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from trajkern.analysis.paths import class_means, labelled_states
+from trajkern.analysis.updates import Update, updates_of
+from trajkern.detectors.checks import check_seed
+from trajkern.detectors.chunks import Data
+
+_GEOMETRY_ROWS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Each field but `prototype_accuracy` has an entry for each of the L − 1 transitions."""
+
+    movement: Tensor
+    """The RMS length of the update, over that of the state before it."""
+    deformation: Tensor
+    """One minus the correlation between the pairwise distances before and after."""
+    residual_share: Tensor
+    """The innovation's share of the update's mean square. The rest is transport."""
+    prototype_accuracy: Tensor
+    """Of the nearest class mean at each of the L states, with each row left out of its own class's mean."""
+    projected: Tensor
+    """Where the width changes. There `movement` and `residual_share` compare unrelated coordinates."""
+
+    @property
+    def prototype_gain(self) -> Tensor:
+        return self.prototype_accuracy.diff()
+
+
+def profile(acts: Data, *, seed: int = 0) -> Profile:
+    """Measure states and labels. `seed` picks the rows whose distances are compared, and the projections."""
+    check_seed(seed)
+    _, states, classes = labelled_states(acts)
+    sample = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))[:_GEOMETRY_ROWS]
+    distances = (torch.pdist(state[sample].double()) for state in states)
+    movement, share, projected = zip(*map(_sizes, updates_of(states, classes, seed)), strict=True)
+    return Profile(
+        movement=torch.tensor(movement),
+        deformation=torch.tensor([1 - float(torch.stack(pair).corrcoef()[0, 1]) for pair in pairwise(distances)]),
+        residual_share=torch.tensor(share),
+        prototype_accuracy=torch.tensor([_prototype_accuracy(state.double(), classes) for state in states]),
+        projected=torch.tensor(projected),
+    )
+
+
+def _sizes(update: Update) -> tuple[float, float, bool]:
+    state, step, innovation = (
+        torch.linalg.vector_norm(part, dtype=torch.float64)
+        for part in (update.before, update.after - update.before, update.innovation)
+    )
+    return (float(step / state), float(innovation / step) ** 2, update.projected) if step else (0, 0, update.projected)
+
+
+def _prototype_accuracy(state: Tensor, classes: Tensor) -> float:
+    distances = torch.cdist(state, class_means(state, classes))
+    sizes, own = classes.bincount()[classes, None], classes[:, None]
+    # Leaving a row out moves its class's mean straight away from it.
+    left_out = (distances.gather(1, own) * sizes / (sizes - 1)).where(sizes > 1, torch.inf)
+    return float((distances.scatter_(1, own, left_out).argmin(1) == classes).double().mean())

@@ -1,0 +1,45 @@
+"""Show which transitions of one image were surprising, and its nearest training images."""
+
+import argparse
+from pathlib import Path
+
+from PIL.Image import Image
+
+from trajkern.cli.console import Status, complain
+from trajkern.cli.options import add_device_option, add_saved_model_options, positive
+from trajkern.cli.outputs import check_output, write_figure
+from trajkern.cli.saved import open_scorer
+from trajkern.data import UnreadableImageError, read_image
+from trajkern.models.optional import import_optional
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("scorer", type=Path, metavar="FILE", help="what `trajkern fit` wrote")
+    parser.add_argument("image", type=Path, metavar="IMAGE")
+    parser.add_argument("--out", type=Path, metavar="PNG", help="also draw it, with the neighbours' pictures")
+    parser.add_argument("--neighbours", type=positive, default=5, metavar="N", help="(default: %(default)s)")
+    add_saved_model_options(parser)
+    add_device_option(parser)
+
+
+def run(options: argparse.Namespace) -> Status:
+    image = read_image(options.image)
+    if options.out:
+        import_optional("matplotlib")
+        check_output(options.out, [options.scorer, options.image, options.model and Path(options.model)])
+    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture)
+    explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
+    print(explanation)
+    if options.out:
+        write_figure(options.out, explanation.plot(image, [_picture(each.name) for each in explanation.neighbours]))
+        print(f"Wrote {options.out}")
+    return Status.OK
+
+
+def _picture(name: str | None) -> Image | None:
+    """The training images may have moved since the fit."""
+    try:
+        return read_image(name) if name else None
+    except UnreadableImageError as error:
+        complain(error)
+        return None

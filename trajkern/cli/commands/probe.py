@@ -1,0 +1,109 @@
+"""Fit a classifier on the whole path, and measure it against one on the final state."""
+
+import argparse
+from pathlib import Path
+
+from trajkern.activations import Activations
+from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.options import add_model_options, add_run_options
+from trajkern.cli.outputs import check_output, write_csv
+from trajkern.data import ImageSet, open_cifar_c, open_images
+from trajkern.detectors.checks import check_seed
+from trajkern.detectors.sampling import stratified_split
+from trajkern.labels import sorted_labels
+from trajkern.models import extract, load_model
+from trajkern.models.optional import import_optional
+from trajkern.probes import Comparison, compare
+
+_TEST_SHARE = 0.2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", type=Path, metavar="DATA", help="a folder with a subfolder per class, a list or an .npz"
+    )
+    add_model_options(parser)
+    parser.add_argument(
+        "--test",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="DATA",
+        help="sets to measure on, also the folder of CIFAR-100-C or an .npy in it (default: a fifth of DATA)",
+    )
+    parser.add_argument("--val", type=Path, metavar="DATA", help="the fusion split (default: part of DATA)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="N", help="(default: 0 1 2)")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="save the first seed's classifier")
+    parser.add_argument("--table", type=Path, metavar="CSV", help="write each test set's, method's and seed's accuracy")
+    add_run_options(parser)
+
+
+def run(options: argparse.Namespace) -> Status:
+    seeds = list(dict.fromkeys(options.seeds))
+    for seed in seeds:
+        check_seed(seed)
+    if len(seeds) > 1:
+        import_optional("scipy")
+    train, val, tests = _sets(options)
+    for output in filter(None, (options.out, options.table)):
+        check_output(output, [options.data, options.val, Path(options.model), *(options.test or ())])
+    loaded, skipped = load_model(options.model, options.architecture), SkippedImages()
+    model = loaded.model.to(options.device)
+
+    def activations(images: ImageSet, name: str) -> Activations:
+        batches = images.batches(loaded.preprocess, options.batch_size, skipped)
+        return extract(model, batches, options.layers, f"Running the model on {name}").replace(logits=None)
+
+    result = compare(
+        activations(train, "train").to(options.device),
+        {name: activations(images, name) for name, images in tests.items()},
+        None if val is None else activations(val, "val"),
+        seeds=seeds,
+    )
+    print(f"{result}\n\nAccuracy in percent, and gains with 95% intervals. Seeds: {', '.join(map(str, seeds))}.")
+    _write(result, seeds, options)
+    return skipped.finish()
+
+
+def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[str, ImageSet]]:
+    train = open_images(options.data)
+    if train.labels is None or len(classes := sorted_labels(train.labels)) < 2:
+        raise ValueError(f"probes need two classes or more, but {options.data} does not have them")
+    val = None if options.val is None else _matched(open_images(options.val), options.val, classes)
+    if not options.test:
+        kept, held = stratified_split(Activations(labels=train.labels), round(_TEST_SHARE * len(train)), 0)
+        if not len(held):
+            raise ValueError(f"{options.data} has too few images to hold some out: pass --test")
+        return train.take(kept.tolist()), val, {"held out": train.take(held.tolist())}
+    tests: dict[str, ImageSet] = {}
+    for path in options.test:
+        is_cifar_c = path.suffix == ".npy" or (path / "labels.npy").is_file()
+        opened = open_cifar_c(path) if is_cifar_c else {str(path): open_images(path)}
+        tests |= {name: _matched(images, path, classes) for name, images in opened.items()}
+    return train, val, tests
+
+
+def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
+    """Numbers stand for named classes in sorted order, as CIFAR's do."""
+    if images.labels is None:
+        raise ValueError(f"{path} has no labels: give it a subfolder per class")
+    names: dict[object, object] = dict(enumerate(classes)) if isinstance(classes[0], str) else {}
+    labels = [names.get(label, label) for label in images.labels]
+    if strangers := sorted_labels(set(labels) - set(classes)):
+        raise ValueError(f"{path} has the class {strangers[0]!r}, which the training images lack")
+    return ImageSet(images.keys, images.read, labels)
+
+
+def _write(result: Comparison, seeds: list[int], options: argparse.Namespace) -> None:
+    if options.out:
+        result.classifiers[0].save(options.out)
+        print(f"Wrote {options.out}")
+    if options.table:
+        rows = [
+            (test, method, seed, 100 * accuracy)
+            for test, methods in result.accuracies.items()
+            for method, accuracies in methods.items()
+            for seed, accuracy in zip(seeds, accuracies, strict=True)
+        ]
+        write_csv(options.table, ("test", "method", "seed", "accuracy"), rows)
+        print(f"Wrote {options.table}")

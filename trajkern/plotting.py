@@ -1,0 +1,15 @@
+"""Figures that need no display, and leave pyplot's global state alone."""
+
+from typing import Any
+
+from trajkern.models.optional import import_optional
+
+
+def new_figure(width: float, height: float) -> Any:
+    """A matplotlib `Figure` of that many inches."""
+    return import_optional("matplotlib.figure", "matplotlib").Figure((width, height), layout="constrained")
+
+
+def literal(text: object) -> str:
+    """Keeps a user's name from being read as mathematics."""
+    return str(text).replace("$", r"\$")

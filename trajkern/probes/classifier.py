@@ -1,0 +1,144 @@
+"""The `PathClassifier` class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trajkern import storage
+from trajkern.activations import Activations, Labels
+from trajkern.detectors.batch import Layout, check_layout, layout_of
+from trajkern.detectors.checks import check_choice, check_positive, check_seed
+from trajkern.detectors.chunks import Data, checked_whole
+from trajkern.detectors.fitting import fitting_arithmetic
+from trajkern.errors import NotFittedError, TooLittleDataError
+from trajkern.labels import classes_of, columns_of, dump_labels, labels_at, restore_labels
+from trajkern.probes.fused import FusedProbes
+from trajkern.probes.training import COSTS, INPUTS, Training, sources_of
+
+_FILE_CONTENT = "classifier"
+_FIELDS = ("features", "states")
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    probes: FusedProbes
+    classes: Labels
+    layout: Layout
+
+
+class PathClassifier:
+    """Linear probes along the path, fused with one on the final state.
+
+    Args:
+        inputs: `updates`, or a control: `states`, or `ensemble` for separately seeded probes of the final state.
+        costs: the inverse regularisations to choose from, as scikit-learn's C on standardised inputs.
+        seed: fixes the splits.
+    """
+
+    def __init__(self, inputs: str = "updates", *, costs: Sequence[float] = COSTS, seed: int = 0) -> None:
+        check_choice("inputs", inputs, INPUTS)
+        check_seed(seed)
+        if not isinstance(costs, Sequence) or not costs:
+            raise ValueError(f"costs must be a list of positive numbers, not {costs!r}")
+        for cost in costs:
+            check_positive("each of costs", cost)
+        self.inputs, self.costs, self.seed = inputs, tuple(map(float, costs)), int(seed)
+        self._fitted: _Fitted | None = None
+
+    def fit(self, train: Data, val: Data | None = None, *, progress: bool = True) -> "PathClassifier":
+        """Fit on features, states and labels, all held in memory. `val` is the fusion split, and only that."""
+        fit_classifiers([self], train, val, progress)
+        return self
+
+    def predict_log_proba(self, acts: Activations, *, fused: bool = True) -> Tensor:
+        """(N, C), in the order of `classes`, on the activations' device. Without `fused`, the final state's alone."""
+        fitted = self._state()
+        if not isinstance(acts, Activations):
+            raise TypeError(f"predict takes an Activations, as `extract` returns, not a {type(acts).__name__}")
+        check_layout(acts, fitted.layout)
+        assert acts.features is not None
+        return fitted.probes.to(acts.features.device).log_probabilities(acts, fused)
+
+    def predict_proba(self, acts: Activations, *, fused: bool = True) -> Tensor:
+        return self.predict_log_proba(acts, fused=fused).exp()
+
+    def predict(self, acts: Activations, *, fused: bool = True) -> Labels:
+        """A tensor for integer labels, otherwise a NumPy array."""
+        log_probabilities = self.predict_log_proba(acts, fused=fused)
+        if len(bad := log_probabilities.isnan().any(1).nonzero()):
+            raise ValueError(f"row {int(bad[0])} has a NaN or an infinity, so it has no label")
+        return labels_at(self.classes, log_probabilities.argmax(1))
+
+    def accuracy(self, acts: Activations, *, fused: bool = True) -> float:
+        predicted = self.predict(acts, fused=fused).tolist()
+        if acts.labels is None or not len(acts):
+            raise ValueError("accuracy needs rows with labels")
+        return sum(a == b for a, b in zip(predicted, acts.labels.tolist(), strict=True)) / len(acts)
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write one safetensors file, atomically."""
+        fitted = self._state()
+        description, tensors = fitted.probes.dump()
+        options = {"inputs": self.inputs, "costs": self.costs, "seed": self.seed}
+        description |= {"options": options, "classes": dump_labels(fitted.classes), "layout": fitted.layout}
+        storage.write(path, description, tensors, {}, content=_FILE_CONTENT)
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "PathClassifier":
+        with storage.read(path, content=_FILE_CONTENT) as (description, tensors):
+            classifier = cls(**description["options"])
+            probes = FusedProbes.restore(description, tensors)
+            classifier._fitted = _Fitted(probes, restore_labels(description["classes"]), description["layout"])
+        return classifier
+
+    @property
+    def classes(self) -> Labels:
+        """The label of each column."""
+        return self._state().classes
+
+    @property
+    def fused(self) -> FusedProbes:
+        """What was learned: `final`, the ranked `probes`, and `mixing`."""
+        return self._state().probes
+
+    def _state(self) -> _Fitted:
+        if self._fitted is None:
+            raise NotFittedError("this PathClassifier is not fitted: call fit, or PathClassifier.load, first")
+        return self._fitted
+
+
+def fit_classifiers(classifiers: Sequence[PathClassifier], train: Data, val: Data | None, progress: bool) -> None:
+    """Fit classifiers that differ only in `inputs`, with one final-state probe for them all."""
+    rows = _labelled(train, "train")
+    held = None if val is None else _labelled(val, "val")
+    assert rows.labels is not None
+    classes, layout = classes_of(rows.labels), layout_of(rows, _FIELDS)
+    if len(classes) < 2:
+        raise TooLittleDataError(f"a classifier needs two classes or more, but every label is {classes.tolist()[0]!r}")
+    for classifier in classifiers:
+        sources_of(classifier.inputs, rows)
+    if held is not None:
+        check_layout(held, layout)
+        assert rows.features is not None
+        held = _with_columns(held, classes).to(rows.features.device)
+    with fitting_arithmetic():
+        training = Training(_with_columns(rows, classes), held, classifiers[0].costs, classifiers[0].seed, progress)
+        for classifier in classifiers:
+            classifier._fitted = _Fitted(training.fused(classifier.inputs), classes, layout)
+
+
+def _labelled(data: Data, name: str) -> Activations:
+    rows = checked_whole(data, name, (*_FIELDS, "labels"), reader="the classifier")
+    if not len(rows):
+        raise ValueError(f"{name} is empty")
+    return rows
+
+
+def _with_columns(rows: Activations, classes: Labels) -> Activations:
+    assert rows.labels is not None
+    columns = columns_of(rows.labels, classes.tolist())
+    if len(unknown := torch.nonzero(columns < 0)):
+        raise ValueError(f"the label {rows.labels.tolist()[int(unknown[0])]!r} is not a class of train")
+    return rows.replace(labels=columns)

@@ -1,0 +1,88 @@
+"""Path probes against the final-state baseline and the paper's two controls, over seeds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from trajkern.activations import Activations
+from trajkern.detectors.batch import check_layout, layout_of
+from trajkern.models.optional import import_optional
+from trajkern.probes.classifier import PathClassifier, fit_classifiers
+from trajkern.probes.training import INPUTS
+
+METHODS = ("final", *INPUTS)
+
+
+class Interval(NamedTuple):
+    """A mean over seeds, and the half-width of Student's 95% interval: NaN for one seed."""
+
+    mean: float
+    half_width: float
+
+    @classmethod
+    def over(cls, values: Sequence[float]) -> "Interval":
+        if len(values) < 2:
+            return cls(fmean(values), float("nan"))
+        quantile = float(import_optional("scipy.stats", "scipy").t.ppf(0.975, len(values) - 1))
+        return cls(fmean(values), quantile * stdev(values) / len(values) ** 0.5)
+
+    def __str__(self) -> str:
+        """In points."""
+        return f"{100 * self.mean:+.2f}" + f" ± {100 * self.half_width:.2f}" * (self.half_width >= 0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    accuracies: dict[str, dict[str, list[float]]]
+    """By test set, then by method, one for each seed."""
+    classifiers: list[PathClassifier]
+    """Each seed's classifier on updates."""
+
+    def accuracy(self, method: str, tests: Iterable[str] | None = None) -> list[float]:
+        """Each seed's mean over `tests`, or over all of them."""
+        chosen = [self.accuracies[test][method] for test in (self.accuracies if tests is None else tests)]
+        return [fmean(seed) for seed in zip(*chosen, strict=True)]
+
+    def gain(self, over: str = "final", tests: Iterable[str] | None = None) -> Interval:
+        """Of the probes on updates, paired by seed. It shows how the splits matter, not the draw of the test set."""
+        tests = None if tests is None else list(tests)
+        pairs = zip(self.accuracy("updates", tests), self.accuracy(over, tests), strict=True)
+        return Interval.over([ours - theirs for ours, theirs in pairs])
+
+    def __str__(self) -> str:
+        header = ["Test set", "Final state", "Path probes", "Gain", "Over the ensemble", "Over state probes"]
+        lines = [header, len(header) * ["---"]]
+        for test in self.accuracies:
+            accuracies = [f"{100 * fmean(self.accuracy(method, [test])):.2f}" for method in ("final", "updates")]
+            lines.append([test, *accuracies, *(str(self.gain(m, [test])) for m in ("final", "ensemble", "states"))])
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def compare(
+    train: Activations,
+    tests: Activations | Mapping[str, Activations],
+    val: Activations | None = None,
+    *,
+    seeds: Sequence[int] = (0, 1, 2),
+    progress: bool = True,
+) -> Comparison:
+    """Fit the method and its controls for each seed, freeze them, and measure them on every test set."""
+    tests = {"test": tests} if isinstance(tests, Activations) else tests
+    if not tests or not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"compare needs a test set, and seeds that differ: got {len(tests)} and {list(seeds)}")
+    if len(seeds) > 1:
+        import_optional("scipy")
+    for name, test in tests.items():
+        check_layout(test, layout_of(train, ("features", "states")))
+        if test.labels is None:
+            raise ValueError(f"the test set {name} has no labels")
+    result = Comparison({name: {method: [] for method in METHODS} for name in tests}, [])
+    for classifiers in [{inputs: PathClassifier(inputs, seed=seed) for inputs in INPUTS} for seed in seeds]:
+        fit_classifiers(list(classifiers.values()), train, val, progress)
+        result.classifiers.append(classifiers["updates"])
+        for name, test in tests.items():
+            result.accuracies[name]["final"].append(classifiers["updates"].accuracy(test, fused=False))
+            for inputs, classifier in classifiers.items():
+                result.accuracies[name][inputs].append(classifier.accuracy(test))
+    return result

@@ -1,0 +1,81 @@
+"""A frozen set of probes and their mixing, and its form in a file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from trajkern.activations import Activations
+from trajkern.ops import full_precision
+from trajkern.probes.mixing import Mixing
+
+FINAL, STATE, UPDATE = "final", "state", "update"
+
+
+class Source(NamedTuple):
+    """What a probe reads: the features, the state of `block`, or the update that `block` made."""
+
+    kind: str
+    block: int = -1
+
+    def __call__(self, acts: Activations) -> Tensor:
+        if self.kind == FINAL:
+            assert acts.features is not None
+            return acts.features.float()
+        assert acts.states is not None
+        state = acts.states[self.block].float()
+        return state - acts.states[self.block - 1].float() if self.kind == UPDATE else state
+
+
+@dataclass(frozen=True)
+class Probe:
+    source: Source
+    cost: float
+    """Its inverse regularisation, as scikit-learn's C."""
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, acts: Activations) -> Tensor:
+        return linear(self.source(acts), self.weight, self.bias)
+
+    def to(self, device: torch.device) -> "Probe":
+        return replace(self, weight=self.weight.to(device), bias=self.bias.to(device))
+
+
+@dataclass(frozen=True)
+class FusedProbes:
+    final: Probe
+    """With its temperature folded in."""
+    probes: list[Probe]
+    """Best first."""
+    mixing: Mixing
+
+    def log_probabilities(self, acts: Activations, fused: bool = True) -> Tensor:
+        with full_precision():
+            final = self.final(acts).log_softmax(1)
+            return self.mixing(final, torch.stack([probe(acts) for probe in self.probes], 1)) if fused else final
+
+    def to(self, device: torch.device) -> "FusedProbes":
+        weights, temperatures = self.mixing.weights.to(device), self.mixing.temperatures.to(device)
+        mixing = replace(self.mixing, weights=weights, temperatures=temperatures)
+        return FusedProbes(self.final.to(device), [probe.to(device) for probe in self.probes], mixing)
+
+    def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        probes, mixing = [self.final, *self.probes], self.mixing
+        described = [{**probe.source._asdict(), "cost": probe.cost} for probe in probes]
+        tensors = {"mixing.weights": mixing.weights, "mixing.temperatures": mixing.temperatures}
+        for number, probe in enumerate(probes):
+            tensors[f"probe.{number}.weight"], tensors[f"probe.{number}.bias"] = probe.weight, probe.bias
+        return {"probes": described, "alpha": mixing.alpha, "gate": mixing.gate}, tensors
+
+    @staticmethod
+    def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "FusedProbes":
+        final, *probes = (
+            Probe(Source(e["kind"], e["block"]), e["cost"], tensors[f"probe.{n}.weight"], tensors[f"probe.{n}.bias"])
+            for n, e in enumerate(description["probes"])
+        )
+        weights, temperatures = tensors["mixing.weights"], tensors["mixing.temperatures"]
+        return FusedProbes(final, probes, Mixing(weights, temperatures, description["alpha"], description["gate"]))
