@@ -1,146 +1,118 @@
 """The small CIFAR suite: each CIFAR as ID, the other as near OOD, and three far OOD sets, on frozen backbones.
 
-    python bench/cifar_suite.py DATA --cache CACHE --models resnet18 --bf16
+    python bench/cifar_suite.py DATA --cache CACHE --bf16 --seeds 0 1 2
 
-DATA holds cifar10_train.npz, cifar10_test.npz, cifar100_train.npz, cifar100_test.npz, mnist_test.npz,
-fashion_mnist_test.npz and textures32_test.npz, each with `images` (uint8, N×H×W×3 or N×H×W) and `labels`.
+It prints every detector's results, the paper's table of what the trajectory adds, and its Figure 5.
 """
 
-import argparse
-import csv
-import time
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from backbones import Backbone, parser_for
+from tables import Row, mean, print_table, select, write_cases
+from torch import Tensor
 
 import trajkern
-from trajkern.models import Recorder
+from trajkern.detectors import Batch, Detector, register
 from trajkern.scorer.linear import fit_linear
 
-MODELS = ("resnet18", "resnet50", "dinov2")
 NEAR = {"cifar10": "cifar100_test", "cifar100": "cifar10_test"}
 FAR = ("mnist_test", "fashion_mnist_test", "textures32_test")
-SETS = ("cifar10_train", "cifar10_test", "cifar100_test", *FAR, "cifar100_train")
-BASES = ("mdspp", "rmdspp", "xmds", "knn")
-DETECTORS = ("msp", "mds", "rmds", *BASES, "trajectory", *(f"{base}+trajectory" for base in BASES), "default")
+BASES = ("mdspp", "rmds", "xmds", "knn")
+RECIPES = ("mdspp+trajectory", "gated-surprise", "default")
+LISTED = ("msp", "mds", "rmdspp", *BASES, "trajectory", *RECIPES)
 
-# All three models take ImageNet's normalisation.
-MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-
-
-def load_model(name: str) -> nn.Module:
-    if name == "dinov2":
-        from transformers import AutoModel
-
-        return AutoModel.from_pretrained("facebook/dinov2-small")
-    import timm
-
-    return timm.create_model(f"{name}.a1_in1k", pretrained=True).to(memory_format=torch.channels_last)
-
-
-def batches(path: Path, size: int = 16) -> Iterator[tuple[Tensor, np.ndarray]]:
-    with np.load(path) as data:
-        images, labels = data["images"], data["labels"]
-    for start in range(0, len(images), size):
-        resized = [
-            Image.fromarray(image).convert("RGB").resize((224, 224), Image.Resampling.BICUBIC)
-            for image in images[start : start + size]
-        ]
-        pixels = torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
-        yield (pixels / 255 - MEAN) / STD, labels[start : start + size]
+# (base, complement): the paper's mean reduction of FPR95, and its count of improved cases.
+PAPER_TABLE = {
+    ("mdspp", "trajectory"): (4.33, "131/152"),
+    ("rmds", "trajectory"): (8.67, "142/152"),
+    ("xmds", "trajectory"): (2.69, "106/152"),
+    ("knn", "trajectory"): (8.75, "127/152"),
+}
+PAPER_FIGURE_5 = {
+    ("mdspp", "trajectory"): (3.40, ""),
+    ("mdspp", "rmds"): (3.12, ""),
+    ("mdspp", "xmds"): (1.46, ""),
+    ("mdspp", "random"): (-0.79, ""),
+    ("mdspp+rmds", "trajectory"): (2.71, "21/24"),
+    ("mdspp+trajectory", "rmds"): (2.45, "22/24"),
+}
+DETECTORS = tuple(dict.fromkeys([*LISTED, *map("+".join, PAPER_TABLE | PAPER_FIGURE_5)]))
 
 
-def cached_activations(model: nn.Module, source: Path, cache: Path) -> trajkern.Activations:
-    if not cache.exists():
-        acts = trajkern.extract(model, batches(source), progress=cache.stem)
-        states = {f"state.{block:03}": state for block, state in enumerate(acts.states)}
-        draft = cache.with_suffix(".part")
-        save_file({"features": acts.features, "labels": acts.labels, **states}, draft)
-        draft.replace(cache)
-    return load_activations(cache)
+@register("random")
+class RandomScore(Detector):
+    """The control of Figure 5."""
+
+    needs = ("features",)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return torch.randn(len(batch.features))
 
 
-def load_activations(path: Path) -> trajkern.Activations:
-    tensors = load_file(path)
-    features, labels = tensors.pop("features"), tensors.pop("labels")
-    return trajkern.Activations(features, states=[tensors[name] for name in sorted(tensors)], labels=labels)
-
-
-def with_logits(acts: dict[str, trajkern.Activations], train: trajkern.Activations) -> dict[str, trajkern.Activations]:
-    """Every set, with the logits of the linear head that `Scorer` fits for a frozen backbone."""
+def run(backbone: Backbone, inside: str, seeds: list[int]) -> Iterator[Row]:
+    train = backbone[f"{inside}_train"]
+    # The head that `Scorer` fits for a frozen backbone.
     weight, bias = fit_linear(train.features, train.labels, int(train.labels.max()) + 1, progress=True)
-    return {
-        key: trajkern.Activations(part.features, part.features @ weight.T + bias, part.states, part.labels)
-        for key, part in acts.items()
-    }
+    sets = {name: backbone[name] for name in (f"{inside}_test", NEAR[inside], *FAR)}
+    train, test, *outsides = (acts.replace(logits=acts.features @ weight.T + bias) for acts in (train, *sets.values()))
+    for seed in seeds:
+        torch.manual_seed(seed)
+        detectors = [trajkern.create_detector(detector) for detector in DETECTORS]
+        trajkern.fit_together(detectors, train, final_norm=backbone.final_norm, seed=seed)
+        id_scores = trajkern.score_together(detectors, test)
+        for outside, acts in zip((NEAR[inside], *FAR), outsides, strict=True):
+            for detector, *scores in zip(DETECTORS, id_scores, trajkern.score_together(detectors, acts), strict=True):
+                result = trajkern.metrics.evaluate(*scores)
+                case = {"model": backbone.name, "seed": seed, "id": inside, "ood": outside, "detector": detector}
+                category = "far" if outside in FAR else "near"
+                yield case | {"category": category, "auroc": 100 * result.auroc, "fpr95": 100 * result.fpr95}
 
 
-def run(name: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    model = load_model(name).to(options.device)
-    prefix = f"{name}-{'bf16' if options.bf16 else 'float32'}"
-    with torch.autocast(torch.device(options.device).type, torch.bfloat16, enabled=options.bf16):
-        acts = {
-            key: cached_activations(model, options.data / f"{key}.npz", options.cache / f"{prefix}-{key}.safetensors")
-            for key in SETS
-        }
-    recorder = Recorder(model)
-    recorder(torch.zeros(1, 3, 224, 224))
-    for inside, near in NEAR.items():
-        acts = with_logits(acts, acts[f"{inside}_train"])
-        for seed in options.seeds:
-            detectors = [trajkern.create_detector(detector) for detector in DETECTORS]
-            start = time.perf_counter()
-            trajkern.fit_together(detectors, acts[f"{inside}_train"], final_norm=recorder.final_norm, seed=seed)
-            print(f"{name}, {inside}, seed {seed}: fitted in {time.perf_counter() - start:.0f} s", flush=True)
-            id_scores = trajkern.score_together(detectors, acts[f"{inside}_test"])
-            for outside in (near, *FAR):
-                ood_scores = trajkern.score_together(detectors, acts[outside])
-                for detector, *scores in zip(DETECTORS, id_scores, ood_scores, strict=True):
-                    result = trajkern.metrics.evaluate(*scores)
-                    case = {"model": name, "seed": seed, "id": inside, "ood": outside, "detector": detector}
-                    category = "near" if outside == near else "far"
-                    yield case | {"category": category, "auroc": 100 * result.auroc, "fpr95": 100 * result.fpr95}
+def print_results(rows: list[Row]) -> None:
+    def cells(**wanted: object) -> list[float]:
+        by_category = [mean(rows, m, category=c, **wanted) for c in ("near", "far") for m in ("auroc", "fpr95")]
+        return [*by_category, mean(rows, "fpr95", **wanted)]
+
+    metrics = ["Near AUROC", "Near FPR95", "Far AUROC", "Far FPR95", "All, FPR95"]
+    print_table("Detectors", ["Detector", *metrics], [[f"`{name}`", *cells(detector=name)] for name in LISTED])
+    for field in ("model", "seed"):
+        groups = dict.fromkeys(row[field] for row in rows)
+        lines = [[group, f"`{name}`", *cells(detector=name, **{field: group})] for group in groups for name in RECIPES]
+        print_table(f"By {field}", [field.capitalize(), "Detector", *metrics], lines)
 
 
-def print_table(title: str, rows: list[dict[str, Any]]) -> None:
-    def mean(detector: str, metric: str, *categories: str) -> str:
-        return f"{fmean(r[metric] for r in rows if r['detector'] == detector and r['category'] in categories):.1f}"
+def print_reductions(title: str, rows: list[Row], paper: dict[tuple[str, str], tuple[float, str]]) -> None:
+    def cell(base: str, complement: str, **wanted: object) -> str:
+        """A case's FPR95 is first averaged over the seeds."""
+        cases = {(row["model"], row["id"], row["ood"]) for row in select(rows, **wanted)}
+        before, after = (
+            [mean(rows, "fpr95", detector=name, model=model, id=inside, ood=ood) for model, inside, ood in cases]
+            for name in (base, f"{base}+{complement}")
+        )
+        reductions = [first - second for first, second in zip(before, after, strict=True)]
+        return f"{fmean(reductions):+.1f} ({sum(each > 1e-9 for each in reductions)}/{len(cases)})"
 
-    print(f"\n{title}\n\n| Detector | Near AUROC | Near FPR95 | Far AUROC | Far FPR95 | All, FPR95 |\n{'|---' * 6}|")
-    for detector in DETECTORS:
-        cells = [mean(detector, metric, category) for category in ("near", "far") for metric in ("auroc", "fpr95")]
-        print(f"| `{detector}` | {' | '.join(cells)} | {mean(detector, 'fpr95', 'near', 'far')} |")
+    lines = [
+        [
+            *(f"`{name}`" for name in pair),
+            *(cell(*pair, **wanted) for wanted in ({"category": "near"}, {"category": "far"}, {})),
+            f"{reduction:+.2f}" + f" ({count})" * bool(count),
+        ]
+        for pair, (reduction, count) in paper.items()
+    ]
+    print_table(f"{title}: FPR95 points gained (cases improved)", ["To", "Added", "Near", "Far", "All", "Paper"], lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--cache", type=Path, required=True, help="a folder for the activations and cases.csv")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--device", default="cpu", help="where the model runs")
-    parser.add_argument("--bf16", action="store_true", help="run the model under bfloat16 autocast")
-    options = parser.parse_args()
-    options.cache.mkdir(parents=True, exist_ok=True)
-
-    rows = []
-    for name in options.models:
-        cases = list(run(name, options))
-        print_table(name, cases)
-        rows += cases
-    if len(options.models) > 1:
-        print_table("All models", rows)
-    with (options.cache / "cases.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
+    options = parser_for(__doc__).parse_args()
+    backbones = (Backbone(name, options) for name in options.models)
+    rows = [row for backbone in backbones for inside in NEAR for row in run(backbone, inside, options.seeds)]
+    write_cases(options.cache / "cases.csv", rows)
+    print_results(rows)
+    print_reductions("Adding the trajectory", rows, PAPER_TABLE)
+    print_reductions("Figure 5", rows, PAPER_FIGURE_5)
 
 
 if __name__ == "__main__":

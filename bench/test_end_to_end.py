@@ -3,6 +3,7 @@
 import time
 from statistics import median
 
+import backbones
 import cifar_suite
 import pytest
 import torch
@@ -33,7 +34,7 @@ def real_activations(cache):
     """Both CIFARs' 10,000 training images, five times with 30% noise, dealt into 1,000 classes."""
     for copy in range(5):
         for name in ("cifar10_train", "cifar100_train"):
-            acts = cifar_suite.load_activations(cache / f"resnet50-bf16-{name}.safetensors")
+            acts = backbones.load_activations(cache / f"resnet50-bf16-{name}.safetensors")
             features = acts.features * (0.3 * workloads.noise(*acts.features.shape, seed=copy)).exp()
             yield trajkern.Activations(features, states=acts.states, labels=10 * acts.labels + torch.arange(5000) % 10)
 
@@ -44,7 +45,7 @@ def case(request, model):
     if request.param == "real":
         cache, data = option(request, "activations"), option(request, "data")
         train, val = real_activations(cache), next(real_activations(cache))[:2000]
-        sets = [next(cifar_suite.batches(data / f"{name}_test.npz"))[0] for name in ("cifar10", "textures32")]
+        sets = [next(backbones.batches(data, f"{name}_test"))[0] for name in ("cifar10", "textures32")]
         images = torch.stack(sets, 1).flatten(0, 1)
     else:
         train, val = workloads.resnet50_like(50_000), workloads.resnet50_like(2000)
@@ -72,8 +73,8 @@ def test_overhead(note, model, case, batch, layout, rounds):
 def test_fit(note, request, model):
     data = option(request, "data")
     model.to(memory_format=torch.channels_last)
-    batches = cifar_suite.batches(data / "cifar100_train.npz")
-    preprocessing = timed(lambda: sum(1 for _ in cifar_suite.batches(data / "cifar100_train.npz")))[0]
+    batches = backbones.batches(data, "cifar100_train")
+    preprocessing = timed(lambda: sum(1 for _ in backbones.batches(data, "cifar100_train")))[0]
     extraction, acts = timed(trajkern.extract, model, batches)
     extraction -= preprocessing
     fit = timed(trajkern.create_detector("default").fit, acts)[0]
@@ -89,7 +90,7 @@ def test_the_effect_of_bfloat16_on_auroc(note, request):
     cache = option(request, "activations")
     names = ("cifar10_train", "cifar10_test", "cifar100_test", *cifar_suite.FAR)
     for backbone in ("resnet50", "dinov2"):
-        train, *sets = (cifar_suite.load_activations(cache / f"{backbone}-bf16-{name}.safetensors") for name in names)
+        train, *sets = (backbones.load_activations(cache / f"{backbone}-bf16-{name}.safetensors") for name in names)
         detector = trajkern.create_detector("trajectory").fit(train)
         exact = [detector.score(acts) for acts in sets]
         detector.transitions.op = trajkern.ops.Surprise(**detector.transitions.op.state_dict(), bfloat16=True)

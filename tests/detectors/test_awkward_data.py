@@ -82,6 +82,29 @@ def test_default_still_works_with_fewer_rows_than_dimensions():
     assert trajkern.metrics.evaluate(*scores).auroc > 0.95
 
 
+def test_default_without_labels_is_default_with_one_class():
+    train, test = sample(200, 0), sample(50, 1)
+    first, second = (create("default").fit(train.replace(labels=y), test) for y in (None, 0 * train.labels))
+    assert torch.equal(first.score(test), second.score(test))
+
+
+def test_default_with_one_row_to_a_class():
+    train = sample(60, 0).replace(labels=torch.arange(60))
+    detector = create("default").fit(train, sample(40, 1))
+    assert trajkern.metrics.evaluate(*(detector.score(sample(99, 2, ood=ood)) for ood in (False, True))).auroc > 0.9
+
+
+def test_a_class_at_the_centre_of_the_others_is_not_flagged():
+    def rows(seed):
+        acts = sample(600, seed).replace(labels=torch.arange(600) % 3)
+        noise = torch.randn(600, 10, generator=torch.Generator().manual_seed(seed))
+        return acts.replace(features=100 + noise + 4 * acts.labels[:, None] * torch.tensor([1, -1] * 5))
+
+    test = rows(1)
+    scores = create("default").fit(rows(0)).score(test)
+    assert trajkern.metrics.evaluate(scores[test.labels != 1], scores[test.labels == 1]).auroc < 0.9
+
+
 @pytest.mark.parametrize("name", ["trajectory", "default"])
 @pytest.mark.parametrize("widths", [(32, 32, 32), (32, 32, 48)])
 def test_a_silent_channel_that_fires_once_does_not_swamp_the_score(name, widths):

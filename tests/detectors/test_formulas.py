@@ -14,13 +14,14 @@ from trajkern import Activations
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
 
-def distances(rows, labels, queries):
+def distances(rows, labels, queries, ridge=0):
     """(Q, C) squared Mahalanobis distances."""
     classes, place = labels.unique(return_inverse=True)
     means = torch.stack([rows[labels == label].mean(0) for label in classes])
     centred = rows - means[place]
     offsets = queries[:, None] - means
-    return (offsets @ torch.linalg.pinv(centred.T @ centred / len(rows), hermitian=True) * offsets).sum(2)
+    covariance = centred.T @ centred / len(rows) + ridge * torch.eye(rows.shape[1], dtype=rows.dtype)
+    return (offsets @ torch.linalg.pinv(covariance, hermitian=True) * offsets).sum(2)
 
 
 def mds(rows, labels, queries):
@@ -39,7 +40,7 @@ def z(values, val_values):
     return (values - val_values.mean(0)) / val_values.std(0, correction=0)
 
 
-def surprise_terms(transitions, train, acts):
+def surprise_terms(transitions, train, acts, ridge=0):
     """Eq. 2, 3 and 6 of the paper. Only the projections and the trained MLP come from the detector."""
 
     def path(acts):
@@ -55,7 +56,8 @@ def surprise_terms(transitions, train, acts):
     def errors(r):
         return r[:, 1:] - (gelu((r[:, :-1] + mlp["depth"]) @ mlp["w1"].T + mlp["b1"]) @ mlp["w2"].T + mlp["b2"])
 
-    nearest = distances(normalize(train.features.double()), train.labels, normalize(acts.features.double())).argmin(1)
+    rows, queries = (normalize(each.features.double()) for each in (train, acts))
+    nearest = distances(rows, train.labels, queries, ridge).argmin(1)
     variance = errors(fit_residuals * scale).square().mean(0)
     return (errors((path(acts) - routes[nearest]) * scale).square() / variance).sum(2)
 
@@ -129,10 +131,10 @@ def test_fusion(weight):
     assert_close(fused.score(test), expected)
 
 
-def test_default():
+def test_gated_surprise():
     train, val = sample(400, 0), sample(80, 1)
     test = Activations.concatenate([sample(40, 2), sample(40, 3, ood=True)])
-    detector = create("default", width=8).fit(train, val)
+    detector = create("gated-surprise", width=8).fit(train, val)
     rows = normalize(train.features.double())
 
     def signals(acts):
@@ -148,3 +150,30 @@ def test_default():
     assert (path < 1).any()
     assert (path > 1).any()
     assert_close(detector.score(test), -(final + (path - 1).clamp_min(0)))
+
+
+def test_default():
+    train, val = sample(400, 0), sample(80, 1)
+    test = Activations.concatenate([sample(40, 2), sample(40, 3, ood=True)])
+    detector = create("default", width=8).fit(train, val)
+    rows, (classes, place) = normalize(train.features.double()), train.labels.unique(return_inverse=True)
+    means = torch.stack([rows[train.labels == label].mean(0) for label in classes])
+    ridge = 2 * (rows - means[place]).square().sum() / len(rows) ** 2
+    to_centre = distances(rows, train.labels, means.mean(0)[None], ridge)[0]
+
+    def signals(acts):
+        queries = normalize(acts.features.double())
+        distance, nearest = distances(rows, train.labels, queries, ridge).min(1)
+        relative = distance - distances(rows, 0 * train.labels, queries, ridge)[:, 0]
+        # By the law of cosines, in the triangle of the query, its class's mean and the centre.
+        from_centre = distances(rows, train.labels, queries + means[nearest] - means.mean(0), ridge)
+        shortfall = (distance + to_centre[nearest] - from_centre.gather(1, nearest[:, None])[:, 0]) / 2
+        terms = surprise_terms(detector.transitions, train, acts, ridge).log()
+        return torch.column_stack([-knn(rows, queries, 2), distance, relative, shortfall / to_centre[nearest], terms])
+
+    def summaries(acts):
+        standard = z(signals(acts), signals(val))
+        return torch.column_stack([standard[:, 0] / 2 + standard[:, 1:4].sum(1), standard[:, 4:].mean(1)])
+
+    final, path = z(summaries(test), summaries(val)).T
+    assert_close(detector.score(test), -(final + (path - 0.5).clamp_min(0)))

@@ -1,4 +1,4 @@
-"""Saving and loading. Run this file to write the fixture of a new format version; never replace an old one."""
+"""Saving and loading. Run this file to write the fixture of a new format version or default; never replace an old one."""
 
 import json
 import os
@@ -28,11 +28,16 @@ def outputs(scorer):
     return {field: getattr(out, field).tolist() for field in FIELDS}
 
 
+def current_fixture():
+    return FIXTURES / f"version{storage.FORMAT_VERSION}-{trajkern.create_detector('default').kind}.safetensors"
+
+
 def write_fixture():
     """One fusion that holds every kind of part, with its outputs as the metadata."""
-    name = "default+msp+mds+rmds+mdspp+rmdspp+knn+xmds+trajectory"
-    scorer = Scorer(TinyNet(), name, 0.1, hidden=4, width=6, k=3).fit(batches(120, names=["red", "green", "blue"]))
-    scorer.save(FIXTURES / f"version{storage.FORMAT_VERSION}.safetensors", {"outputs": json.dumps(outputs(scorer))})
+    name = "default+gated-surprise+msp+mds+rmds+mdspp+rmdspp+knn+xmds+trajectory"
+    scorer = Scorer(TinyNet(), name, 0.1, fit_head="path", hidden=4, width=6, k=3)
+    scorer.fit(batches(120, names=["red", "green", "blue"]))
+    scorer.save(current_fixture(), {"outputs": json.dumps(outputs(scorer))})
 
 
 def rewrite(path, change):
@@ -77,9 +82,16 @@ def test_a_new_process_gives_the_same_scores(scorer, path):
     assert json.loads(printed) == scorer(outliers(4)).score.tolist()
 
 
-@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
-def test_files_of_every_format_version_still_load(version):
-    path = FIXTURES / f"version{version}.safetensors"
+def test_the_current_version_and_default_have_a_fixture():
+    assert current_fixture().is_file()
+
+
+def test_a_file_keeps_the_recipe_that_was_the_default_when_it_was_fitted():
+    assert Scorer.load(FIXTURES / "version1.safetensors", TinyNet()).detector.name.startswith("gated-surprise+")
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.iterdir()), ids=lambda path: path.stem)
+def test_files_of_every_format_version_still_load(path):
     expected, actual = json.loads(storage.read_metadata(path)["outputs"]), outputs(Scorer.load(path, TinyNet()))
     assert (actual["label"], actual["is_ood"]) == (expected["label"], expected["is_ood"])
     for field in ("logits", "score", "p_value"):
@@ -87,7 +99,7 @@ def test_files_of_every_format_version_still_load(version):
 
 
 def test_the_file_is_plain_safetensors_without_the_model(path):
-    assert {name.partition(".")[0] for name in load_file(path)} == {"detector", "calibration", "head"}
+    assert {name.partition(".")[0] for name in load_file(path)} == {"detector", "calibration", "head", "explanation"}
     assert storage.read_metadata(path) == {"model": "tiny"}
     (plain := path.with_name("plain")).touch()
     assert path.stat().st_mode == plain.stat().st_mode

@@ -46,6 +46,8 @@ class Gaussians(Part, kind="gaussians"):
     unit: bool
     shrink: bool = False
     """Shrink the covariances when the rows are too few to estimate them."""
+    prior: float = 0
+    """Add this many times the covariance's trace, over the number of rows, to its diagonal."""
     background: bool = field(default=False, compare=False)
 
     moments: FeatureMoments = uses(lambda self: FeatureMoments(unit=self.unit))
@@ -59,14 +61,18 @@ class Gaussians(Part, kind="gaussians"):
             self.__dict__["shrink"] = False
 
     def finish(self, fitting: Fitting) -> None:
-        self.op = factor(self.moments.result(), fitting, shrink=self.shrink, background=self.background)
+        self.op = factor(
+            self.moments.result(), fitting, shrink=self.shrink, background=self.background, prior=self.prior
+        )
 
     def evaluate(self, batch: Batch) -> Nearest:
         features = batch.unit_features if self.unit else batch.features
         return Nearest(*(self.op.nearest_and_background(features) if self.background else self.op.nearest(features)))
 
 
-def factor(moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, background: bool = False) -> Mahalanobis:
+def factor(
+    moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, background: bool = False, prior: float = 0
+) -> Mahalanobis:
     """Build the op, with a warning where the covariance's rank is short."""
     covariance, overall = moments.covariance, moments.background() if background else None
     width, freedom = len(covariance), fitting.rows - fitting.class_count
@@ -77,9 +83,16 @@ def factor(moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, bac
         if overall is not None:
             overall = (overall[0], overall[1] - amount * covariance + ridge)
         covariance = (1 - amount) * covariance + ridge
+    if prior:
+        # With one row to a class there is no spread within them, so the spread between them sets the scale.
+        trace = float(covariance.trace()) or float(moments.background()[1].trace())
+        ridge = prior * trace / fitting.rows * torch.eye(width, dtype=torch.float64, device=covariance.device)
+        covariance, overall = covariance + ridge, overall and (overall[0], overall[1] + ridge)
     op = Mahalanobis(moments.means, covariance, overall)
     if (rank := min(op.rank, freedom)) < width:
-        rule = "it is shrunk towards a multiple of the identity" if shrink else "the other directions are ignored"
+        rule = (
+            "it is shrunk towards a multiple of the identity" if shrink or prior else "the other directions are ignored"
+        )
         warnings.warn(
             f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; {rule}",
             SmallDataWarning,

@@ -31,8 +31,10 @@ class Transitions(Part, kind="transitions"):
     width: int
     hidden: int
     epochs: int
+    prior: float = 0
+    """Of the Gaussians that pick the class. Without one, they shrink."""
 
-    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, shrink=True))
+    gaussians: Gaussians = uses(lambda self: Gaussians(unit=True, shrink=not self.prior, prior=self.prior))
     projections: list[Tensor] = stored()
     scale: Tensor = stored()
     op: Surprise = stored()

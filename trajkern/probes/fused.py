@@ -13,6 +13,7 @@ from trajkern.ops import full_precision
 from trajkern.probes.mixing import Mixing
 
 FINAL, STATE, UPDATE = "final", "state", "update"
+_MIXING_NUMBERS = ("alpha", "sharpness", "gate")
 
 
 class Source(NamedTuple):
@@ -69,7 +70,7 @@ class FusedProbes:
         tensors = {"mixing.weights": mixing.weights, "mixing.temperatures": mixing.temperatures}
         for number, probe in enumerate(probes):
             tensors[f"probe.{number}.weight"], tensors[f"probe.{number}.bias"] = probe.weight, probe.bias
-        return {"probes": described, "alpha": mixing.alpha, "gate": mixing.gate}, tensors
+        return {"probes": described, **{name: getattr(mixing, name) for name in _MIXING_NUMBERS}}, tensors
 
     @staticmethod
     def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "FusedProbes":
@@ -78,4 +79,6 @@ class FusedProbes:
             for n, e in enumerate(description["probes"])
         )
         weights, temperatures = tensors["mixing.weights"], tensors["mixing.temperatures"]
-        return FusedProbes(final, probes, Mixing(weights, temperatures, description["alpha"], description["gate"]))
+        return FusedProbes(
+            final, probes, Mixing(weights, temperatures, *(description[name] for name in _MIXING_NUMBERS))
+        )

@@ -1,32 +1,43 @@
 """Eq. 8 and 9: how the probes' predictions are put together, and how that is learned."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import nll_loss, pad
 
 _KEPT_PROBES = 8
 _GATES = (1.0, 0.95, 0.9, 0.8, 0.6, 0.4, 0.2)
-_MAX_STEPS = 60
+_MAX_STEPS = 40
 _TEMPERATURES = torch.logspace(-2.5, 1, 22)
 
 
 @dataclass(frozen=True)
 class Mixing:
-    """q = (1 − alpha)·q_final + alpha·Σ weights[l]·q_l where q_final's margin is at most `gate`, and else q_final."""
+    """q = (1 − alpha)·q_final + alpha·Σ weights[l]·q_l where the final state's margin is at most `gate`.
+
+    Elsewhere the final state's prediction stands. A mixture is less sure than its members, so q is raised to the power
+    `sharpness`. That changes no label, and frees the weights to serve accuracy.
+    """
 
     weights: Tensor
     temperatures: Tensor
+    """The final state's inside the mixture, then each probe's."""
     alpha: float
+    sharpness: float
     gate: float
 
     def __call__(self, final: Tensor, logits: Tensor) -> Tensor:
         """Log-probabilities, from the final state's (N, C) and from the probes' logits (N, probes, C)."""
         shares = torch.cat([self.weights.new_full((1,), 1 - self.alpha), self.alpha * self.weights])
-        members = torch.cat([final[:, None], (logits / self.temperatures[:, None]).log_softmax(2)], 1)
-        fused = (members + shares.log()[:, None]).logsumexp(1)
+        fused = _mixed(torch.cat([final[:, None], logits], 1), shares.log(), self.temperatures, self.sharpness)
         return fused.where(margin(final)[:, None] <= self.gate, final)
+
+
+def _mixed(members: Tensor, log_shares: Tensor, temperatures: Tensor, sharpness: Tensor | float) -> Tensor:
+    mixture = ((members / temperatures[:, None]).log_softmax(2) + log_shares[:, None]).logsumexp(1)
+    return (sharpness * mixture).log_softmax(1)
 
 
 def margin(log_probabilities: Tensor) -> Tensor:
@@ -38,7 +49,8 @@ def margin(log_probabilities: Tensor) -> Tensor:
 def calibrate(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """For logits (N, probes, C): each probe's loss at its best temperature, and that temperature."""
     temperatures = _TEMPERATURES.to(logits)
-    losses = torch.stack([-_true((logits / each).log_softmax(2), columns).mean(0) for each in temperatures])
+    truth = logits[torch.arange(len(columns)), :, columns]
+    losses = torch.stack([((logits / each).logsumexp(2) - truth / each).mean(0) for each in temperatures])
     # Without a prior, a split with no errors would drive the temperature to 0.
     best = (losses + temperatures.log().square()[:, None] / (2 * len(columns))).min(0)
     return best.values, temperatures[best.indices]
@@ -49,32 +61,28 @@ def learn_mixing(final: Tensor, logits: Tensor, columns: Tensor) -> tuple[list[i
     losses, temperatures = calibrate(logits, columns)
     kept = losses.argsort(stable=True)[:_KEPT_PROBES]
     logits = logits[:, kept]
-    shares, temperatures = _most_likely(final, logits, columns, temperatures[kept])
-    alpha = float(shares[1:].sum().clamp_max(1))
-    gated = [Mixing(shares[1:] / shares[1:].sum(), temperatures, alpha, gate) for gate in _GATES]
-    return kept.tolist(), max(gated, key=lambda mixing: float(_true(mixing(final, logits)[:, None], columns).mean()))
+    ungated = _most_likely(torch.cat([final[:, None], logits], 1), columns, pad(temperatures[kept], (1, 0), value=1))
+    gated = [replace(ungated, gate=gate) for gate in _GATES]
+    return kept.tolist(), min(gated, key=lambda mixing: float(nll_loss(mixing(final, logits), columns)))
 
 
-def _most_likely(final: Tensor, logits: Tensor, columns: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-    """The shares of the final state and of each probe, and the probes' temperatures."""
-    count = logits.shape[1]
-    even = logits.new_tensor([0] + count * [-math.log(count)])  # alpha = ½, and equal weights
-    tilts, warmings = (logits.new_zeros(size, requires_grad=True) for size in (count + 1, count))
-    optimiser = torch.optim.LBFGS([tilts, warmings], max_iter=_MAX_STEPS, line_search_fn="strong_wolfe")
+def _most_likely(members: Tensor, columns: Tensor, temperatures: Tensor) -> Mixing:
+    """Under a unit normal prior on the logarithm of every change from the start."""
+    count = members.shape[1]
+    even = members.new_tensor([0] + (count - 1) * [-math.log(count - 1)])  # alpha = ½, and equal weights
+    changes = members.new_zeros(2 * count + 1, requires_grad=True)
+    optimiser = torch.optim.LBFGS([changes], max_iter=_MAX_STEPS, line_search_fn="strong_wolfe")
+
+    def settings() -> tuple[Tensor, Tensor, Tensor]:
+        tilts, warmings, sharpening = changes.split(count)
+        return (even + tilts).log_softmax(0), temperatures * warmings.exp(), sharpening.exp()
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        probes = (logits / (temperatures * warmings.exp())[:, None]).log_softmax(2)
-        members = torch.cat([_true(final[:, None], columns), _true(probes, columns)], 1)
-        prior = (tilts.square().sum() + warmings.square().sum()) / (2 * len(columns))
-        value = prior - (members + (even + tilts).log_softmax(0)).logsumexp(1).mean()
+        value = nll_loss(_mixed(members, *settings()), columns) + changes.square().sum() / (2 * len(columns))
         value.backward()
         return value.detach()
 
     optimiser.step(loss)
-    return (even + tilts.detach()).softmax(0), temperatures * warmings.detach().exp()
-
-
-def _true(values: Tensor, columns: Tensor) -> Tensor:
-    """(N, probes): each row's value in its own column."""
-    return values.gather(2, columns[:, None, None].expand(-1, values.shape[1], 1))[:, :, 0]
+    log_shares, learned, sharpness = (part.detach() for part in settings())
+    return Mixing(log_shares[1:].softmax(0), learned, 1 - float(log_shares[0].exp()), float(sharpness), gate=1)
