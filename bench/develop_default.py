@@ -1,4 +1,4 @@
-"""`default` against the recipe before it and the paper's, on the splits that it was developed on.
+"""`default` against the recipe before it, on the splits that it was developed on.
 
     python bench/develop_default.py DATA --cache CACHE --bf16 --seeds 2
 
@@ -14,7 +14,7 @@ from tables import Row, mean, print_table, write_cases
 
 import trajkern
 
-DETECTORS = ("mdspp+trajectory", "gated-surprise", "default")
+DETECTORS = ("gated-surprise", "default")
 
 
 def run(backbone: Backbone, seed: int) -> Iterator[Row]:

@@ -46,5 +46,4 @@ def cases(backbone: Backbone, seed: int) -> Iterator[Case]:
     yield case("PACS drawings, 4 classes of 45", drawn, 4, 180, ("synthetic", "flowers17/test", "imagenette/test"))
     yield case("CIFAR-10, 1 class of 200", cifar10, 1, 200, _SMALL_FAR)
     unlabelled = case("CIFAR-10, 5 classes of 300, no labels", cifar10, 5, 1500, _SMALL_FAR)
-    # To `default`, no labels are one class. The paper's recipe has to be told so.
-    yield unlabelled._replace(train=unlabelled.train.replace(labels=0 * unlabelled.train.labels))
+    yield unlabelled._replace(train=unlabelled.train.replace(labels=None))

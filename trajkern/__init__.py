@@ -1,5 +1,8 @@
 """Tells a deployed image model when an input is out of distribution."""
 
+import importlib
+from types import ModuleType
+
 from trajkern import analysis, errors, metrics, ops, probes
 from trajkern.activations import Activations
 from trajkern.detectors import Detector, create_detector, fit_together, list_detectors, score_together
@@ -32,3 +35,10 @@ __all__ = [
     "score_together",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`trajkern.study` needs optional packages, so it is imported on first use."""
+    if name == "study":
+        return importlib.import_module("trajkern.study")
+    raise AttributeError(f"module 'trajkern' has no attribute {name!r}")

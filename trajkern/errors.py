@@ -1,5 +1,8 @@
 """The errors and warnings that a caller may want to tell apart."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class NotFittedError(RuntimeError):
     """A detector or scorer was used before `fit`."""
@@ -29,9 +32,37 @@ class ExportError(ValueError):
     """A scorer cannot be written as a graph."""
 
 
+class StudyError(ValueError):
+    """A study file or a results table has mistakes. `problems` lists all that were found."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  ".join([f"there are {len(self.problems)} problems:", *self.problems])
+
+
 class SmallDataWarning(UserWarning):
     """The fit went ahead by a stated rule, on less data than the method expects."""
 
 
 class UnsuitableDataWarning(UserWarning):
     """The detector is known to do badly on activations like these."""
+
+
+def describe(error: Exception, advice: str = "") -> str:
+    """For a user. An error whose text alone would say little gets its type, and `advice`."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
+    return str(error) if speaks_for_itself else f"{error!r}{advice}"
+
+
+def hint(word: object, known: Iterable[str]) -> str:
+    """Names the nearest of `known`, whatever the letter case."""
+    by_lower_case = {name.lower(): name for name in known}
+    (nearest,) = difflib.get_close_matches(str(word).lower(), by_lower_case, 1, 0)
+    return f"did you mean {by_lower_case[nearest]!r}?"

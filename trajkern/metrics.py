@@ -26,15 +26,48 @@ class Metrics:
 def evaluate(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor) -> Metrics:
     """Compare two sets of scores, which are higher for ID. Only their order matters."""
     inside, outside = _sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")
-    half_wins = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
     flipped = -outside[::-1], -inside[::-1]
     return Metrics(
-        auroc=int(half_wins.sum()) / (2 * len(inside) * len(outside)),
+        auroc=_auroc(inside, outside),
         fpr95=_fpr95(inside, outside),
         fpr95_ood_positive=_fpr95(*flipped),
         aupr_in=_aupr(inside, outside),
         aupr_out=_aupr(*flipped),
     )
+
+
+def bootstrap(
+    id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor, resamples: int = 500, seed: int = 0
+) -> dict[str, tuple[float, float]]:
+    """The 95% percentile intervals of `auroc` and `fpr95`, when both sets are drawn again with replacement."""
+    if resamples < 1:
+        raise ValueError(f"resamples must be at least 1, not {resamples}")
+    sets, random, results = (_sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")), np.random.default_rng(seed), []
+    for _ in range(resamples):
+        # Repeating each score keeps the order, so nothing is sorted again.
+        drawn = [
+            each.repeat(np.bincount(random.integers(len(each), size=len(each)), minlength=len(each))) for each in sets
+        ]
+        results.append((_auroc(*drawn), _fpr95(*drawn)))
+    lows, highs = np.quantile(results, [0.025, 0.975], axis=0).tolist()
+    return dict(zip(("auroc", "fpr95"), zip(lows, highs, strict=True), strict=True))
+
+
+def calibration_error(confidences: ArrayLike, correct: ArrayLike, bins: int = 15) -> float:
+    """The expected calibration error (ECE) of top-class probabilities, in bins of equal width, the last closed."""
+    confidences, correct = np.asarray(confidences, np.float64), np.asarray(correct, np.float64)
+    if confidences.ndim != 1 or confidences.shape != correct.shape or not len(correct):
+        raise ValueError(
+            f"confidences and correct must both have shape (N,), not {confidences.shape} and {correct.shape}"
+        )
+    if not ((confidences >= 0) & (confidences <= 1)).all():
+        raise ValueError("confidences must be probabilities, from 0 to 1")
+    return float(np.abs(np.histogram(confidences, bins, (0, 1), weights=correct - confidences)[0]).sum() / len(correct))
+
+
+def _auroc(inside: np.ndarray, outside: np.ndarray) -> float:
+    half_wins = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
+    return int(half_wins.sum()) / (2 * len(inside) * len(outside))
 
 
 def _sorted(scores: ArrayLike | torch.Tensor, name: str) -> np.ndarray:

@@ -43,9 +43,14 @@ def write(
         content: json.dumps(description),
         "metadata": json.dumps(dict(metadata)),
     }
+    write_tensors(target, tensors, header)
+
+
+def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
+    """A plain safetensors file, atomically."""
     # Copies, because safetensors refuses tensors that share memory.
     dense = {name: _own(tensor.cpu().contiguous()) for name, tensor in tensors.items()}
-    with replacing(target) as draft:
+    with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode  # what the umask allows; safetensors makes its files private
         save_file(dense, draft, header)

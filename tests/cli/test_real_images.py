@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from trajkern import list_detectors
 from trajkern.cli import main
+from trajkern.cli.commands import demo
 from trajkern.models import load_model
 
 MODEL = "resnet18.a1_in1k"
@@ -30,10 +32,16 @@ def test_the_demo_separates_the_sets_and_leaves_a_usable_scorer(tmp_path, capsys
     monkeypatch.setattr("trajkern.cli.digits._TRAIN_PER_DIGIT", 24)
     monkeypatch.setattr("trajkern.cli.digits._TEST_PER_DIGIT", 4)
     monkeypatch.setattr("trajkern.cli.digits._CROPS_PER_PHOTOGRAPH", 4)
+    monkeypatch.setattr("trajkern.cli.digits._OOD_VAL_PER_DIGIT", 2)
+    without_resnet50 = demo.STUDY.read_text().rpartition("[[model]]")[0]
+    (tmp_path / "short.toml").write_text(without_resnet50)
+    monkeypatch.setattr(demo, "STUDY", tmp_path / "short.toml")
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--out", "demo"]) == 0
     out = capsys.readouterr().out
-    assert all(word in out for word in ("AUROC", "FPR95", "mdspp+trajectory", "back end"))
+    assert all(word in out for word in ("AUROC", "FPR95", "back end", *list_detectors()))
+    assert rows("demo/failures.csv") == []
+    assert "The answer" in Path("demo/report.html").read_text("utf-8")
     auroc = {row["category"]: float(row["auroc"]) for row in rows("demo/results.csv") if row["detector"] == "default"}
     assert auroc["near"] > 75
     assert auroc["far"] > 99

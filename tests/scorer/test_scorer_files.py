@@ -1,4 +1,4 @@
-"""Saving and loading. Run this file to write the fixture of a new format version or default; never replace an old one."""
+"""Saving and loading. Run this file to write the fixture of a new version or default; never replace an old one."""
 
 import json
 import os

@@ -8,17 +8,19 @@ from PIL import Image
 from trajkern.models.optional import import_optional
 
 TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
+OOD_VAL = "ood-val"
 
 KNOWN_DIGITS = range(5)
 _TRAIN_PER_DIGIT = 70
 _TEST_PER_DIGIT = 20
+_OOD_VAL_PER_DIGIT = 8
 _CROPS_PER_PHOTOGRAPH = 25
 _CROP_SIZE = 128
 _DIGIT_WHITE = 16
 
 
 def write_images(folder: Path) -> None:
-    """Fill one subfolder of `folder` for each of the four sets, always with the same images."""
+    """Fill one subfolder of `folder` for each of the five sets, always with the same images."""
     datasets = import_optional("sklearn.datasets", "scikit-learn")
     random = np.random.default_rng(0)
 
@@ -30,6 +32,8 @@ def write_images(folder: Path) -> None:
         _save(test, folder / (HELD_OUT if digit in KNOWN_DIGITS else OTHER_DIGITS) / str(digit))
         if digit in KNOWN_DIGITS:
             _save(train, folder / TRAIN / str(digit))
+        else:
+            _save(train[:_OOD_VAL_PER_DIGIT], folder / OOD_VAL / str(digit))
 
     samples = datasets.load_sample_images()
     for name, photograph in zip(samples.filenames, samples.images, strict=True):

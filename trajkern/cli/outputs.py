@@ -1,17 +1,14 @@
 """Write a command's results, whole or not at all."""
 
-import csv
-import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 from trajkern.storage import replacing
+from trajkern.tables import write_csv
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
+__all__ = ["check_output", "write_csv", "write_figure"]
 
 
 def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
@@ -27,23 +24,6 @@ def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
         raise OSError(f"cannot write {path}: {error.strerror} ({path.parent})") from error
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write `rows` as they come. If they raise, or the process is killed, an earlier file at `path` is still whole."""
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows(map(_inert, row) for row in rows)
-
-
 def write_figure(path: Path, figure: Any) -> None:
     with replacing(path) as draft:
         figure.savefig(draft, format=path.suffix[1:] or "png", dpi=130)
-
-
-def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running a file or class name as a formula. A path stays a valid path."""
-    if isinstance(cell, Path) and str(cell).startswith(_FORMULA_STARTS):
-        return os.path.join(os.curdir, cell)
-    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(cell):
-        return f"'{cell}"
-    return cell

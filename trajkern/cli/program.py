@@ -12,6 +12,7 @@ from PIL import Image
 from trajkern import __version__
 from trajkern.cli import commands
 from trajkern.cli.console import Status, complain
+from trajkern.errors import describe
 
 # Pillow's default would refuse a phone's 200-megapixel photographs.
 MAX_PIXELS = 250_000_000
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Exception as error:
             if options.traceback:
                 raise
-            complain(f"error: {_explain(error)}")
+            complain(f"error: {describe(error, '; --traceback shows where it came from')}")
             return int(Status.FAILED)
 
 
@@ -49,10 +50,3 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
         subparser.set_defaults(run=command.run)
     return parser
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
-    return str(error) if speaks_for_itself else f"{error!r}; --traceback shows where it came from"

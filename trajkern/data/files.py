@@ -42,9 +42,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
     elif source.suffix.lower() == ".txt":
         entries = _read_list(source)
         paths, folders = [source.parent / entry for entry in entries], [entry.parent.name for entry in entries]
-        if missing := [path for path in paths if not path.is_file()]:
-            others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise FileNotFoundError(f"{missing[0]}, named in {source}, does not exist{others}")
+        check_listed(paths, source)
     elif source.suffix.lower() in IMAGE_SUFFIXES:
         paths, folders = [source], [""]
     else:
@@ -53,6 +51,12 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
     if not paths:
         raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
     return ImageFiles(paths, folders)
+
+
+def check_listed(paths: list[Path], source: Path) -> None:
+    if missing := [path for path in paths if not path.is_file()]:
+        others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise FileNotFoundError(f"{missing[0]}, named in {source}, does not exist{others}")
 
 
 def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
@@ -71,11 +75,15 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
 
 
 def _read_list(path: Path) -> list[Path]:
-    """Windows tools add byte-order marks, quotes and backslashes, and PowerShell writes UTF-16."""
+    """Windows tools add quotes and backslashes."""
+    return [Path(name.replace("\\", "/")) for line in read_lines(path) if (name := line.strip().strip('"'))]
+
+
+def read_lines(path: Path) -> list[str]:
+    """Windows tools add byte-order marks, and PowerShell writes UTF-16."""
     content = path.read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not Unicode text: save it as UTF-8 ({error})") from error
-    return [Path(name.replace("\\", "/")) for line in lines if (name := line.strip().strip('"'))]

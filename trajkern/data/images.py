@@ -30,14 +30,14 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
                     f"at {image.width}x{image.height}, one side is over {MAX_ASPECT_RATIO} times the other"
                 )
             ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            return to_rgb(image)
     except UnidentifiedImageError as error:
         raise UnreadableImageError(f"cannot read {path}: it is not an image in a supported format") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged data
         raise UnreadableImageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -32,6 +32,12 @@ class ImageSet:
         labels = None if self.labels is None else [self.labels[row] for row in rows]
         return ImageSet([self.keys[row] for row in rows], self.read, labels)
 
+    def read_or_none(self, key: Any) -> Image.Image | None:
+        try:
+            return self.read(key)
+        except UnreadableImageError:
+            return None
+
     def batches(
         self,
         preprocess: Callable[[Image.Image], Tensor],

@@ -12,20 +12,40 @@ import torch
 from torch import Tensor, nn
 
 # Where timm's and torchvision's training scripts, and torch's tutorial, put the weights in a checkpoint.
-_CHECKPOINT_KEYS = ("state_dict", "model", "model_state_dict")
+_CHECKPOINT_KEYS = ("state_dict", "model", "model_state_dict", "net")
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from data parallelism and torch.compile
+_HOLDERS = ("model.", "net.", "network.")  # what Lightning modules and the like call the model inside them
 _UNUSUAL_CLASS_COUNT = 1009  # a prime, so no other layer's width
 
 
 def load_checkpoint(path: Path, build: Callable[..., nn.Module]) -> nn.Module:
     """Return `build(num_classes=...)` holding the weights in `path`, with as many classes as they have."""
-    weights = _read_state_dict(path)
     model = build()
+    weights = _read_weights_for(model, path)
     if _differing(model.state_dict(), weights):
         # The head is whatever changes with the number of classes; by default, a backbone such as DINOv2 has none.
         probe = build(num_classes=_UNUSUAL_CLASS_COUNT).state_dict()
         head = [name for name, tensor in probe.items() if tensor.shape[:1] == (_UNUSUAL_CLASS_COUNT,)]
         model = build(num_classes=next((len(weights[name]) for name in head if name in weights), 0))
+    return _filled(model, weights, path)
+
+
+def load_weights(path: Path, model: nn.Module) -> nn.Module:
+    """Return `model`, holding the weights in `path`."""
+    return _filled(model, _read_weights_for(model, path), path)
+
+
+def _read_weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
+    weights = {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in _read_state_dict(path).items()}
+    if weights.keys() & model.state_dict().keys():
+        return weights
+    # What lies outside the holder, such as a loss's weights or an attacker's copy, is not the model's.
+    holder = next((prefix for prefix in _HOLDERS if any(name.startswith(prefix) for name in weights)), "")
+    held = {name.removeprefix(holder): tensor for name, tensor in weights.items() if name.startswith(holder)}
+    return {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in held.items()}
+
+
+def _filled(model: nn.Module, weights: dict[str, Tensor], path: Path) -> nn.Module:
     if differing := _differing(model.state_dict(), weights):
         raise ValueError(
             f"the weights in {path} do not fit the architecture: {len(differing)} tensors are missing, "
@@ -57,4 +77,4 @@ def _read_state_dict(path: Path) -> dict[str, Tensor]:
         loaded = next((loaded[key] for key in _CHECKPOINT_KEYS if key in loaded), loaded)
     if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
         raise ValueError(f"{path} is not a state dict; save model.state_dict() alone")
-    return {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in loaded.items()}
+    return dict(loaded)

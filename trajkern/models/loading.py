@@ -15,6 +15,7 @@ from trajkern.models.checkpoints import load_checkpoint
 from trajkern.models.optional import import_optional
 
 Preprocess = Callable[[Image], Tensor]
+Loader = Callable[[Path | None], tuple[nn.Module, Preprocess]]
 
 _TORCHVISION = "torchvision/"
 _TRANSFORMERS = "transformers torchvision"  # its image processors need torchvision
@@ -43,7 +44,7 @@ def load_model(source: str, architecture: str | None = None) -> LoadedModel:
         raise FileNotFoundError(f"an architecture goes with a file of weights, but there is no file {source}")
 
     if architecture is not None:
-        model, preprocess = _load_named(architecture, path)
+        model, preprocess = _named(architecture)(path)
     elif is_local:
         model, preprocess = _load_local(path)
     elif source.startswith((".", "~")) or path.is_absolute() or path.suffix in _WEIGHT_SUFFIXES:
@@ -51,13 +52,22 @@ def load_model(source: str, architecture: str | None = None) -> LoadedModel:
     elif "/" in source and not source.startswith(_TORCHVISION):
         model, preprocess = _load_from_hub(source.removeprefix("hf-hub:"))
     else:
-        model, preprocess = _load_named(source, None)
+        model, preprocess = _named(source)(None)
     return LoadedModel(model.float().eval(), preprocess, str(path.absolute()) if is_local else source, architecture)
 
 
-def _load_named(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]:
+def is_published(source: str) -> bool:
+    """Whether `source` names weights that timm or torchvision would download. A misspelt name raises."""
+    path, name = Path(source), source.removeprefix("timm/").removeprefix(_TORCHVISION)
+    if "/" in name or name.startswith((".", "~")) or path.exists() or path.suffix in _WEIGHT_SUFFIXES:
+        return False
+    _named(source)
+    return True
+
+
+def _named(name: str) -> Loader:
     if name.startswith(_TORCHVISION):
-        return _load_torchvision(name.removeprefix(_TORCHVISION), weights)
+        return _in_torchvision(name.removeprefix(_TORCHVISION))
     timm = import_optional("timm")
     name = name.removeprefix("timm/")
     architecture, _, tag = name.partition(".")
@@ -65,9 +75,9 @@ def _load_named(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]
         releases = timm.models.get_arch_pretrained_cfgs(architecture)
         if tag and name not in releases:
             raise ValueError(f"timm's {architecture} has no weights {tag!r}; it has {', '.join(releases)}")
-        return _load_timm(name, weights)
+        return partial(_load_timm, name)
     if architecture in _torchvision_names():
-        return _load_torchvision(name, weights)
+        return _in_torchvision(name)
     raise _unknown_model(name, timm.list_pretrained() + timm.list_models() + _torchvision_names())
 
 
@@ -108,7 +118,7 @@ def _torchvision_names() -> list[str]:
     return models.list_models(models)  # classifiers only
 
 
-def _load_torchvision(name: str, weights: Path | None) -> tuple[nn.Module, Preprocess]:
+def _in_torchvision(name: str) -> Loader:
     models = import_optional("torchvision").models
     architecture, _, tag = name.partition(".")
     if architecture not in _torchvision_names():
@@ -118,7 +128,7 @@ def _load_torchvision(name: str, weights: Path | None) -> tuple[nn.Module, Prepr
     if release is None:
         raise ValueError(f"torchvision's {architecture} has no weights {tag!r}; it has {', '.join(releases)}")
     build = partial(models.get_model, architecture)
-    return build(weights=release) if weights is None else load_checkpoint(weights, build), release.transforms()
+    return lambda path: (build(weights=release) if path is None else load_checkpoint(path, build), release.transforms())
 
 
 def _load_transformers(source: str) -> tuple[nn.Module, Preprocess]:

@@ -1,8 +1,7 @@
 """Grid search over settings and detectors. All candidates are fitted together, so they share what they can."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from itertools import product
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -10,28 +9,13 @@ from torch import nn
 from trajkern.detectors import Detector, list_detectors, score_together
 from trajkern.detectors.base import fit_each
 from trajkern.detectors.checks import check_choice, check_seed
-from trajkern.detectors.registry import as_detector
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
 from trajkern.metrics import Metrics, evaluate
 from trajkern.scorer.head import HeadChooser
+from trajkern.tuning.candidates import Candidate, Grid, candidates_of, contenders
 from trajkern.tuning.data import from_activations, from_images
-from trajkern.tuning.result import SearchResult, Trial, label
-
-Grid = Mapping[str, Iterable[Any]]
-
-
-@dataclass(eq=False)
-class _Candidate:
-    detector: Detector
-    settings: dict[str, Any]
-    family: int
-    """The place of the detector that it is a setting of."""
-    is_fallback: bool = False
-
-    @property
-    def label(self) -> str:
-        return label(self.detector.name, self.settings)
+from trajkern.tuning.result import SearchResult, Trial
 
 
 def tune(
@@ -55,7 +39,7 @@ def tune(
         options: `seed` and `progress`; for activations, `head` and `final_norm`, as in `Detector.fit`;
             for images, `model`, `layers` and `fit_head`, as in `Scorer`.
     """
-    return _search(_candidates(detector, grid, 0), (train, id_val, ood_val), metric, ranking=False, **options)
+    return _search(candidates_of(detector, grid, 0), (train, id_val, ood_val), metric, ranking=False, **options)
 
 
 def rank_detectors(
@@ -77,29 +61,12 @@ def rank_detectors(
     chosen = [detectors] if isinstance(detectors, str | Detector) else list(detectors)
     if not chosen:
         raise ValueError("there are no detectors to rank")
-    candidates = [c for family, each in enumerate(chosen) for c in _candidates(each, None if tuned else {}, family)]
+    candidates = [c for family, each in enumerate(chosen) for c in candidates_of(each, None if tuned else {}, family)]
     return _search(candidates, (train, id_val, ood_val), metric, ranking=True, **options)
 
 
-def _candidates(detector: str | Detector, grid: Grid | None, family: int) -> list[_Candidate]:
-    if not isinstance(grid, Mapping | None):
-        raise TypeError(f'grid must map each setting to its values, as in {{"k": [5, 10]}}, not {grid!r}')
-    recipe, axes = as_detector(detector), {}
-    for name, values in (recipe.search_space if grid is None else grid).items():
-        axes[name] = [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
-        if not axes[name]:
-            raise ValueError(f"the grid needs a list of values for {name}, not {values!r}")
-    # As in OpenOOD, the first setting varies fastest, and the first of equally good points wins.
-    points = [dict(zip(axes, values[::-1], strict=True)) for values in product(*reversed(axes.values()))]
-    given = recipe.changed_settings
-    candidates = [_Candidate(recipe.with_settings(**point), given | point, family) for point in points]
-    if grid is None and axes.keys() & {"k", "dim"}:  # the defaults shrink to fit data that is too small for the grid
-        candidates.append(_Candidate(recipe.with_settings(), given, family, is_fallback=True))
-    return candidates
-
-
 def _search(
-    candidates: Sequence[_Candidate],
+    candidates: Sequence[Candidate],
     data: tuple[Any, Any, Any],
     metric: str,
     *,
@@ -138,9 +105,7 @@ def _search(
     detectors = [candidate.detector for candidate in candidates]
     errors = fit_each(detectors, sets.train, val, sets.head, sets.final_norm, seed, progress, skip=True)
     skipped |= {c.label: str(errors[c.detector]) for c in candidates if c.detector in errors}
-    searched = {c.family for c in candidates if c.detector.fitted and not c.is_fallback}
-    candidates = [c for c in candidates if c.detector.fitted and not (c.is_fallback and c.family in searched)]
-    if not candidates:
+    if not (candidates := contenders(candidates)):
         raise type(next(iter(errors.values())))(_reasons(skipped))
 
     scores = (score_together([c.detector for c in candidates], acts) for acts in (judged, sets.ood_val))
@@ -154,7 +119,7 @@ def _search(
     return SearchResult(candidates[order[0]].detector, trials, skipped, sets.fitted_head)
 
 
-def _labelled(reasons: dict[_Candidate, str], candidates: Sequence[_Candidate]) -> dict[str, str]:
+def _labelled(reasons: dict[Candidate, str], candidates: Sequence[Candidate]) -> dict[str, str]:
     """One entry under its name stands for a detector of which nothing is left."""
     left = {candidate.detector.name for candidate in candidates if candidate not in reasons}
     return {c.label if c.detector.name in left else c.detector.name: reason for c, reason in reasons.items()}

@@ -1,0 +1,97 @@
+"""The results table, and the report in a real browser."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from tables_of_results import results
+
+from trajkern import study
+from trajkern.cli import main
+from trajkern.errors import StudyError
+from trajkern.study.results import write_results
+
+HOSTILE = {
+    "m0": "<img src=x onerror=alert(1)>",
+    "m1": "=1+1",
+    "m2": "$\\nope$ 模型",
+    "d4": "</td><script>alert(2)</script>",
+}
+HOSTILE |= {"m3": "NA", "odd": "_{{ 7 * 7 }}"}
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def saved(table, path):
+    write_results(path, table)
+    return path
+
+
+def test_names_survive_the_table_and_are_no_formulas(tmp_path):
+    table = results().replace(HOSTILE)
+    path = saved(table, tmp_path / "results.csv")
+    assert not any(line.startswith("=") for line in path.read_text("utf-8").splitlines())
+    pd.testing.assert_frame_equal(study.read_results(path), table, check_dtype=False, check_exact=True)
+
+
+def test_a_spreadsheets_copy_reads_the_same(tmp_path):
+    results().to_csv(
+        tmp_path / "a.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig", lineterminator="\r\n\r\n"
+    )
+    pd.testing.assert_frame_equal(study.read_results(tmp_path / "a.csv"), results(), check_dtype=False)
+
+
+def test_tables_of_the_same_splits_are_merged(tmp_path):
+    table = results()
+    assert len(study.read_results(saved(table[:120], tmp_path / "a"), saved(table[80:], tmp_path / "b"))) == len(table)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda table: table.assign(id_split="id-1"), "different ID or validation splits"),
+        (lambda table: table.replace({"ood_split": {"s3": "other"}}), "on s3 come from different splits"),
+        (lambda table: table.drop(columns="id_split"), "only if each has id_split"),
+        (lambda table: table.assign(model="m0").drop_duplicates(["detector", "dataset"]), "two different results"),
+        (lambda table: table.drop(columns="auroc"), "no column auroc"),
+        (lambda table: table.assign(auroc="high"), "row 1 of .*auroc must be a percentage, not 'high'"),
+        (lambda table: table[:0], "has no results"),
+    ],
+)
+def test_what_is_refused(tmp_path, change, message):
+    with pytest.raises(StudyError, match=message):
+        study.read_results(saved(results()[:80], tmp_path / "a"), saved(change(results()[80:]), tmp_path / "b"))
+
+
+def test_one_row_of_the_five_columns_is_enough(tmp_path):
+    (tmp_path / "results.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,cats,near,91.5\n")
+    assert main(["report", str(tmp_path / "results.csv")]) == 0
+    assert "<strong>knn</strong>" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    table = results().replace(HOSTILE)
+    table.loc[table["detector"] == HOSTILE["d4"], "auroc"] += 9
+    table.loc[table["detector"] == "d2", "auroc"] = 9.5
+    assert main(["report", str(saved(table[8:], tmp_path / "results.csv"))]) == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page(offline=True)
+        events = []
+        for event in ("dialog", "pageerror", "console", "request"):
+            page.on(event, lambda what: events.append(getattr(what, "url", what)))
+        page.goto(address := (tmp_path / "report.html").as_uri())
+
+        assert page.locator("h2").first.inner_text() == "The answer"
+        assert page.locator("#answer strong").inner_text() == HOSTILE["d4"]
+        assert page.locator("#answer td:first-child").all_inner_texts() == [HOSTILE[f"m{i}"] for i in range(4)]
+        assert "leave out the detector d0" in page.locator("#answer").inner_text()
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == 6 * [True]
+
+        detectors = page.locator("table").nth(1)
+        for descending in (False, True):
+            detectors.get_by_role("button", name="AUROC").click()
+            values = [float(text) for text in detectors.locator("td:nth-child(2)").all_inner_texts()]
+            assert values == sorted(values, reverse=descending)  # 9.5 would come last as text
+        assert events == [address]

@@ -1,0 +1,186 @@
+"""Running, caching, resuming and spreading a study."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny_net
+import tiny_study
+import torch
+from PIL import Image
+from tiny_study import IMAGES, KILL_AT, SEEN, write
+
+import trajkern
+from trajkern import study
+from trajkern.cli import main
+from trajkern.detectors import Detector, registry
+
+DETECTORS = '"msp", "ebo", "knn", "mds"'
+WITH_GRADIENTS = (DETECTORS, DETECTORS + ', "odin", "gram"')
+
+
+@pytest.fixture
+def seen(tmp_path, monkeypatch):
+    """Gives the number of images that the models took since it was last called, leaving out the small probes."""
+    monkeypatch.setenv(SEEN, str(log := tmp_path / "seen"))
+
+    def count():
+        sizes = [int(line.split()[0]) for line in log.read_text().splitlines()]
+        log.unlink()
+        return sum(size for size in sizes if size > 3)
+
+    return count
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The folder of an undisturbed run."""
+    folder = tmp_path_factory.mktemp("whole")
+    assert main(["study", str(write(folder, WITH_GRADIENTS)), "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr("trajkern.study.running.write_report", lambda *_: None)  # it takes most of the time
+    return lambda *changes: study.run(write(tmp_path, *changes), tmp_path / "out", progress=False)
+
+
+def in_a_new_process(folder, *launcher, **variables):
+    paths = [Path(tiny_net.__file__).parent, Path(trajkern.__file__).parents[1]]
+    variables |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    command = [sys.executable, *launcher, "-m", "trajkern", "study", "study.toml", "--out", "."]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, check=False)
+
+
+def test_the_results_are_what_the_library_gives_by_hand(tmp_path, run):
+    changes = ("[id]", '[id]\nval = "val.npz"'), ('"knn"', '{ name = "knn", grid = { k = [1, 20, 90] } }')
+    np.savez(tmp_path / "val.npz", **tiny_study.coloured(100 + 60 * np.eye(3), 45, 9))
+    results = run(*changes, ('category = "a",', "fit_head = false,")).results.set_index(
+        ["model", "detector", "dataset"]
+    )
+
+    def activations(name):
+        with np.load(tmp_path / f"{name}.npz") as data:
+            pixels = (torch.from_numpy(data["images"]).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+            return trajkern.extract(tiny_study.build(), [(pixels, data["labels"])])
+
+    train, val, ood_val, test, grey = map(activations, ("train", "val", "ood_val", "test", "grey"))
+    knn = trajkern.tune("knn", train, val, ood_val, grid={"k": [1, 20, 90]}).best
+    row, expected = results.loc["first", "knn", "grey"], trajkern.metrics.evaluate(knn.score(test), knn.score(grey))
+    assert json.loads(row["settings"]) == {"k": knn.k}
+    assert row[list(vars(expected))].tolist() == pytest.approx([100 * value for value in vars(expected).values()])
+    assert row["auroc_low"] < row["auroc"] < row["auroc_high"]
+
+    correct = test.logits.argmax(1) == test.labels
+    assert row["accuracy"] == pytest.approx(100 * correct.double().mean())
+    wrong = trajkern.metrics.evaluate(knn.score(test[~correct]), knn.score(grey))
+    assert row["auroc_incorrect_ood"] == pytest.approx(100 * wrong.auroc)
+
+
+def test_every_detector_runs(run):
+    outcome = run((f"detectors = [{DETECTORS}, ", "# "), ("bootstrap = 20", "bootstrap = 0"))
+    assert outcome.failures == []
+    assert len(outcome.results) == 2 * len(trajkern.list_detectors()) * 3
+
+
+def test_each_image_is_run_once_and_again_only_for_something_new(run, seen, tmp_path):
+    first = run().results
+    assert seen() == 2 * IMAGES
+    assert "extract 0 of 470 images, run 0 of 5" in str(study.dry_run(tmp_path / "study.toml", tmp_path / "out"))
+    more = run((DETECTORS, DETECTORS + ', "vim", "xmds", "trajectory"')).results
+    assert seen() == 0
+    pd.testing.assert_frame_equal(more[more["detector"].isin(first["detector"])].reset_index(drop=True), first)
+    run((DETECTORS, '"gram", "ats"'))
+    assert seen() == 2 * IMAGES
+
+
+@pytest.mark.parametrize(
+    ("change", "images"),
+    [
+        (("seed = 1", "seed = 2"), IMAGES),
+        (("resize = 8", "resize = 9"), 2 * IMAGES),
+        (('category = "a",', 'layers = ["blocks.0", "blocks.2"],'), IMAGES),
+        (("bootstrap = 20", 'precision = "bfloat16"'), 2 * IMAGES),
+        (('path = "grey.npz"', 'path = "grey.npz", limit = 10'), 2 * 10),
+    ],
+)
+def test_a_changed_input_is_extracted_again(run, seen, change, images):
+    quick = (f"detectors = [{DETECTORS}, ", 'detectors = ["mds"] # ')
+    run(quick)
+    seen()
+    run(quick, change)
+    assert seen() == images
+
+
+def test_an_edited_file_is_noticed_and_an_unreadable_one_left_out(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("trajkern.study.digests._SETTLED_NANOSECONDS", 0)
+    (tmp_path / "files").mkdir()
+    for number in range(4):
+        Image.new("RGB", (8, 8), (250, 250, number)).save(tmp_path / f"files/{number}.bmp")
+    (tmp_path / "files/broken.png").write_bytes(b"no")
+    before = run(('"yellow.npz"', '"files"'))
+    assert before.record["unreadable"] == [str(tmp_path / "files/broken.png")]
+
+    times = (edited := tmp_path / "files/0.bmp").stat()
+    Image.new("RGB", (8, 8), (160, 100, 100)).save(edited)  # of the same size, and ID
+    os.utime(edited, ns=(times.st_atime_ns, times.st_mtime_ns))
+    old, new = (
+        o.results.query("dataset == 'yellow' and detector == 'mds'") for o in (before, run(('"yellow.npz"', '"files"')))
+    )
+    assert (new["auroc"] < old["auroc"]).all()
+    assert (new["ood_split"] != old["ood_split"]).all()
+
+
+def test_a_failure_is_recorded_and_the_rest_go_on(run, monkeypatch, tmp_path):
+    class Brittle(Detector):
+        needs = ("features",)
+
+        def evaluate(self, batch):
+            raise KeyError("broken")
+
+    monkeypatch.setitem(registry._DETECTORS, "brittle", Brittle)
+    outcome = run((DETECTORS, DETECTORS + ', "brittle", "odin"'), ('category = "b",', "fit_head = false,"))
+    reasons = {(each["model"], each["detector"]): each["reason"] for each in outcome.failures}
+    headless = {("second", name) for name in ("msp", "ebo", "odin")}
+    assert reasons.keys() == {("first", "brittle"), ("second", "brittle"), *headless}
+    assert reasons["first", "brittle"] == "KeyError('broken')"
+    assert all("logits" in reasons[key] for key in headless)
+    assert len(outcome.results) == 3 * (2 * 7 - 5)
+    assert len(pd.read_csv(tmp_path / "out/failures.csv")) == 5
+
+
+def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen):
+    write(tmp_path, WITH_GRADIENTS)
+    for batch in (22, 75):  # in the forward passes, then in those with gradients
+        assert in_a_new_process(tmp_path, **{KILL_AT: str(batch)}).returncode == -9
+    assert not (tmp_path / "results.csv").exists()
+    seen()
+    assert "extract 0 of" in str(study.dry_run(tmp_path / "study.toml", tmp_path))
+    study.run(tmp_path / "study.toml", tmp_path)
+    assert (tmp_path / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
+
+
+def test_two_processes_share_the_work_and_give_the_same_results(whole, tmp_path, seen):
+    study.run(write(tmp_path, WITH_GRADIENTS), tmp_path / "alone")
+    alone = seen()
+    local = ("--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    finished = in_a_new_process(tmp_path, "-m", "torch.distributed.run", *local, "--local-addr=127.0.0.1")
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("Most robust") == 1
+    assert seen() == alone
+    assert (tmp_path / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
+
+
+def test_the_record_and_the_rebuilt_report(whole, tmp_path):
+    record = json.loads((whole / "study.json").read_text(), parse_constant=pytest.fail)
+    assert torch.__version__.startswith(record["versions"]["torch"])
+    assert [split["images"] for split in record["splits"]] == [255, 45, 30, 60, 30, 30, 20]
+    assert len({split["hash"] for split in record["splits"]}) == 7
+    assert main(["report", str(whole / "results.csv"), "--out", str(tmp_path / "again.html")]) == 0
+    assert (tmp_path / "again.html").read_text("utf-8") == (whole / "report.html").read_text("utf-8")

@@ -1,0 +1,33 @@
+"""Rebuild the report of a results table, or of several that are merged."""
+
+import argparse
+from pathlib import Path
+
+from trajkern.cli.console import Status
+from trajkern.cli.outputs import check_output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("tables", type=Path, nargs="+", metavar="results.csv")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="or a folder (default: report.html beside the table, or merged-report.html beside the first of several)",
+    )
+
+
+def run(options: argparse.Namespace) -> Status:
+    from trajkern import study
+    from trajkern.study.results import record_beside
+
+    first, *others = options.tables
+    results = study.read_results(*options.tables)
+    out = options.out or first.with_name("merged-report.html" if others else "report.html")
+    if out.is_dir() or not out.suffix:
+        out.mkdir(parents=True, exist_ok=True)
+        out /= "report.html"
+    check_output(out, options.tables)
+    study.write_report(results, out, None if others else record_beside(first))
+    print(f"Wrote {out}")
+    return Status.OK

@@ -1,0 +1,45 @@
+"""Run or resume a study of models, detectors and OOD sets, and write its results and report."""
+
+import argparse
+from pathlib import Path
+
+from trajkern.cli.console import Status, complain
+from trajkern.cli.options import add_run_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("study", type=Path, metavar="STUDY.toml")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("study"),
+        metavar="DIR",
+        help="for results.csv, failures.csv, study.json and report.html (default: %(default)s)",
+    )
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="for the activations (default: cache, in --out)")
+    parser.add_argument("--dry-run", action="store_true", help="check everything, and list the work to be done")
+    add_run_options(parser)
+
+
+def run(options: argparse.Namespace) -> Status:
+    from trajkern import study
+
+    if options.dry_run:
+        print(study.dry_run(options.study, options.out, cache=options.cache))
+        return Status.OK
+    outcome = study.run(
+        options.study, options.out, cache=options.cache, device=options.device, batch_size=options.batch_size
+    )
+    if not outcome.is_writer:
+        return Status.OK
+    for failure in outcome.failures:
+        complain("{detector} failed on {model}: {reason}".format_map(failure))
+    if outcome.results.empty:
+        raise RuntimeError(f"every detector failed; {options.out / 'failures.csv'} has the reasons")
+    print(study.best_detectors(outcome.results).to_string(index=False, float_format="%.1f", na_rep=""))
+    print(f"\nMost robust overall: {study.statistics.mean_ranks(outcome.results).index[0]}")
+    print(f"Wrote results.csv and report.html to {options.out}")
+    if unreadable := outcome.record["unreadable"]:
+        complain(f"unreadable images left out: {len(unreadable)}, such as {unreadable[0]}")
+        return Status.IMAGES_SKIPPED
+    return Status.OK

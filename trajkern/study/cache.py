@@ -1,0 +1,91 @@
+"""Activations on disk, in shards that are named by their content and mapped when they are read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from trajkern.activations import Activations
+from trajkern.data import ImageSet
+from trajkern.models.readings import Perturbation, Reading
+from trajkern.storage import write_tensors
+from trajkern.study.digests import digest
+from trajkern.study.splits import Split
+
+SHARD_IMAGES = 256
+
+Field = Reading | None
+"""None stands for the features, the logits and the states."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    images: ImageSet
+    key: str
+
+
+def shards_of(split: Split) -> Iterator[Shard]:
+    for start in range(0, len(split.images), SHARD_IMAGES):
+        rows = range(start, min(start + SHARD_IMAGES, len(split.images)))
+        yield Shard(split.images.take(rows), digest(split.digests[rows.start : rows.stop]))
+
+
+@dataclass(frozen=True)
+class ModelCache:
+    """One model's. A file holds one field of one shard, so a new reading leaves the others as they are."""
+
+    folder: Path
+    head_key: str = ""
+    """Of the fitted head, whose gradient a perturbation follows."""
+
+    def missing(self, shard: Shard, fields: Sequence[Field]) -> list[Field]:
+        return [field for field in fields if not self._path(shard, field).is_file()]
+
+    def write(self, shard: Shard, fields: Sequence[Field], acts: Activations, rows: list[int]) -> None:
+        """`rows` are those of the shard's images that could be read."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for field in fields:
+            if field is None:
+                tensors = {"features": acts.features, "logits": acts.logits, "rows": torch.tensor(rows).long()}
+                listed = acts.states or []
+            else:
+                tensors, listed = {}, acts.readings.get(field.key, [])
+            tensors |= {str(number): tensor for number, tensor in enumerate(listed)}
+            write_tensors(self._path(shard, field), {name: t for name, t in tensors.items() if t is not None})
+
+    def read(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
+        for shard in shards_of(split):
+            base = self._load(shard, None)
+            if rows := base["rows"].tolist():
+                extras = {reading.key: _listed(self._load(shard, reading)) for reading in readings}
+                labels = shard.images.take(rows).labels
+                yield Activations(base["features"], base.get("logits"), _listed(base), labels, extras)
+
+    def unreadable(self, split: Split) -> list[str]:
+        return [
+            str(shard.images.keys[row])
+            for shard in shards_of(split)
+            for row in sorted(set(range(len(shard.images))) - set(self._load(shard, None)["rows"].tolist()))
+        ]
+
+    def _load(self, shard: Shard, field: Field) -> dict[str, torch.Tensor]:
+        path = self._path(shard, field)
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise OSError(f"{path} in the cache is damaged: delete it, and run again") from error
+
+    def _path(self, shard: Shard, field: Field) -> Path:
+        name = (
+            "pass"
+            if field is None
+            else f"{field.name}-{digest(field.key, isinstance(field, Perturbation) and self.head_key)}"
+        )
+        return self.folder / f"{shard.key}-{name}.safetensors"
+
+
+def _listed(tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    return [tensors[str(number)] for number in range(sum(map(str.isdecimal, tensors)))]

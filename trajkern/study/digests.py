@@ -1,0 +1,61 @@
+"""Hashes of content, which name what the study keeps."""
+
+import hashlib
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trajkern.data import ImageSet
+from trajkern.progress import progress_bar
+from trajkern.storage import replacing
+
+_DIGEST_BYTES = 8
+_SETTLED_NANOSECONDS = 2 * 10**9
+"""A file changed more lately than this could change again without its times showing it."""
+_IMAGES_PER_ROUND = 4096
+
+
+def digest(*parts: Any) -> str:
+    """Of JSON values and arrays."""
+
+    def contents(array: Any) -> tuple[Any, ...]:
+        array = np.ascontiguousarray(array)
+        return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=contents).encode()).hexdigest()[:16]
+
+
+def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
+    """A uint64 for each file's bytes, or for each other image's pixels. Unchanged files are not read again."""
+    if not isinstance(images.keys[0], Path):
+        return _hashed(images, progress)
+    marks = np.array([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino % 2**63) for s in map(Path.stat, images.keys)])
+    memo = cache / "files" / f"{digest([str(path.absolute()) for path in images.keys], marks)}.npy"
+    if memo.is_file():
+        return np.load(memo)
+    settled = time.time_ns() - marks[:, 2].max() > _SETTLED_NANOSECONDS
+    digests = _hashed(images, progress)
+    if settled and cache.is_dir():
+        memo.parent.mkdir(exist_ok=True)
+        with replacing(memo) as draft:
+            np.save(draft, digests)
+    return digests
+
+
+def _hashed(images: ImageSet, progress: bool) -> np.ndarray:
+    def one(key: Any) -> bytes:
+        if isinstance(key, Path):
+            return hashlib.sha256(key.read_bytes()).digest()[:_DIGEST_BYTES]
+        image = images.read(key)
+        return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()[:_DIGEST_BYTES]
+
+    with ThreadPoolExecutor() as pool:
+        starts = range(0, len(images), _IMAGES_PER_ROUND)
+        hashes = (each for start in starts for each in pool.map(one, images.keys[start : start + _IMAGES_PER_ROUND]))
+        bar = progress_bar("Hashing", " images", progress, hashes)
+        bar.total = len(images)
+        return np.frombuffer(b"".join(bar), "<u8")

@@ -1,0 +1,74 @@
+"""The detectors under study, each with the grid that it is tuned on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trajkern.detectors import Detector, create_detector, list_detectors
+from trajkern.detectors.batch import tensor_names
+from trajkern.detectors.part import walk
+from trajkern.errors import hint
+from trajkern.models.readings import MapReading, Perturbation
+from trajkern.study.problems import Problems
+from trajkern.study.spec import DetectorSpec, Study
+from trajkern.tuning.candidates import Candidate, Grid, candidates_of
+from trajkern.tuning.result import label
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    label: str
+    recipe: Detector
+    grid: Grid | None
+    """None is the detector's own, with its defaults to fall back on."""
+
+    def candidates(self, std: tuple[float, ...] | None, family: int = 0) -> list[Candidate]:
+        """ODIN's step is in pixels, so it is told the model's `std`."""
+        lacks_std = "std" in self.recipe.setting_names() and self.recipe.setting("std") is None
+        return candidates_of(self.recipe.with_settings(**{"std": std} if lacks_std else {}), self.grid, family)
+
+    def identity(self) -> list[Any]:
+        """Changes with the settings, the grid, or the recipe that a name stands for."""
+        return [repr(part.identity()) for each in self.candidates(None) for part in walk([each.detector])]
+
+    @property
+    def maps(self) -> list[MapReading]:
+        readings = (reading for each in self.candidates(None) for reading in each.detector.readings)
+        return list(dict.fromkeys(reading for reading in readings if isinstance(reading, MapReading)))
+
+    @property
+    def perturbs(self) -> bool:
+        return any(isinstance(reading, Perturbation) for reading in self.recipe.readings)
+
+    @property
+    def family(self) -> tuple[str, ...]:
+        """Entries that agree on it are fitted together.
+
+        Rows are cut into chunks by the widths that are read, so any other company would change a result's last bits.
+        """
+        return (*tensor_names(self.recipe.inputs), *(reading.key for reading in self.maps))
+
+
+def entries_of(study: Study, problems: Problems) -> list[Entry]:
+    entries: dict[str, Entry] = {}
+    for spec in study.detectors or [DetectorSpec(name=name) for name in list_detectors()]:
+        with problems.at("detectors"):
+            entry = _entry(spec, study.tune and study.ood_val is not None)
+            if entries.setdefault(entry.label, entry) is not entry:
+                raise ValueError(f"two are called {entry.label!r}: give one a label")
+    return list(entries.values())
+
+
+def _entry(spec: DetectorSpec, tuned: bool) -> Entry:
+    if unknown := [piece for piece in spec.name.split("+") if piece not in list_detectors()]:
+        raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], list_detectors())}")
+    settings, known = spec.model_extra or {}, create_detector(spec.name).setting_names()
+    if unknown := [name for name in (*settings, *(spec.grid or ())) if name not in known]:
+        raise ValueError(f"{spec.name} has no setting {unknown[0]!r}; {hint(unknown[0], [*known, 'grid', 'label'])}")
+    if spec.grid and not tuned:
+        raise ValueError(f"the grid of {spec.name} needs ood_val, and tune = true")
+    recipe, grid = create_detector(spec.name, **settings), spec.grid if tuned else {}
+    if grid is None and settings.keys() & recipe.search_space.keys():
+        grid = {name: list(values) for name, values in recipe.search_space.items() if name not in settings}
+    entry = Entry(spec.label or label(spec.name, settings), recipe, grid)
+    entry.candidates(None)
+    return entry

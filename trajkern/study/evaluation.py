@@ -1,0 +1,74 @@
+"""Fits, tunes and tests a family of detectors on one model's cached activations."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajkern import metrics
+from trajkern.detectors import Detector, score_together
+from trajkern.detectors.base import fit_each
+from trajkern.models.readings import MapReading, Reading
+from trajkern.study.entries import Entry
+from trajkern.study.splits import Split
+from trajkern.study.station import Station
+from trajkern.study.summaries import predictions
+from trajkern.tuning.candidates import contenders
+
+
+def readings_of(detectors: Sequence[Detector]) -> list[Reading]:
+    return list(dict.fromkeys(reading for detector in detectors for reading in detector.readings))
+
+
+def tuned(station: Station, entries: Sequence[Entry]) -> dict[Entry, Detector | Exception]:
+    """Each entry's fitted detector with the best AUROC on the validation sets, or why the data does not suit it."""
+    splits = station.plan.splits
+    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(station.subject.std, n)]
+    detectors = [candidate.detector for candidate in candidates]
+    readings = readings_of(detectors)
+    train = station.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
+    val = station.rows(splits.val, readings)
+    errors = fit_each(detectors, train, val, *station.structure, station.plan.study.seed, progress=False, skip=True)
+
+    chosen: dict[Entry, Detector | Exception] = {
+        entries[each.family]: errors[each.detector] for each in candidates if each.detector in errors
+    }
+    fitted = contenders(candidates)
+    if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
+        scores = (_scores(station, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
+        aurocs = dict(zip(fitted, (metrics.evaluate(*pair).auroc for pair in zip(*scores, strict=True)), strict=True))
+        fitted.sort(key=lambda each: -aurocs[each])  # stable: as in OpenOOD, the first of equally good points wins
+    return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
+
+
+def tested(station: Station, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
+    """For each detector, its settings and its metrics on each OOD set, in percent."""
+    splits, study = station.plan.splits, station.plan.study
+    insides, (_, correct) = _scores(station, splits.test, detectors), predictions(station)
+    results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
+    for split in splits.ood:
+        for result, inside, outside in zip(results, insides, _scores(station, split, detectors), strict=True):
+            values = asdict(metrics.evaluate(inside, outside))
+            intervals = metrics.bootstrap(inside, outside, study.bootstrap, study.seed) if study.bootstrap else {}
+            for name, (low, high) in intervals.items():
+                values |= {f"{name}_low": low, f"{name}_high": high}
+            if correct is not None:
+                values["auroc_correct_ood"] = _auroc(inside[correct], outside)
+                values["auroc_incorrect_ood"] = _auroc(inside[~correct], outside)
+                values["auroc_correct_incorrect"] = _auroc(inside[correct], inside[~correct])
+            result["metrics"].append({name: 100 * value for name, value in values.items()})
+    return results
+
+
+def _scores(station: Station, split: Split, detectors: Sequence[Detector]) -> list[np.ndarray]:
+    chunks = [score_together(detectors, rows) for rows in station.rows(split, readings_of(detectors))]
+    if not chunks:
+        raise ValueError(f"no image of {split.name} could be read")
+    return [torch.cat(scores).cpu().double().numpy() for scores in zip(*chunks, strict=True)]
+
+
+def _auroc(first: np.ndarray, second: np.ndarray) -> float:
+    return metrics.evaluate(first, second).auroc if len(first) and len(second) else math.nan

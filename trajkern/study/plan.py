@@ -1,0 +1,102 @@
+"""A study that has been checked, and what is left of its work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trajkern import __version__
+from trajkern.study.cache import Field, ModelCache, shards_of
+from trajkern.study.digests import digest
+from trajkern.study.entries import Entry, entries_of
+from trajkern.study.problems import Problems
+from trajkern.study.spec import Study, read_study
+from trajkern.study.splits import Splits, hashed_splits, open_images_of
+from trajkern.study.subjects import Subject, check_model, would_download
+
+Source = str | Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`str` lists the work."""
+
+    study: Study
+    cache: Path
+    splits: Splits
+    entries: list[Entry]
+    subjects: list[Subject]
+    unopened: list[str]
+    """In a dry run, the published models that this cache has never seen. Only their names were checked."""
+
+    def pending(self, subject: Subject) -> list[Entry]:
+        return [entry for entry in self.entries if not self.result_path(subject, entry).is_file()]
+
+    def fields(self, entries: Sequence[Entry]) -> list[Field]:
+        """What the one forward pass records for these entries."""
+        return [None, *dict.fromkeys(reading for entry in entries for reading in entry.maps)]
+
+    def model_cache(self, subject: Subject, head_key: str = "") -> ModelCache:
+        return ModelCache(self.cache / "activations" / subject.key, head_key)
+
+    def head_path(self, subject: Subject) -> Path:
+        key = digest(subject.key, subject.spec.fit_head, self.splits.train.hash, self.study.seed, __version__)
+        return self.cache / "results" / f"head-{key}.safetensors"
+
+    def result_path(self, subject: Subject, entry: Entry | None) -> Path:
+        """Of a detector's results on a model, or without one, of the model's own."""
+        tested_on = [self.splits.id_hash, *(split.hash for split in self.splits.ood)]
+        key = digest(self.head_path(subject).name, tested_on, entry and self._identities[entry], self.study.bootstrap)
+        return self.cache / "results" / f"{key}.json"
+
+    @cached_property
+    def _identities(self) -> dict[Entry, str]:
+        return {entry: digest(entry.identity()) for entry in self.entries}
+
+    def __str__(self) -> str:
+        total = sum(len(split.images) for split in self.splits.all)
+        lines = ["Data"]
+        for split in self.splits.all:
+            lines.append(f"  {split.name}: {len(split.images):,} images" + bool(split.category) * f", {split.category}")
+        tuning = "tuned on the validation sets" if self.splits.ood_val else "not tuned"
+        lines += [f"Detectors, {tuning}", f"  {', '.join(entry.label for entry in self.entries)}", "Work"]
+        for subject in self.subjects:
+            cache, pending = self.model_cache(subject), self.pending(subject)
+            shards = (shard for split in self.splits.all for shard in shards_of(split))
+            images = sum(len(shard.images) for shard in shards if cache.missing(shard, self.fields(pending)))
+            lines.append(self._work(subject.name, images, total, pending))
+        lines += [self._work(name, total, total, self.entries) + "; not yet loaded" for name in self.unopened]
+        return "\n".join(lines)
+
+    def _work(self, model: str, images: int, total: int, pending: list[Entry]) -> str:
+        gradients = ", ".join(entry.label for entry in pending if entry.perturbs)
+        text = f"  {model}: extract {images:,} of {total:,} images, run {len(pending)} of {len(self.entries)} detectors"
+        return text + bool(gradients) * f", with gradients for {gradients}"
+
+
+def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> Plan:
+    """What is quick to check comes first: the file, then names and paths, the models, and the images' contents."""
+    study, folder = read_study(source)
+    problems, published = Problems(), set()
+    entries, opened = entries_of(study, problems), open_images_of(study, folder, problems)
+    for spec in study.model:
+        with problems.at(f"model {spec.title}"):
+            if would_download(spec, folder):
+                published.add(spec.title)
+            if spec.weights and not spec.weights.is_file():
+                raise FileNotFoundError(f"{spec.weights} does not exist")
+    problems.check()
+
+    subjects, unopened = [], []
+    for spec in study.model:
+        seen = cache / "models" / digest(spec.source)
+        if dry and spec.title in published and not seen.exists():
+            unopened.append(spec.title)
+            continue
+        with problems.at(f"model {spec.title}"):
+            subjects.append(check_model(spec, study, folder))
+            if not dry and spec.title in published:
+                seen.mkdir(parents=True, exist_ok=True)
+    problems.check()
+    return Plan(study, cache, hashed_splits(study, opened, cache, progress), entries, subjects, unopened)

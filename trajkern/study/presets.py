@@ -1,0 +1,58 @@
+"""OpenOOD's four benchmarks, and the detectors of the training-effects paper."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+Benchmark = Literal["cifar10", "cifar100", "imagenet200", "imagenet"]
+
+PAPER_DETECTORS = [
+    *("msp", "mls", "ebo", "odin", "tempscale", "klm", "gen", "mds", "rmds", "knn", "she"),
+    *("vim", "ash", "react", "dice", "scale", "nnguide", "fdbd", "gram", "ats", "gradnorm"),
+]
+
+_CIFAR_FAR = ("mnist", "svhn", "texture", "places365")
+_IMAGENET = {
+    "images": "images_largescale",
+    "val": "openimage_o",
+    "near": ("ssb_hard", "ninco"),
+    "far": ("inaturalist", "textures", "openimage_o"),
+    "preprocess": {"resize": 256, "crop": 224},
+}
+_BENCHMARKS: dict[str, dict[str, Any]] = {
+    "cifar10": {
+        "images": "images_classic",
+        "val": "tin",
+        "near": ("cifar100", "tin"),
+        "far": _CIFAR_FAR,
+        "preprocess": {"resize": 32, "mean": (0.4914, 0.4822, 0.4465), "std": (0.2470, 0.2435, 0.2616)},
+    },
+    "cifar100": {
+        "images": "images_classic",
+        "val": "tin",
+        "near": ("cifar10", "tin"),
+        "far": _CIFAR_FAR,
+        "preprocess": {"resize": 32, "mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
+    },
+    "imagenet200": _IMAGENET,
+    "imagenet": _IMAGENET,
+}
+
+
+def openood_sets(benchmark: Benchmark, root: Path) -> dict[str, Any]:
+    """The keys of a study that a benchmark under OpenOOD's data folder stands for."""
+    preset = _BENCHMARKS[benchmark]
+
+    def listed(split: str, name: str) -> dict[str, Path]:
+        images = "images_classic" if name == "textures" else preset["images"]
+        return {"imglist": root / "benchmark_imglist" / benchmark / f"{split}_{name}.txt", "root": root / images}
+
+    return {
+        "id": {split: listed(split, benchmark) for split in ("train", "val", "test")},
+        "ood_val": listed("val", preset["val"]),
+        "ood": [
+            {"name": name, "category": category, **listed("test", name)}
+            for category in ("near", "far")
+            for name in preset[category]
+        ],
+        "preprocess": preset["preprocess"],
+    }

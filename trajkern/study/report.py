@@ -1,0 +1,155 @@
+"""One HTML file that needs no network."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import pandas as pd
+
+from trajkern.storage import FilePath, replacing
+from trajkern.study import figures, statistics
+from trajkern.study.results import METRICS
+
+_HEADINGS = {
+    "auroc": "AUROC",
+    "auroc_low": "AUROC, low",
+    "auroc_high": "AUROC, high",
+    "fpr95": "FPR95",
+    "fpr95_low": "FPR95, low",
+    "fpr95_high": "FPR95, high",
+    "fpr95_ood_positive": "FPR95, OOD positive",
+    "aupr_in": "AUPR-in",
+    "aupr_out": "AUPR-out",
+    "auroc_correct_ood": "Correct vs OOD",
+    "auroc_incorrect_ood": "Incorrect vs OOD",
+    "auroc_correct_incorrect": "Correct vs incorrect",
+    "ece": "ECE",
+    "rho": "ρ",
+    "df": "df",
+    "p": "p",
+}
+_DETECTOR_METRICS = [
+    name for name in METRICS if name not in ("accuracy", "ece") and not name.endswith(("_low", "_high"))
+]
+
+
+def best_detectors(results: pd.DataFrame) -> pd.DataFrame:
+    """Each model's best detector by mean AUROC, and the next, among those with results on the most data sets."""
+    rows = []
+    for model, part in results.groupby("model", sort=False):
+        by_detector = part.groupby("detector", sort=False)["auroc"]
+        means = by_detector.mean()[by_detector.size() == by_detector.size().max()]
+        best, *others = means.sort_values(ascending=False, kind="stable").items()
+        rows.append((model, *best, *next(iter(others), ("", math.nan))))
+    return pd.DataFrame(rows, columns=["model", "best detector", "auroc", "next best", "its AUROC"])
+
+
+def write_report(results: pd.DataFrame, path: FilePath, record: Mapping[str, Any] | None = None) -> None:
+    """`record` is a study's study.json. Without it, the report has what the table alone allows."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(cell=_cell, heading=_heading, image=_image)
+    template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
+        content = _content(results.dropna(subset="auroc"), record) if results["auroc"].notna().any() else {}
+        page = template.render(record=record, **_recorded(record) if record else {}, **content)
+    with replacing(Path(path)) as draft:
+        draft.write_text(page, "utf-8", "backslashreplace")
+
+
+def _content(results: pd.DataFrame, record: Mapping[str, Any] | None) -> dict[str, Any]:
+    results = results.assign(training=results["training"].fillna("") if "training" in results else "")
+    present = results.dropna(axis=1, how="all").columns
+    comparable, dropped = statistics.complete(results)
+    ranks, anova = statistics.mean_ranks(results), statistics.anova(results)
+    models = results.groupby("model", sort=False).first()[[c for c in ("training", "accuracy", "ece") if c in present]]
+    models["mean AUROC"] = comparable.groupby("model")["auroc"].mean()
+    if record:
+        details = record["models"]
+        models["head"] = pd.Series({name: "fitted" if each["head_fitted"] else "own" for name, each in details.items()})
+        models = models.join(pd.DataFrame({name: each["features"] for name, each in details.items()}, dtype=float).T)
+    left_out = statistics.anova_leaving_out(results)
+    scattered = "accuracy" in present and len(models) > 1
+    return {
+        "counts": results[["model", "detector", "dataset"]].nunique(),
+        "baseline": statistics.baseline_of(results),
+        "best": best_detectors(results),
+        "dropped": dropped,
+        "ranks": ranks.reset_index(),
+        "friedman": statistics.friedman(results),
+        "detectors": results.groupby("detector", sort=False)[[c for c in _DETECTOR_METRICS if c in present]]
+        .mean()
+        .sort_values("auroc", ascending=False)
+        .reset_index(),
+        "by_model": _means(results, "model"),
+        "by_category": _means(results, "category"),
+        "models": models.reset_index(),
+        "anova": anova.drop(columns="sum_sq").reset_index(names="effect"),
+        "left_out": pd.DataFrame({name: table["share"] for name, table in left_out.items()}).reset_index(
+            names="effect"
+        ),
+        "correlations": statistics.correlations(results),
+        "rows": results[
+            [c for c in ("model", "detector", "dataset", "category", *METRICS[:9], "settings") if c in present]
+        ],
+        "figures": {
+            "ranks": figures.ranks(ranks),
+            "distributions": figures.distributions(results),
+            "shares": figures.variance_shares(anova),
+            "accuracy": scattered and figures.accuracy_against_auroc(comparable),
+            "accuracy_by_category": scattered and figures.accuracy_panels(comparable, "category"),
+            "accuracy_by_detector": scattered and figures.accuracy_panels(results, "detector"),
+        },
+    }
+
+
+def _recorded(record: Mapping[str, Any]) -> dict[str, Any]:
+    categories = [split["category"] for split in record["splits"] if split["category"]]
+
+    def histograms(kind: str, title: str) -> Any:
+        by_model = {
+            name: each["histograms"][kind] for name, each in record["models"].items() if each["histograms"][kind]
+        }
+        return by_model and figures.histograms(by_model, categories, title, log=kind == "activation")
+
+    notes = [(name, note) for name, each in record["models"].items() for note in each["warnings"]]
+    return {
+        "max_logits": histograms("max_logit", "Largest logit"),
+        "activations": histograms("activation", "Activation of a feature"),
+        "failures": pd.DataFrame(record["failures"]),
+        "notes": pd.DataFrame(notes, columns=["model", "warning"]),
+        "splits": pd.DataFrame(record["splits"]),
+    }
+
+
+def _means(results: pd.DataFrame, by: str) -> pd.DataFrame:
+    table = results.pivot_table("auroc", "detector", by, sort=False)
+    return table.reset_index(allow_duplicates=True)
+
+
+def _heading(column: str) -> str:
+    return _HEADINGS.get(column, column[:1].upper() + column[1:].replace("_", " "))
+
+
+def _cell(value: Any, column: str = "") -> str:
+    if not isinstance(value, float):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    if column == "p":
+        return "< 0.001" if value < 0.001 else f"{value:.3f}"
+    return f"{value:.2f}" if column in ("rho", "F") or abs(value) < 1 else f"{value:.1f}"
+
+
+def _image(figure: Any) -> str:
+    """As an image, an SVG can run no script, whatever the names in it."""
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "trajkern"}):
+        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

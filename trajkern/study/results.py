@@ -1,0 +1,88 @@
+"""The results table: writing it, reading it back, and merging several."""
+
+import csv
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from trajkern.errors import StudyError
+from trajkern.storage import FilePath
+from trajkern.tables import original, write_csv
+
+CELL = ["model", "detector", "dataset"]
+METRICS = (
+    *("auroc", "fpr95", "fpr95_ood_positive", "aupr_in", "aupr_out", "auroc_low", "auroc_high", "fpr95_low"),
+    *("fpr95_high", "auroc_correct_ood", "auroc_incorrect_ood", "auroc_correct_incorrect", "accuracy", "ece"),
+)
+COLUMNS = (*CELL, "category", *METRICS, "training", "baseline", "settings", "seed", "id_split", "ood_split")
+RECORD = "study.json"
+
+_NAMES = (*CELL, "category", "training")
+
+
+def write_results(path: Path, results: pd.DataFrame) -> None:
+    write_csv(path, list(results.columns), results.astype(object).where(results.notna(), None).to_numpy().tolist())
+
+
+def read_results(*paths: FilePath) -> pd.DataFrame:
+    """One table, or several merged. It needs the columns model, detector, dataset, category and auroc."""
+    return merge([_read(Path(path)) for path in paths])
+
+
+def merge(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Results can be compared only if they were fitted, tuned and tested on the same images."""
+    merged = pd.concat(tables, ignore_index=True)
+    hashes = merged.reindex(columns=["id_split", "ood_split"]).replace("", None)
+    if len(tables) > 1 and hashes.isna().any(axis=None):
+        raise StudyError(["tables are merged only if each has id_split and ood_split, to show that their data agree"])
+    if hashes["id_split"].nunique() > 1:
+        found = " and ".join(hashes["id_split"].dropna().unique()[:2])
+        raise StudyError([f"these results come from different ID or validation splits, {found}: they cannot be merged"])
+    for column, values in {"splits": hashes["ood_split"], "categories": merged["category"]}.items():
+        counts = values.groupby(merged["dataset"]).nunique()
+        if (counts > 1).any():
+            raise StudyError([f"the results on {counts.idxmax()} come from different {column}: they cannot be merged"])
+    merged = merged.drop_duplicates([*CELL, "auroc"], ignore_index=True)
+    if (repeated := merged.duplicated(CELL)).any():
+        model, detector, dataset = merged.loc[repeated, CELL].iloc[0]
+        raise StudyError([f"there are two different results for {detector} on {model} and {dataset}: keep one"])
+    return merged
+
+
+def record_beside(table: Path) -> dict[str, Any] | None:
+    """The study's record, if it lies beside this very table."""
+    path = table.with_name(RECORD)
+    record = json.loads(path.read_bytes()) if path.is_file() else {}
+    return record if record.get("results_sha256") == file_digest(table) else None
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        table = pd.read_csv(path, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig")
+    except (ValueError, csv.Error) as error:
+        raise StudyError([f"{path} is not a CSV table in UTF-8: {error}"]) from error
+    if missing := [column for column in (*CELL, "category", "auroc") if column not in table]:
+        raise StudyError([f"{path} has no column {', '.join(missing)}: it has {', '.join(table.columns)}"])
+    table = table.fillna("")
+    for column in table.columns.intersection(_NAMES):
+        table[column] = table[column].map(original)
+    for column in table.columns.intersection(METRICS):
+        text = table[column].str.strip().str.replace(",", ".").str.lower()  # some spreadsheets write a decimal comma
+        values = pd.to_numeric(text, errors="coerce")
+        if (bad := ~values.between(0, 100) & ~text.isin(["", "nan"])).any():
+            row = bad.idxmax()
+            raise StudyError([f"row {row + 1} of {path}: {column} must be a percentage, not {table[column][row]!r}"])
+        table[column] = text.replace("", "nan").astype(float)  # exact, which to_numeric is not
+    if "baseline" in table:
+        table["baseline"] = table["baseline"].str.lower() == "true"
+    if table["auroc"].isna().all():
+        raise StudyError([f"{path} has no results"])
+    return table.dropna(subset="auroc")

@@ -1,0 +1,154 @@
+"""Runs a study, and writes what it found."""
+
+import json
+import platform
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from trajkern import __version__, ops
+from trajkern.detectors.checks import check_count
+from trajkern.errors import StudyError
+from trajkern.storage import FilePath, replacing
+from trajkern.study.digests import digest
+from trajkern.study.plan import Plan, Source, checked_plan
+from trajkern.study.report import write_report
+from trajkern.study.results import COLUMNS, RECORD, file_digest, write_results
+from trajkern.study.stages import Failures, Stages
+from trajkern.study.subjects import Subject
+from trajkern.study.team import assembled
+from trajkern.tables import write_csv
+
+_RECORDED_PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy", "pillow", "scipy", "pandas")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: pd.DataFrame
+    """As in results.csv."""
+    record: dict[str, Any]
+    """As in study.json."""
+    is_writer: bool
+    """Under torchrun, every process gets the outcome and one writes it."""
+
+    @property
+    def failures(self) -> list[dict[str, str]]:
+        return self.record["failures"]
+
+
+def dry_run(
+    study: Source, out: FilePath | None = None, *, cache: FilePath | None = None, progress: bool = True
+) -> Plan:
+    """Check a study as `run` would. Print the result to see the work that is left."""
+    return checked_plan(study, Path(cache or Path(out or "study", "cache")), dry=True, progress=progress)
+
+
+def run(
+    study: Source,
+    out: FilePath,
+    *,
+    cache: FilePath | None = None,
+    device: torch.device | str | None = None,
+    batch_size: int = 32,
+    progress: bool = True,
+) -> Outcome:
+    """Run or resume a study, from a TOML file or a dict of the same keys, and write its files in the folder `out`.
+
+    `cache` is `out`/cache by default; studies can share one. `device` is a GPU by default, if there is one.
+    """
+    check_count("batch_size", batch_size)
+    out, cache = Path(out), Path(cache or Path(out, "cache"))
+    for folder in (out, cache / "results"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with assembled() as team:
+        plan = checked_plan(study, cache, dry=False, progress=progress and team.rank == 0)
+        team.check_shared(cache)
+        keys = [plan.result_path(subject, entry).name for subject in plan.subjects for entry in plan.entries]
+        if len(set(team.gather(digest(keys)))) > 1:
+            raise StudyError(
+                ["the processes see different models, data or versions, so their results cannot be merged"]
+            )
+        own_device = team.own_device(device)
+        failures = Stages(plan, team, own_device, batch_size, progress).run()
+    outcome = Outcome(_results(plan), _record(plan, failures, own_device, batch_size), team.rank == 0)
+    if outcome.is_writer:
+        _write(outcome, out)
+    return outcome
+
+
+def _saved(path: Path) -> dict[str, Any] | None:
+    return json.loads(path.read_bytes()) if path.is_file() else None
+
+
+def _results(plan: Plan) -> pd.DataFrame:
+    rows, baseline = [], plan.study.baseline or plan.subjects[0].name
+    for subject in plan.subjects:
+        summary = _saved(plan.result_path(subject, None)) or {}
+        model = {"model": subject.name, "training": subject.spec.category, "baseline": subject.name == baseline}
+        model |= {name: summary.get(name) for name in ("accuracy", "ece")}
+        for entry in plan.entries:
+            if result := _saved(plan.result_path(subject, entry)):
+                detector = {
+                    "detector": entry.label,
+                    "settings": json.dumps(result["settings"]),
+                    "seed": plan.study.seed,
+                }
+                for split, values in zip(plan.splits.ood, result["metrics"], strict=True):
+                    hashes = {"id_split": f"id-{plan.splits.id_hash}", "ood_split": f"ood-{split.hash}"}
+                    rows.append(
+                        model | detector | values | hashes | {"dataset": split.name, "category": split.category}
+                    )
+    return pd.DataFrame(rows, columns=list(COLUMNS))
+
+
+def _record(plan: Plan, failures: Failures, device: torch.device, batch_size: int) -> dict[str, Any]:
+    installed = {str(package.name).lower(): package.version for package in distributions()}
+    versions = {"trajkern": __version__, "python": platform.python_version()}
+    working = [subject for subject in plan.subjects if (subject.name, None) not in failures]
+    return {
+        "name": plan.study.name,
+        "versions": versions | {name: installed[name] for name in _RECORDED_PACKAGES if name in installed},
+        "run": {"device": str(device), "batch_size": batch_size, **ops.describe_backends()},
+        "study": plan.study.model_dump(exclude_none=True, warnings=False),
+        "tuned": plan.splits.ood_val is not None,
+        "splits": [
+            {"name": split.name, "category": split.category, "images": len(split.images), "hash": split.hash}
+            for split in plan.splits.all
+        ],
+        "unreadable": [
+            name for s in working[:1] for split in plan.splits.all for name in plan.model_cache(s).unreadable(split)
+        ],
+        "models": {subject.name: _model_record(plan, subject) for subject in working},
+        "failures": [
+            {"model": subject.name, "detector": entry.label, "reason": reason}
+            for subject in plan.subjects
+            for entry in plan.pending(subject)
+            if (reason := failures.get((subject.name, entry.label), failures.get((subject.name, None)))) is not None
+        ],
+    }
+
+
+def _model_record(plan: Plan, subject: Subject) -> dict[str, Any]:
+    results = (_saved(plan.result_path(subject, entry)) or {} for entry in plan.entries)
+    notes = sorted({note for result in results for note in result.get("warnings", ())})
+    summary = _saved(plan.result_path(subject, None)) or {}
+    return {"key": subject.key, "layers": subject.layers, "warnings": notes, **summary}
+
+
+def _write(outcome: Outcome, out: Path) -> None:
+    write_results(out / "results.csv", outcome.results)
+    write_csv(out / "failures.csv", ("model", "detector", "reason"), (list(each.values()) for each in outcome.failures))
+    with replacing(out / RECORD) as draft:
+        record = outcome.record | {"results_sha256": file_digest(out / "results.csv")}
+        # JSON has no NaN, which Python would write.
+        plain = json.loads(json.dumps(record, default=_described), parse_constant=lambda _: None)
+        draft.write_text(json.dumps(plain, indent=1))
+    write_report(outcome.results, out / "report.html", plain)
+
+
+def _described(value: object) -> str:
+    return str(value) if isinstance(value, Path) else getattr(value, "__qualname__", type(value).__qualname__)

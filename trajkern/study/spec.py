@@ -1,0 +1,228 @@
+"""What a study file may say."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+
+from trajkern.errors import StudyError, hint
+from trajkern.study.presets import PAPER_DETECTORS, Benchmark, openood_sets
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Category = Literal["near", "far", "extreme", "synthetic"]
+CATEGORIES: tuple[str, ...] = get_args(Category)
+
+_SOURCES = ("path", "imglist", "torchvision", "huggingface", "synthetic", "dataset")
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {})["folder"], path.expanduser())
+
+
+Located = Annotated[Path, AfterValidator(_beside_the_file)]
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(gt=0, strict=True)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    shorthand: ClassVar[str | None] = None
+    """The key that a bare string stands for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, given: Any) -> Any:
+        if isinstance(given, str | Path) and cls.shorthand:
+            return {cls.shorthand: str(given)}
+        if not isinstance(given, Mapping):
+            raise ValueError(f"this must be a table, not {given!r}")
+        unknown = [] if cls.model_config.get("extra") else [key for key in given if key not in cls.model_fields]
+        if unknown:
+            raise ValueError("; ".join(f"unknown key {key!r}, {hint(key, cls.model_fields)}" for key in unknown))
+        return given
+
+    def _check_one_of(self, keys: tuple[str, ...]) -> None:
+        if len(given := [key for key in keys if getattr(self, key) is not None]) != 1:
+            raise ValueError(f"give one of {', '.join(keys)}" + bool(given) * f", not {' and '.join(given)}")
+
+
+class DataSpec(_Table):
+    shorthand = "path"
+
+    path: Located | None = None
+    imglist: Located | None = None
+    torchvision: str | None = None
+    huggingface: str | None = None
+    synthetic: str | list[str] | None = None
+    dataset: Any = None
+
+    root: Located | None = None
+    split: str | None = None
+    image: str | None = None
+    label: str | None = None
+    options: dict[str, Any] = {}
+    count: Count = 400
+
+    classes: list[int | str] | None = None
+    exclude: list[int | str] = []
+    limit: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "DataSpec":
+        self._check_one_of(_SOURCES)
+        for source, needed in (("imglist", "root"), ("torchvision", "root"), ("huggingface", "split")):
+            if getattr(self, source) and not getattr(self, needed):
+                raise ValueError(f"{source} needs {needed}")
+        readers = {
+            "root": ("imglist", "torchvision"),
+            "options": ("torchvision", "huggingface"),
+            "count": ("synthetic",),
+            **dict.fromkeys(("split", "image", "label"), ("huggingface",)),
+        }
+        for key in readers.keys() & self.model_fields_set:
+            if not any(getattr(self, source) for source in readers[key]):
+                raise ValueError(f"{key} goes only with {' or '.join(readers[key])}")
+        return self
+
+
+class OodSpec(DataSpec):
+    name: Name
+    category: Category
+
+
+class IdSpec(_Table):
+    train: DataSpec
+    val: DataSpec | None = None
+    test: DataSpec
+
+
+class PreprocessSpec(_Table):
+    resize: Count
+    crop: Count | None = None
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[Annotated[float, Field(gt=0)], ...] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
+
+
+class ModelSpec(_Table):
+    shorthand = "source"
+
+    name: Name | None = None
+    category: str = ""
+    source: str | None = None
+    architecture: str | None = None
+    factory: str | Callable[..., Any] | None = None
+    arguments: dict[str, Any] = {}
+    weights: Located | None = None
+    preprocess: PreprocessSpec | Callable[..., Any] | None = None
+    layers: list[str] | None = None
+    fit_head: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "ModelSpec":
+        self._check_one_of(("source", "architecture", "factory"))
+        if self.architecture and not self.weights:
+            raise ValueError("architecture needs weights, a file")
+        if self.source and self.weights:
+            raise ValueError("weights go with architecture or factory, not with source")
+        if self.arguments and not self.factory:
+            raise ValueError("arguments go only with factory")
+        return self
+
+    @property
+    def title(self) -> str:
+        made_by = getattr(self.factory, "__name__", self.factory)
+        return self.name or self.source or (self.weights.stem if self.weights else str(made_by))
+
+
+class DetectorSpec(_Table):
+    """Any further key is a setting."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+    shorthand = "name"
+
+    name: str
+    label: Name | None = None
+    grid: dict[str, list[Any]] | None = None
+
+
+class OpenOodSpec(_Table):
+    benchmark: Benchmark
+    root: Path
+
+
+class Study(_Table):
+    name: str = "OOD study"
+    id: IdSpec
+    ood: list[OodSpec] = Field(min_length=1)
+    ood_val: DataSpec | None = None
+    model: list[ModelSpec] = Field(min_length=1)
+    detectors: list[DetectorSpec] | None = Field(None, min_length=1)
+    """None stands for all."""
+    openood: OpenOodSpec | None = None
+    preprocess: PreprocessSpec | None = None
+    baseline: str | None = None
+    tune: bool = True
+    precision: Literal["float32", "bfloat16"] = "float32"
+    bootstrap: int = Field(500, ge=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> "Study":
+        models = [model.title for model in self.model]
+        for kind, names in {"models": models, "OOD sets": [each.name for each in self.ood]}.items():
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"two {kind} are called {twice[0]!r}: give each its own name")
+        if self.baseline is not None and self.baseline not in models:
+            raise ValueError(f"the baseline {self.baseline!r} is not one of the models; {hint(self.baseline, models)}")
+        return self
+
+
+def read_study(source: str | Path | Mapping[str, Any]) -> tuple[Study, Path]:
+    """From a TOML file, or a dict with the same keys. Also the folder that its paths are relative to."""
+    if isinstance(source, Mapping):
+        given, folder = dict(source), Path()
+    else:
+        try:
+            given, folder = tomllib.loads(Path(source).read_text("utf-8-sig")), Path(source).parent
+        except ValueError as error:
+            raise StudyError([f"{source} is not TOML in UTF-8: {error}"]) from error
+    try:
+        return Study.model_validate(_expanded(given), context={"folder": folder}), folder
+    except ValidationError as error:
+        raise StudyError([problem for each in error.errors() if (problem := _problem(each))]) from None
+
+
+def _expanded(given: dict[str, Any]) -> dict[str, Any]:
+    """With what the presets stand for. The file's own keys win, and its OOD sets are added."""
+    if isinstance(detectors := given.get("detectors"), str):
+        given["detectors"] = {"all": None, "paper": PAPER_DETECTORS}.get(detectors, [detectors])
+    if "openood" not in given:
+        return given
+    try:
+        preset = OpenOodSpec.model_validate(given["openood"])
+    except ValidationError as error:
+        raise StudyError([f"openood: {_problem(each)}" for each in error.errors()]) from None
+    sets = openood_sets(preset.benchmark, preset.root)
+    if isinstance(given.get("id"), Mapping):
+        given["id"] = sets["id"] | given["id"]
+    if isinstance(given.get("ood"), list):
+        given["ood"] = sets["ood"] + given["ood"]
+    return sets | given
+
+
+def _problem(error: Any) -> str:
+    if error["type"] == "callable_type":  # the other side of a union, which a file cannot mean
+        return ""
+    steps = [step + 1 if isinstance(step, int) else step for step in error["loc"] if "[" not in str(step)]
+    text = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "literal_error":
+        text += f", not {error['input']!r}; {hint(error['input'], error['ctx']['expected'].split(chr(39))[1::2])}"
+    return f"{' '.join(map(str, steps))}: {text}" if steps else text

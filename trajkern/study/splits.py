@@ -1,0 +1,167 @@
+"""Opens a study's data, and checks that nothing is fitted or tuned on a test set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from trajkern.activations import Activations
+from trajkern.data import ImageSet, open_images
+from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
+from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
+from trajkern.detectors.fitting import MAX_VAL_ROWS
+from trajkern.detectors.sampling import stratified_split
+from trajkern.errors import StudyError, hint
+from trajkern.labels import sorted_labels
+from trajkern.study.digests import digest, image_digests
+from trajkern.study.problems import Problems
+from trajkern.study.spec import DataSpec, Study
+
+_VAL_SHARE = 0.15
+_MOST_OVERLAP = 0.1
+"""Public data sets hold a few duplicates. More than this share is a mistake in the study."""
+_SYNTHETIC_SOURCES = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    name: str
+    images: ImageSet
+    digests: np.ndarray
+    category: str = ""
+
+    @cached_property
+    def hash(self) -> str:
+        """Of the images in their order, and of the labels."""
+        return digest(self.digests, self.images.labels)
+
+    def take(self, rows: Sequence[int], name: str) -> "Split":
+        return Split(name, self.images.take(rows), self.digests[rows])
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Split
+    val: Split
+    test: Split
+    ood_val: Split | None
+    ood: list[Split]
+
+    @property
+    def fitted_on(self) -> list[Split]:
+        return [self.train, self.val, *([self.ood_val] if self.ood_val else [])]
+
+    @property
+    def all(self) -> list[Split]:
+        return [*self.fitted_on, self.test, *self.ood]
+
+    @cached_property
+    def id_hash(self) -> str:
+        """Of all that a result depends on, but for its OOD test set."""
+        return digest([split.hash for split in (*self.fitted_on, self.test)])
+
+
+def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, ImageSet]:
+    """By their place in the file. Those that cannot be opened are left out, and added to `problems`."""
+    specs = {"id train": study.id.train, "id val": study.id.val, "id test": study.id.test, "ood_val": study.ood_val}
+    opened: dict[str, ImageSet] = {}
+    for place, spec in (specs | {f"ood {each.name}": each for each in study.ood}).items():
+        if spec is not None and not (spec.synthetic and "id test" not in opened and place.startswith("ood")):
+            with problems.at(place):
+                images = _opened(spec, folder, opened.get("id test"), study.seed + (place == "ood_val"))
+                opened[place] = _sampled(_filtered(images, spec), spec.limit)
+    return opened
+
+
+def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
+    def split(place: str, name: str, category: str = "") -> Split:
+        images = opened[place] if place.startswith("id") else ImageSet(opened[place].keys, opened[place].read, None)
+        return Split(name, images, image_digests(images, cache, progress), category)
+
+    train = split("id train", "ID train")
+    if "id val" in opened:
+        val = split("id val", "ID val")
+    else:
+        size = min(MAX_VAL_ROWS, round(_VAL_SHARE * len(train.images)))
+        kept, held = _stratified(train.images, size, study.seed)
+        train, val = train.take(kept, "ID train"), train.take(held, "ID val")
+    ood_val = split("ood_val", "OOD val") if study.tune and "ood_val" in opened else None
+    ood = [split(f"ood {each.name}", each.name, each.category) for each in study.ood]
+    splits = Splits(train, val, split("id test", "ID test"), ood_val, ood)
+    if problems := _mistakes(splits):
+        raise StudyError(problems)
+    return splits
+
+
+def _mistakes(splits: Splits) -> list[str]:
+    problems = []
+    if len(splits.val.images) < 2:
+        problems.append("ID val needs two images or more: give id.val, or more images for each class of id.train")
+    for test in (splits.test, *splits.ood):
+        for seen in splits.fitted_on:
+            # Counted without repeats, as every all-black image is the same one.
+            shared = len(np.intersect1d(test.digests, seen.digests))
+            if shared > _MOST_OVERLAP * min(len(test.digests), len(seen.digests)):
+                problems.append(f"{seen.name} and the test set {test.name} share {shared} images: keep them apart")
+    if splits.train.images.labels is not None:
+        known = set(splits.train.images.labels)
+        for split in (splits.val, splits.test):
+            if split.images.labels is not None and not known & set(split.images.labels):
+                example = f"{split.images.labels[0]!r} against {splits.train.images.labels[0]!r}"
+                problems.append(f"{split.name} and ID train have no label in common: {example}")
+    return problems
+
+
+def _opened(spec: DataSpec, folder: Path, id_test: ImageSet | None, seed: int) -> ImageSet:
+    if spec.path:
+        return open_images(spec.path)
+    if spec.imglist and spec.root:
+        return open_imglist(spec.imglist, spec.root)
+    if spec.torchvision and spec.root:
+        return open_torchvision(spec.torchvision, spec.root, spec.options)
+    if spec.huggingface and spec.split:
+        name = str(local) if (local := folder / spec.huggingface).is_dir() else spec.huggingface
+        return open_huggingface(name, spec.split, spec.image, spec.label, spec.options)
+    if spec.synthetic is not None:
+        if id_test is None:
+            raise ValueError("synthetic images can only be OOD")
+        return _synthetic(spec.synthetic, spec.count, _sampled(id_test, _SYNTHETIC_SOURCES), seed)
+    return spec.dataset if isinstance(spec.dataset, ImageSet) else from_dataset(spec.dataset)
+
+
+def _synthetic(names: str | list[str], count: int, id_images: ImageSet, seed: int) -> ImageSet:
+    tests = UNIT_TESTS if names == "all" else [names] if isinstance(names, str) else names
+    if unknown := [name for name in tests if name not in UNIT_TESTS]:
+        raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], ['all', *UNIT_TESTS])}")
+    sources = [image for key in id_images.keys if (image := id_images.read_or_none(key)) is not None]
+    keys = [(name, index) for name in tests for index in range(count)]
+    return ImageSet(keys, lambda key: unit_test_image(key[0], key[1], sources, seed), [name for name, _ in keys])
+
+
+def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:
+    if spec.classes is not None or spec.exclude:
+        labels = [str(label) for label in images.labels or ()]
+        wanted, unwanted = set(map(str, labels if spec.classes is None else spec.classes)), set(map(str, spec.exclude))
+        if unknown := sorted_labels((wanted | unwanted) - set(labels)):
+            advice = hint(unknown[0], set(labels)) if labels else "this set has no labels"
+            raise ValueError(f"there is no class {unknown[0]!r}; {advice}")
+        wanted -= unwanted
+        images = images.take([row for row, label in enumerate(labels) if label in wanted])
+    if not len(images):
+        raise ValueError("there are no images")
+    return images
+
+
+def _sampled(images: ImageSet, limit: int | None) -> ImageSet:
+    """The same sample whatever the study's seed, so that runs with several seeds are tested on the same images."""
+    if limit is None or limit >= len(images):
+        return images
+    kept = _stratified(images, len(images) - limit, 0)[0]  # longer if there are more classes than that
+    return images.take(sorted(np.random.default_rng(0).permutation(kept)[:limit].tolist()))
+
+
+def _stratified(images: ImageSet, size: int, seed: int) -> tuple[list[int], list[int]]:
+    kept, held = stratified_split(Activations(labels=images.labels or [0] * len(images)), size, (seed, 11))
+    return kept.tolist(), held.tolist()

@@ -1,0 +1,183 @@
+"""Takes a plan through its stages. Each piece of work is saved as it ends, and is skipped if it is there."""
+
+import json
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from trajkern.detectors import Detector
+from trajkern.errors import describe
+from trajkern.models.readings import Perturbation
+from trajkern.storage import replacing
+from trajkern.study.cache import Field, shards_of
+from trajkern.study.entries import Entry
+from trajkern.study.evaluation import readings_of, tested, tuned
+from trajkern.study.plan import Plan
+from trajkern.study.splits import Split
+from trajkern.study.station import Station
+from trajkern.study.subjects import Subject
+from trajkern.study.summaries import summary_of
+from trajkern.study.team import Team
+
+Failures = dict[tuple[str, str | None], str]
+"""Reasons, by model and detector. None stands for the model itself."""
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class Stages:
+    def __init__(self, plan: Plan, team: Team, device: torch.device, batch_size: int, progress: bool) -> None:
+        self._plan, self._team, self._device, self._batch_size = plan, team, device, batch_size
+        self._progress = progress and team.rank == 0
+        self._failures: Failures = {}
+        self._station: Station | None = None
+        self._pending = {subject.name: plan.pending(subject) for subject in plan.subjects}
+
+    def run(self) -> Failures:
+        """A failure is not saved, so the next run tries again."""
+        splits = self._plan.splits
+        self._extract("Running the models", splits.all, lambda subject: self._plan.fields(self._left(subject)), False)
+        self._each("Heads and summaries", [(subject, []) for subject in self._alive()], self._summarise)
+
+        def grid(subject: Subject) -> list[Field]:
+            candidates = (c for entry in self._left(subject) if entry.perturbs for c in entry.candidates(subject.std))
+            return _perturbations([candidate.detector for candidate in candidates])
+
+        self._extract("Gradients, validation", splits.fitted_on[1:], grid, True)
+        chosen: defaultdict[str, list[Field]] = defaultdict(list)
+
+        def choose(station: Station, entries: list[Entry]) -> None:
+            chosen[station.subject.name] += _perturbations(list(self._tuned(station, entries).values()))
+
+        self._each("Tuning with gradients", self._families(lambda entry: entry.perturbs), choose)
+        everyones = self._team.gather(chosen)
+        self._extract(
+            "Gradients, test",
+            [splits.test, *splits.ood],
+            lambda subject: list(dict.fromkeys(field for each in everyones for field in each[subject.name])),
+            True,
+        )
+        self._each("Detectors", self._families(lambda _: True), self._measure)
+        return self._failures
+
+    def _extract(
+        self, title: str, splits: Sequence[Split], fields_of: Callable[[Subject], list[Field]], perturbed: bool
+    ) -> None:
+        wanted = {subject.name: fields_of(subject) for subject in self._alive()}
+        shards = [shard for split in splits for shard in shards_of(split)]
+        # Shared out before looking at the cache, which the others are already filling.
+        mine = self._team.share(
+            [(subject, shard) for subject in self._alive() for shard in shards if wanted[subject.name]]
+        )
+        jobs = [
+            (subject, shard, fields)
+            for subject, shard in mine
+            if (fields := self._at(subject).cache(perturbed=perturbed).missing(shard, wanted[subject.name]))
+        ]
+        broken: set[str] = set()
+        with self._bar(title, sum(len(shard.images) for _, shard, _ in jobs), " images") as bar:
+            for subject, shard, fields in jobs:
+                if subject.name not in broken:
+                    affected = [entry for entry in self._left(subject) if entry.perturbs] if perturbed else []
+                    broken.add(subject.name)
+                    with self._recording(subject, affected):
+                        self._at(subject).extract(shard, fields, perturbed, bar.update)
+                        broken.remove(subject.name)
+        self._meet()
+
+    def _each(
+        self, title: str, jobs: list[tuple[Subject, list[Entry]]], work: Callable[[Station, list[Entry]], None]
+    ) -> None:
+        mine = self._team.share(jobs)
+        with self._bar(title, len(mine), " steps") as bar:
+            for subject, entries in mine:
+                with self._recording(subject, entries):
+                    work(self._at(subject), entries)
+                # One detector can break its whole family's fit, so each is then tried alone.
+                failed = [entry for entry in entries if (subject.name, entry.label) in self._failures]
+                for entry in failed if len(entries) > 1 else ():
+                    del self._failures[subject.name, entry.label]
+                    with self._recording(subject, [entry]):
+                        work(self._at(subject), [entry])
+                bar.update()
+        self._meet()
+
+    def _summarise(self, station: Station, _: list[Entry]) -> None:
+        if not (path := self._plan.result_path(station.subject, None)).is_file():
+            _save(path, summary_of(station))
+        station.cache(perturbed=True)  # the head must be on disk before several processes want it
+
+    def _tuned(self, station: Station, entries: list[Entry]) -> dict[Entry, Detector]:
+        detectors = {}
+        for entry, result in tuned(station, entries).items():
+            if isinstance(result, Exception):
+                self._failures[station.subject.name, entry.label] = describe(result)
+            else:
+                detectors[entry] = result
+        return detectors
+
+    def _measure(self, station: Station, entries: list[Entry]) -> None:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            detectors = self._tuned(station, entries)
+            results = tested(station, list(detectors.values())) if detectors else []
+        notes = sorted({str(each.message) for each in caught if issubclass(each.category, UserWarning)})
+        for entry, result in zip(detectors, results, strict=True):
+            _save(self._plan.result_path(station.subject, entry), result | {"warnings": notes})
+
+    def _families(self, wanted: Callable[[Entry], bool]) -> list[tuple[Subject, list[Entry]]]:
+        jobs = []
+        for subject in self._alive():
+            families = defaultdict(list)
+            for entry in filter(wanted, self._left(subject)):
+                families[entry.family].append(entry)
+            jobs += [(subject, entries) for entries in families.values()]
+        return jobs
+
+    def _alive(self) -> list[Subject]:
+        return [subject for subject in self._plan.subjects if (subject.name, None) not in self._failures]
+
+    def _left(self, subject: Subject) -> list[Entry]:
+        return [entry for entry in self._pending[subject.name] if (subject.name, entry.label) not in self._failures]
+
+    def _at(self, subject: Subject) -> Station:
+        """One model is in memory at a time."""
+        if self._station is None or self._station.subject is not subject:
+            self._station = Station(self._plan, subject, self._device, self._batch_size)
+        return self._station
+
+    @contextmanager
+    def _recording(self, subject: Subject, entries: list[Entry]) -> Iterator[None]:
+        """An error fails `entries`, or without any, the model. A full disk or a lost file stops the study instead."""
+        try:
+            yield
+        except OSError:
+            raise
+        except Exception as error:
+            labels: list[str | None] = [entry.label for entry in entries]
+            self._failures |= {(subject.name, label): describe(error) for label in labels or [None]}
+
+    def _meet(self) -> None:
+        self._failures = {key: reason for each in self._team.gather(self._failures) for key, reason in each.items()}
+
+    def _bar(self, title: str, total: int, unit: str) -> tqdm:
+        """A study runs for long, so a log gets the time left too."""
+        interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
+        hidden = not (self._progress and total)
+        return tqdm(desc=title, total=total, unit=unit, disable=hidden, mininterval=interval, smoothing=0.02)
+
+
+def _perturbations(detectors: list[Detector]) -> list[Field]:
+    return [reading for reading in readings_of(detectors) if isinstance(reading, Perturbation)]
+
+
+def _save(path: Path, result: dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(result))

@@ -1,0 +1,91 @@
+"""One model of a study on one device: running it on a shard, and reading back what it gave."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trajkern import storage
+from trajkern.activations import Activations
+from trajkern.data import ImageBatches
+from trajkern.detectors.chunks import checked_chunks
+from trajkern.labels import dump_labels, restore_labels
+from trajkern.models import Recorder
+from trajkern.models.loading import Preprocess
+from trajkern.models.readings import Reading
+from trajkern.scorer.head import Head, HeadChooser
+from trajkern.study.cache import Field, ModelCache, Shard
+from trajkern.study.digests import digest
+from trajkern.study.plan import Plan
+from trajkern.study.splits import Split
+from trajkern.study.subjects import Subject, probe_images
+
+_log = logging.getLogger("trajkern")
+
+
+class Station:
+    """The model is loaded when it is first needed."""
+
+    def __init__(self, plan: Plan, subject: Subject, device: torch.device, batch_size: int) -> None:
+        self.plan, self.subject, self.device, self._batch_size = plan, subject, device, batch_size
+        self._recorders: dict[tuple[Field, ...], Recorder] = {}
+
+    def cache(self, *, perturbed: bool) -> ModelCache:
+        fitted = self.head.fitted if perturbed else None
+        return self.plan.model_cache(self.subject, digest(*(part.cpu() for part in fitted or ())))
+
+    def extract(self, shard: Shard, fields: Sequence[Field], perturbed: bool, advance: Callable[[int], Any]) -> None:
+        """Run the model once for all of `fields`, and cache them."""
+        recorder, head = self._recorder(tuple(fields)), self.head.fitted if perturbed else None
+        images, parts, rows = shard.images, [], []
+        batches = ImageBatches(
+            images.keys, self._loaded[1], range(len(images)), self._batch_size, _log.warning, read=images.read
+        )
+        for batch in batches:
+            with torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16"):
+                parts.append(recorder(batch.inputs, head).to("cpu"))
+            rows += batch.labels or []
+            advance(len(batch.inputs))
+        acts = Activations.concatenate(parts or [Activations()])
+        self.cache(perturbed=perturbed).write(shard, fields, acts, rows)
+
+    def rows(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
+        """With the chosen head's logits, and its columns as labels."""
+        for chunk in self.cache(perturbed=True).read(split, readings):
+            yield self.head.apply(chunk.to(self.device))
+
+    @cached_property
+    def head(self) -> Head:
+        """The one that `Scorer` would choose. It is saved, so that every process and every run has the same."""
+        path = self.plan.head_path(self.subject)
+        if not path.is_file():
+            chooser = HeadChooser(self.subject.spec.fit_head, self.plan.study.seed, progress=False)
+            train = (chunk.to(self.device) for chunk in self.cache(perturbed=False).read(self.plan.splits.train))
+            deque(chooser.watch(checked_chunks(train, "ID train", (), ("features", "logits"))), maxlen=0)
+            head = chooser.choose()
+            dumped = None if head.classes is None else dump_labels(head.classes)
+            storage.write(path, {"classes": dumped}, dict(zip("Wb", head.fitted or (), strict=False)), {}, "head")
+        with storage.read(path, "head") as (description, tensors):
+            classes = description["classes"] and restore_labels(description["classes"])
+            return Head((tensors["W"], tensors["b"]) if tensors else None, classes).to(self.device)
+
+    @cached_property
+    def structure(self) -> tuple[tuple[Tensor, Tensor] | None, nn.LayerNorm | None]:
+        """What `Detector.fit` takes as `head` and `final_norm`."""
+        recorder = self._recorder(())
+        recorder(self._loaded[1](probe_images()[0])[None])
+        return self.head.fitted or recorder.head, recorder.final_norm
+
+    @cached_property
+    def _loaded(self) -> tuple[nn.Module, Preprocess]:
+        model, preprocess = self.subject.load()
+        return model.to(self.device), preprocess
+
+    def _recorder(self, fields: tuple[Field, ...]) -> Recorder:
+        if fields not in self._recorders:
+            self._recorders[fields] = Recorder(self._loaded[0], self.subject.spec.layers, filter(None, fields))
+        return self._recorders[fields]

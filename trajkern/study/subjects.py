@@ -1,0 +1,144 @@
+"""The models under study: loading them, and the key that stands for all that decides their activations."""
+
+import importlib
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from trajkern.errors import hint
+from trajkern.models import Recorder, fingerprint, load_model
+from trajkern.models.checkpoints import load_weights
+from trajkern.models.loading import Preprocess, is_published
+from trajkern.study.digests import digest
+from trajkern.study.spec import ModelSpec, PreprocessSpec, Study
+
+_PROBE_SIZES = ((301, 457), (640, 427), (32, 32))
+_CACHE_VERSION = 1
+"""Raise it when the same model and images would give other activations, or other results."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that has been checked. It holds no weights, as a study may have dozens."""
+
+    spec: ModelSpec
+    load: Callable[[], tuple[nn.Module, Preprocess]]
+    key: str
+    layers: list[str]
+    std: tuple[float, ...] | None
+    """What its preprocessing divides each channel by."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.title
+
+
+def would_download(spec: ModelSpec, folder: Path) -> bool:
+    """Whether it is a valid name of published weights."""
+    return spec.source is not None and is_published(_located(spec.source, folder))
+
+
+def check_model(spec: ModelSpec, study: Study, folder: Path) -> Subject:
+    """Load it and run it on one image."""
+    factory, code = _factory(spec.factory, folder) if spec.factory else (None, "")
+    load = partial(_load, spec, factory, study, folder)
+    model, preprocess = load()
+    probes = probe_images()
+    inputs = [preprocess(image) for image in probes]
+    if not all(isinstance(each, Tensor) and each.ndim == 3 for each in inputs):
+        raise TypeError("its preprocessing must turn a PIL image into a (channels, height, width) tensor")
+    if not all(torch.equal(first, preprocess(image)) for first, image in zip(inputs, probes, strict=True)):
+        raise ValueError("its preprocessing is random: use the one for evaluation")
+    recorder = Recorder(model, spec.layers)
+    recorder(inputs[0][None])
+    # Preprocessing is told by what it does, since a function has no description to trust.
+    behaviour = [each.double().mul(1000).round().long().numpy() for each in inputs]
+    structure = re.sub(r"0x[0-9a-f]+", "", repr(model))
+    key = digest(
+        _CACHE_VERSION,
+        fingerprint(model),
+        structure,
+        code,
+        repr(spec.arguments),
+        behaviour,
+        recorder.layers,
+        study.precision,
+    )
+    return Subject(spec, load, key, recorder.layers or [], _std(preprocess))
+
+
+def probe_images() -> list[Image.Image]:
+    random = np.random.default_rng(0)
+    return [Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _PROBE_SIZES]
+
+
+def _load(
+    spec: ModelSpec, factory: Callable[..., Any] | None, study: Study, folder: Path
+) -> tuple[nn.Module, Preprocess]:
+    if factory is not None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # so that weights left at random are the same on every load
+            made = factory(**spec.arguments)
+        model, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"its factory must return a module, or one and its preprocessing, not {made!r}")
+        model = load_weights(spec.weights, model) if spec.weights else model
+    else:
+        loaded = load_model(str(spec.weights or _located(spec.source or "", folder)), spec.architecture)
+        model, own = loaded.model, loaded.preprocess
+    # A file of weights does not say what it was trained with, so the study's preprocessing beats its architecture's.
+    chosen = spec.preprocess or (study.preprocess or own if spec.architecture else own or study.preprocess)
+    if chosen is None:
+        raise ValueError("it has no preprocessing: give it preprocess = { resize = ..., mean = ..., std = ... }")
+    return model, partial(_preprocess, chosen) if isinstance(chosen, PreprocessSpec) else chosen
+
+
+def _located(source: str, folder: Path) -> str:
+    return str((folder / source).absolute()) if (folder / source).exists() else source
+
+
+def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..., Any], str]:
+    """The function, and the text of its file."""
+    if isinstance(given, str):
+        where, _, name = given.rpartition(":")
+        if not where:
+            raise ValueError(f"a factory is FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}")
+        if where.endswith(".py"):
+            if (neighbours := str((folder / where).parent.absolute())) not in sys.path:
+                sys.path.append(neighbours)  # for what the file imports
+            names = runpy.run_path(str(folder / where))
+        else:
+            names = vars(importlib.import_module(where))
+        if not callable(factory := names.get(name)):
+            raise ValueError(f"{where} has no function {name!r}; {hint(name, names)}")
+    else:
+        factory = given
+    source = Path(inspect.getfile(factory)) if inspect.isfunction(factory) else None
+    return factory, source.read_bytes().hex() if source and source.is_file() else ""
+
+
+def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:
+    """As OpenOOD: resize the shorter side, crop the centre, scale to [0, 1] and normalise."""
+    width, height = (side * spec.resize // min(image.size) for side in image.size)
+    crop = spec.crop or spec.resize
+    left, top = round((width - crop) / 2), round((height - crop) / 2)
+    resized = image.resize((width, height), Image.Resampling[spec.interpolation.upper()])
+    pixels = torch.from_numpy(np.array(resized.crop((left, top, left + crop, top + crop))))
+    return ((pixels / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(2, 0, 1)
+
+
+def _std(preprocess: Preprocess) -> tuple[float, ...] | None:
+    white, black = (preprocess(Image.new("RGB", (256, 256), colour)).float() for colour in ("white", "black"))
+    spans = (white - black).amax((1, 2))
+    return tuple(round(1 / span, 5) for span in spans.tolist()) if (spans > 0).all() else None

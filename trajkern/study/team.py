@@ -1,0 +1,66 @@
+"""The processes that run a study: one, or those that `torchrun` started."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import torch
+from torch import distributed
+
+Item = TypeVar("Item")
+
+_LONGEST_WAIT = timedelta(days=30)
+"""A process waits for the others at the end of each stage. torchrun stops them all if one dies."""
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.size]
+
+    def gather(self, value: Item) -> list[Item]:
+        """Everyone's, once everyone has come."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def own_device(self, device: torch.device | str | None) -> torch.device:
+        """In a team, each process of a machine takes another GPU."""
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda" and self.size > 1:
+            return torch.device("cuda", int(os.environ.get("LOCAL_RANK", self.rank)) % torch.cuda.device_count())
+        return device
+
+    def check_shared(self, folder: Path) -> None:
+        token = folder / self.gather(f".trajkern-{uuid4().hex}")[0]
+        if self.rank == 0:
+            token.touch()
+        self.gather(None)
+        seen = self.gather(token.name in os.listdir(folder))
+        token.unlink(missing_ok=True)
+        if not all(seen):
+            raise OSError(f"the cache {folder} must be one folder that every machine sees: pass another")
+
+
+@contextmanager
+def assembled() -> Iterator[Team]:
+    """Only small Python objects pass between processes, so Gloo serves on GPUs too."""
+    starts = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized()
+    if starts:
+        distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
+    try:
+        joined = distributed.is_available() and distributed.is_initialized()
+        yield Team(distributed.get_rank(), distributed.get_world_size()) if joined else Team()
+    finally:
+        if starts:
+            distributed.destroy_process_group()
