@@ -6,7 +6,8 @@ DATA holds
 - flowers17.zip, imagenette.zip and pacs.zip, each with NAME/SPLIT_OR_DOMAIN/CLASS/*.jpg.
 
 A name is an .npz's stem, a folder such as pacs/photo, `synthetic` or `digits`. After it, ~32 shrinks the images to
-CIFAR's size, and ~CORRUPTION~SEVERITY corrupts a fixed sample of them.
+CIFAR's size, ~patch a corner of them and ~negative their grey negatives;
+~CORRUPTION~SEVERITY corrupts a fixed sample of them.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from zipfile import ZipFile
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 
@@ -22,6 +23,11 @@ SIDE = 224
 CORRUPTED_PER_CLASS = 3
 _SHRUNK_IMAGES = 200
 _IMAGES_PER_UNIT_TEST = 10
+_SHRINKINGS = {
+    "32": lambda image: image,
+    "patch": lambda image: image.crop((16, 128, 96, 208)),
+    "negative": lambda image: ImageOps.invert(image.convert("L")),
+}
 
 Labelled = tuple[Sequence[Image.Image], np.ndarray]
 
@@ -33,9 +39,11 @@ def enlarged(image: Image.Image) -> np.ndarray:
 def read_set(data: Path, name: str) -> Labelled:
     source, *change = name.split("~")
     images, labels = _read(data, source)
-    if change == ["32"]:
+    if change and change[0] in _SHRINKINGS:
         rows = np.random.default_rng(0).permutation(len(images))[:_SHRUNK_IMAGES]
-        return [images[row].resize((32, 32), Image.Resampling.BICUBIC) for row in rows], labels[rows]
+        return [_SHRINKINGS[change[0]](images[row]).resize((32, 32), Image.Resampling.BICUBIC) for row in rows], labels[
+            rows
+        ]
     return _corrupted(images, labels, change[0], int(change[1])) if change else (images, labels)
 
 

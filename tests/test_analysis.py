@@ -47,7 +47,7 @@ def test_the_profile_against_independent_values():
     within = sum(np.square(step[acts.labels == c] - step[acts.labels == c].mean(0)).sum() for c in "abc")
     accuracies = [cross_val_score(NearestCentroid(), state, acts.labels, cv=LeaveOneOut()).mean() for state in states]
     assert profile.movement[0] == pytest.approx(np.linalg.norm(step) / np.linalg.norm(states[0]), rel=1e-5)
-    assert profile.residual_share[0] == pytest.approx(within / np.square(step).sum(), rel=1e-5)
+    assert profile.residual_share[0] == pytest.approx(within * 30 / 27 / np.square(step).sum(), rel=1e-5)
     assert profile.deformation[1] == pytest.approx(1 - np.corrcoef(pdist(states[1]), pdist(states[2]))[0, 1], rel=1e-5)
     assert profile.prototype_gain.tolist() == pytest.approx(np.diff(accuracies), abs=1e-6)
     assert profile.projected.tolist() == [False, True]

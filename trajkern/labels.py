@@ -16,6 +16,8 @@ def sorted_labels(labels: Iterable[Any]) -> list[Any]:
 
 def classes_of(labels: Labels) -> Labels:
     """The distinct labels, sorted."""
+    if any(label != label for label in labels.tolist()):
+        raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
     return as_labels(np.array(sorted_labels(labels.tolist()), dtype=object if labels.dtype == object else None))
 
 

@@ -11,5 +11,5 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def literal(text: object) -> str:
-    """Keeps a user's name from being read as mathematics."""
-    return str(text).replace("$", r"\$")
+    """Keeps a user's name from being read as mathematics, and control characters out of an SVG."""
+    return "".join(each for each in str(text) if each.isprintable() or each == "\n").replace("$", r"\$")

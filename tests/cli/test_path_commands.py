@@ -62,6 +62,8 @@ def test_probe_reads_arrays_and_the_published_corruptions(run):
         ("probe train --model deep --test test/blue", "has no labels"),
         ("probe train --model deep --test other", "has the class 'teal'"),
         ("probe train --model model", "two blocks in a row of one width"),
+        ("probe train --model deep --val train", "--val train must be apart from train"),
+        ("probe train --model deep --val test --test test", "--test test must be apart from test"),
         ("probe floats.npz --model deep", "must be uint8"),
         ("probe unnamed.npz --model deep", "no array called images: it has x"),
         ("analyse cut.npz --model deep", "is damaged"),
@@ -77,6 +79,16 @@ def test_errors_name_the_cause(run, line, message):
     status, _, errors = run(line)
     assert status == 1
     assert message in errors
+
+
+def test_numbered_labels_are_the_folders_of_those_numbers(run):
+    images, labels = as_arrays("test")
+    numbers = np.array([10, 2, 9])  # as names, they sort in another order
+    for number, folder in zip(numbers, sorted(Path("train").iterdir()), strict=True):
+        folder.rename(f"train/{number}")
+    np.savez("test.npz", images=images, labels=numbers[labels])
+    assert run("probe train --model deep --test test.npz --seeds 0 --table table.csv")[0] == 0
+    assert float(table("table.csv")[0]["accuracy"]) > 90
 
 
 def test_analyse_writes_tables_and_figures(run):

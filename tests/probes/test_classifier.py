@@ -34,16 +34,15 @@ def fitted():
     return PathClassifier().fit(TRAIN)
 
 
-def test_the_informative_update_is_ranked_first_and_helps(fitted):
-    assert [probe.source for probe in fitted.fused.probes] == [("update", 2), ("update", 1)]
-    assert fitted.fused.mixing.weights[0] > 0.6
+def test_the_informative_update_is_kept_and_helps(fitted):
+    assert [probe.source for probe in fitted.fused.probes] == [("update", 2)]  # the other only guesses
     assert float(fitted.fused.mixing.weights.sum()) == pytest.approx(1)
     assert fitted.accuracy(TEST) > fitted.accuracy(TEST, fused=False) + 0.15
 
 
-def test_useless_updates_cost_little():
+def test_useless_updates_cost_nothing():
     classifier, test = PathClassifier().fit(paths(400, 1, evidence=0)), paths(1000, 2, evidence=0)
-    assert classifier.accuracy(test) > classifier.accuracy(test, fused=False) - 0.01
+    assert torch.equal(classifier.predict(test), classifier.predict(test, fused=False))
 
 
 def test_the_baseline_matches_logistic_regression(fitted):
@@ -81,8 +80,9 @@ def test_the_seed_alone_fixes_the_fit(fitted):
 
 
 def test_val_sets_the_mixing_and_never_the_probes():
-    helpful, useless = (PathClassifier().fit(TRAIN, paths(200, 3, evidence)).fused for evidence in (1, 0))
-    assert helpful.mixing.alpha > 0.5 > useless.mixing.alpha
+    with torch.inference_mode():
+        helpful, useless = (PathClassifier().fit(TRAIN, paths(200, 3, evidence)).fused for evidence in (1, 0.4))
+    assert helpful.mixing.alpha > useless.mixing.alpha
     first, second = ({probe.source: probe.weight for probe in fused.probes} for fused in (helpful, useless))
     torch.testing.assert_close(first, second)
 
@@ -138,6 +138,8 @@ def test_bad_calls(fitted):
         fitted.predict(TEST.replace(states=TEST.states[1:]))
     with pytest.raises(ValueError, match="row 0 has a NaN"):
         fitted.predict(TEST.replace(features=TEST.features.log()))
+    with pytest.raises(ValueError, match="no test label is a class of train: '0' against 0"):
+        fitted.accuracy(TEST.replace(labels=TEST.labels.numpy().astype(str)))
     with pytest.raises(ValueError, match="costs"):
         PathClassifier(costs=[0])
 

@@ -63,6 +63,12 @@ def test_a_file_keeps_the_explanation(scorer, tmp_path):
     assert Scorer.load(tmp_path / "file", TinyNet()).explain(outliers(1)) == scorer.explain(outliers(1))
 
 
+def test_labels_that_no_file_holds_are_shown_as_text(tmp_path):
+    dates = np.array(["2020-01-01", "2020-01-02", "2020-01-03"], "datetime64[D]")
+    Scorer(TinyNet(), "knn", fit_head=False, k=2).fit(batches(100, names=dates)).save(tmp_path / "file")
+    assert Scorer.load(tmp_path / "file", TinyNet()).explain(PIXELS[1]).neighbours[0].label == "2020-01-02"
+
+
 def test_what_cannot_be_explained(scorer, request):
     with pytest.raises(ValueError, match="one image"):
         scorer.explain(PIXELS[:2])

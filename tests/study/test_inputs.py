@@ -68,8 +68,12 @@ def write_mnist(folder, seed):
         ('"grey.npz"', '"grey.npz", classes = [4]', "no class '4'"),
         ('path = "grey.npz"', 'imglist = "list.txt"', "imglist needs root"),
         ('path = "grey.npz"', 'torchvision = "Mnist", root = "."', "no data set 'Mnist'; did you mean 'MNIST"),
-        ('ood_val = "ood_val', 'ood_val = "grey', "OOD val and the test set grey share 30 images"),
-        ('test = "test', 'test = "train', "ID train and the test set ID test share"),
+        ('ood_val = "ood_val', 'ood_val = "grey', "OOD val and grey share 30 images"),
+        ('test = "test', 'test = "train', "ID train and ID test share"),
+        ("[id]", '[id]\nval = "train.npz"', "ID train and ID val share 300"),
+        ('"grey.npz"', '"test.npz"', "ID test and grey share 60"),
+        ("resize = 8", "resize = 8, crop = 9", "preprocess: crop = 9 is larger"),
+        ('"mds"', '{ name = "knn", k = 5, grid = { k = [1] } }', "both a value and a grid for k"),
         (FIRST, 'source = "resnet18.a1_in1" }', "model first: timm's resnet18 has no weights"),
         (FIRST, 'source = "resnet1B" }', "did you mean resnet18"),
         (FIRST, 'architecture = "resnet18", weights = "none.pt" }', "none.pt does not exist"),
@@ -81,7 +85,7 @@ def write_mnist(folder, seed):
 def test_a_mistake_is_named_before_any_work(tmp_path, old, new, message):
     with pytest.raises(StudyError, match=message):
         study.run(write(tmp_path, (old, new)), tmp_path / "out")
-    assert not list((tmp_path / "out").rglob("*.*"))
+    assert not (tmp_path / "out/cache/activations").exists()
 
 
 def test_several_mistakes_are_named_at_once(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ import trajkern
 from trajkern import study
 from trajkern.cli import main
 from trajkern.detectors import Detector, registry
+from trajkern.study import stages
 
 DETECTORS = '"msp", "ebo", "knn", "mds"'
 WITH_GRADIENTS = (DETECTORS, DETECTORS + ', "odin", "gram"')
@@ -157,11 +159,11 @@ def test_a_failure_is_recorded_and_the_rest_go_on(run, monkeypatch, tmp_path):
 
 def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen):
     write(tmp_path, WITH_GRADIENTS)
-    for batch in (22, 75):  # in the forward passes, then in those with gradients
+    for batch in (18, 60):  # in the first model's forward passes, then in those with gradients
         assert in_a_new_process(tmp_path, **{KILL_AT: str(batch)}).returncode == -9
     assert not (tmp_path / "results.csv").exists()
     seen()
-    assert "extract 0 of" in str(study.dry_run(tmp_path / "study.toml", tmp_path))
+    assert "first: extract 0 of" in str(study.dry_run(tmp_path / "study.toml", tmp_path))
     study.run(tmp_path / "study.toml", tmp_path)
     assert (tmp_path / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
 
@@ -184,3 +186,59 @@ def test_the_record_and_the_rebuilt_report(whole, tmp_path):
     assert len({split["hash"] for split in record["splits"]}) == 7
     assert main(["report", str(whole / "results.csv"), "--out", str(tmp_path / "again.html")]) == 0
     assert (tmp_path / "again.html").read_text("utf-8") == (whole / "report.html").read_text("utf-8")
+
+
+def test_models_that_differ_only_in_code_do_not_share_the_cache(tmp_path, monkeypatch):
+    def factory(scale):
+        def build():
+            model = tiny_study.build()
+            model.stem.register_forward_hook(lambda _, __, output: scale * output)
+            return model
+
+        return build
+
+    write(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    models = [{"name": str(number), "factory": factory(scale)} for number, scale in enumerate((1, 1.01, 1))]
+    given = {"id": {"train": "train.npz", "test": "test.npz"}, "preprocess": {"resize": 8}, "model": models}
+    first, other, same = study.dry_run(given | {"ood": {"name": "g", "category": "far", "path": "grey.npz"}}).subjects
+    assert first.key == same.key != other.key
+
+
+def test_weights_that_change_during_the_run_fail_that_model(run, monkeypatch, tmp_path):
+    torch.save(tiny_study.build().state_dict(), tmp_path / "w.pt")
+    start = stages.Stages.run
+    swap = lambda self: torch.save(tiny_study.build(7).state_dict(), tmp_path / "w.pt") or start(self)  # noqa: E731
+    monkeypatch.setattr(stages.Stages, "run", swap)
+    outcome = run(('category = "a",', 'weights = "w.pt",'))
+    assert {(each["model"], each["reason"]) for each in outcome.failures} == {
+        ("first", "its weights have changed since the study began")
+    }
+    assert set(outcome.results["model"]) == {"second"}
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: Image.new("RGB", (8, 8)).save(path)])
+def test_an_image_that_goes_or_changes_during_the_run_is_not_cached(run, monkeypatch, tmp_path, change):
+    (tmp_path / "files").mkdir()
+    Image.new("RGB", (8, 8), "yellow").save(path := tmp_path / "files/0.png")
+    start = stages.Stages.run
+    monkeypatch.setattr(stages.Stages, "run", lambda self: change(path) or start(self))
+    with pytest.raises(OSError, match=r"0\.png"):
+        run(('"yellow.npz"', '"files"'))
+
+
+def test_a_reading_that_fails_takes_only_its_own_detector(run, monkeypatch):
+    monkeypatch.setattr("trajkern.models.readings.GramSums.reduce", lambda *_: 1 / 0)
+    outcome = run((DETECTORS, '"msp", "gram", "ats", "adascale", { name = "odin", std = [1.0, 1.0], label = "odin" }'))
+    assert sorted(each["detector"] for each in outcome.failures) == ["gram", "gram", "odin", "odin"]
+    assert set(outcome.results["detector"]) == {"msp", "ats", "adascale", "default"}
+
+
+def test_a_finished_model_needs_no_activations_and_keeps_its_provenance(run, seen, tmp_path):
+    first = run()
+    shutil.rmtree(tmp_path / "out/cache/activations")
+    seen()
+    again = study.run(tmp_path / "study.toml", tmp_path / "out", batch_size=7)
+    assert seen() == 0
+    assert again.results.equals(first.results)
+    assert [each["batch_size"] for each in again.record["models"]["first"]["made_with"]] == [32]

@@ -121,3 +121,9 @@ def test_the_bootstrap_is_scipys():
             random_state=0,
         )
         assert ours[name] == pytest.approx(tuple(peer.confidence_interval), abs=tolerance)
+
+
+def test_rounding_is_no_effect():
+    table = results()
+    table["auroc"] = 87.3 + 0.1 * table["detector"].str[1].astype(int)
+    assert statistics.anova(table)["share"].tolist() == [0, 100, 0, 0, 0, 0, 0, 0]

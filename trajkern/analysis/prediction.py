@@ -1,5 +1,6 @@
 """The continuity test: does a residual tell what the same input's next residual will be?"""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from trajkern.trajectory.predictor import fit_mlp, train, unit_rms_scale
 _HELD_OUT_SHARE = 0.25
 _FEWEST_HELD_OUT = 4
 _FARTHEST = 4
+_ORDERS_DRAWN = 50
 
 Predictor = Callable[[Tensor], Tensor]
 
@@ -40,7 +42,7 @@ class Continuity:
     reverse: float
     """r[l] from r[l+1]."""
     permuted: float
-    """As `matched`, with the layers in the order `permutation`."""
+    """As `matched`, with the layers in the order `permutation`, which parts neighbours. NaN for two layers."""
     gru: float
     """r[l+1] from all the residuals up to r[l]."""
     gru_reverse: float
@@ -82,7 +84,8 @@ def continuity(
             return r2(fit, ordered[:, :-distance], ordered[:, distance:])
 
         layers = paths.shape[1]
-        permutation = torch.randperm(layers, generator=generator).tolist()
+        orders = (torch.randperm(layers, generator=generator) for _ in range(_ORDERS_DRAWN))
+        permutation = min(orders, key=lambda order: int((order.diff().abs() == 1).sum())).tolist()
         others = torch.cat([_others(count, generator), count + _others(len(paths) - count, generator)])
         earlier = torch.cat([torch.zeros_like(paths[:, :1]), paths[:, :-2]], 1)
         by_distance = [ahead(mlp, paths, distance) for distance in range(1, min(_FARTHEST + 1, layers))]
@@ -92,7 +95,7 @@ def continuity(
             history=r2(mlp, torch.cat([paths[:, :-1], earlier], 2), paths[:, 1:]),
             shuffled_history=r2(mlp, torch.cat([paths[:, :-1], earlier[others]], 2), paths[:, 1:]),
             reverse=ahead(mlp, paths.flip(1)),
-            permuted=ahead(mlp, paths[:, permutation]),
+            permuted=ahead(mlp, paths[:, permutation]) if layers > 2 else math.nan,
             gru=ahead(gru, paths),
             gru_reverse=ahead(gru, paths.flip(1)),
             by_distance=by_distance,

@@ -1,5 +1,6 @@
 """The paper's four measurements of each transition."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -25,7 +26,7 @@ class Profile:
     residual_share: Tensor
     """The innovation's share of the update's mean square. The rest is transport."""
     prototype_accuracy: Tensor
-    """Of the nearest class mean at each of the L states, with each row left out of its own class's mean."""
+    """Of the nearest class mean at each state, with each row left out of its own mean. NaN for one class."""
     projected: Tensor
     """Where the width changes. There `movement` and `residual_share` compare unrelated coordinates."""
 
@@ -55,10 +56,17 @@ def _sizes(update: Update) -> tuple[float, float, bool]:
         torch.linalg.vector_norm(part, dtype=torch.float64)
         for part in (update.before, update.after - update.before, update.innovation)
     )
-    return (float(step / state), float(innovation / step) ** 2, update.projected) if step else (0, 0, update.projected)
+    if not step:
+        return 0, 0, update.projected
+    # The class means were fitted to these rows, and would pass off part of the noise as transport.
+    rows, freedom = len(update.classes), len(update.classes) - len(update.transport)
+    share = min(1, float(innovation / step) ** 2 * rows / freedom) if freedom else math.nan
+    return float(step / state), share, update.projected
 
 
 def _prototype_accuracy(state: Tensor, classes: Tensor) -> float:
+    if not classes.any():
+        return math.nan
     distances = torch.cdist(state, class_means(state, classes))
     sizes, own = classes.bincount()[classes, None], classes[:, None]
     # Leaving a row out moves its class's mean straight away from it.

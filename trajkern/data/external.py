@@ -44,7 +44,8 @@ def from_dataset(dataset: Any) -> ImageSet:
         raise ValueError("a data set must hold (PIL image, label) pairs, with no transform: each model brings its own")
     if isinstance(samples := getattr(dataset, "samples", None), list) and isinstance(samples[0][0], str):
         return ImageSet([Path(path) for path, _ in samples], read_image, [label for _, label in samples])
-    labels = [dataset[row][1] for row in range(len(dataset))]
+    known = hasattr(dataset, "targets") and not getattr(dataset, "target_transform", None)  # saves decoding them all
+    labels = dataset.targets if known else [dataset[row][1] for row in range(len(dataset))]
     plain = [label.item() if hasattr(label, "item") else label for label in labels]
     return ImageSet(range(len(dataset)), lambda row: to_rgb(dataset[row][0]), plain)
 

@@ -53,6 +53,11 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
     return ImageFiles(paths, folders)
 
 
+def check_apart(first: list[Path], second: list[Path], rule: str) -> None:
+    if shared := {path.resolve() for path in first} & {path.resolve() for path in second}:
+        raise ValueError(f"{rule}, but {len(shared)} images are in both, such as {min(shared)}")
+
+
 def check_listed(paths: list[Path], source: Path) -> None:
     if missing := [path for path in paths if not path.is_file()]:
         others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""

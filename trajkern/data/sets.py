@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,15 @@ class ImageSet:
     """What `read` takes for each image: a path, or a row's number."""
     read: Callable[[Any], Image.Image]
     labels: list[Any] | None
+    recipe: str = ""
+    """For generated images: with a key, it decides the pixels."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def take(self, rows: Sequence[int]) -> "ImageSet":
         labels = None if self.labels is None else [self.labels[row] for row in rows]
-        return ImageSet([self.keys[row] for row in rows], self.read, labels)
+        return replace(self, keys=[self.keys[row] for row in rows], labels=labels)
 
     def read_or_none(self, key: Any) -> Image.Image | None:
         try:
@@ -47,12 +49,15 @@ class ImageSet:
         return ImageBatches(self.keys, preprocess, self.labels, batch_size, on_unreadable, read=self.read)
 
 
-def open_images(source: str | os.PathLike[str]) -> ImageSet:
-    """What `find_images` takes, or an `.npz` with `images` (uint8, N×H×W×3 or N×H×W) and perhaps `labels`."""
+def open_images(source: str | os.PathLike[str], *, allow_loose: bool = False) -> ImageSet:
+    """What `find_images` takes, or an `.npz` with `images` (uint8, N×H×W×3 or N×H×W) and perhaps `labels`.
+
+    With `allow_loose`, images beside the class folders get the label "".
+    """
     source = Path(source)
     if source.suffix.lower() != ".npz":
         files = find_images(source)
-        return ImageSet(files.paths, read_image, files.classes())
+        return ImageSet(files.paths, read_image, files.folders if allow_loose else files.classes())
     try:
         with np.load(source) as file:
             arrays = {name: file[name] for name in ("images", "labels") if name in file}
@@ -69,6 +74,8 @@ def open_cifar_c(source: str | os.PathLike[str]) -> dict[str, ImageSet]:
     source = Path(source)
     folder = source if source.is_dir() else source.parent
     files = sorted(set(folder.glob("*.npy")) - {folder / "labels.npy"}) if source.is_dir() else [source]
+    if not files:
+        raise ValueError(f"{source} has labels.npy, but no .npy of images")
     labels, sets = np.load(folder / "labels.npy"), {}
     for file in files:
         whole = from_arrays(np.load(file, mmap_mode="r"), labels, file)

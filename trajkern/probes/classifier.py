@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,7 +41,7 @@ class PathClassifier:
     def __init__(self, inputs: str = "updates", *, costs: Sequence[float] = COSTS, seed: int = 0) -> None:
         check_choice("inputs", inputs, INPUTS)
         check_seed(seed)
-        if not isinstance(costs, Sequence) or not costs:
+        if not isinstance(costs, Sequence | np.ndarray) or not len(costs):
             raise ValueError(f"costs must be a list of positive numbers, not {costs!r}")
         for cost in costs:
             check_positive("each of costs", cost)
@@ -75,6 +76,7 @@ class PathClassifier:
         predicted = self.predict(acts, fused=fused).tolist()
         if acts.labels is None or not len(acts):
             raise ValueError("accuracy needs rows with labels")
+        check_labels_meet(acts.labels, self.classes)
         return sum(a == b for a, b in zip(predicted, acts.labels.tolist(), strict=True)) / len(acts)
 
     def save(self, path: storage.FilePath) -> None:
@@ -121,12 +123,17 @@ def fit_classifiers(classifiers: Sequence[PathClassifier], train: Data, val: Dat
         sources_of(classifier.inputs, rows)
     if held is not None:
         check_layout(held, layout)
-        assert rows.features is not None
-        held = _with_columns(held, classes).to(rows.features.device)
+    assert rows.features is not None
     with fitting_arithmetic():
+        held = None if held is None else _with_columns(held, classes).to(rows.features.device)
         training = Training(_with_columns(rows, classes), held, classifiers[0].costs, classifiers[0].seed, progress)
         for classifier in classifiers:
             classifier._fitted = _Fitted(training.fused(classifier.inputs), classes, layout)
+
+
+def check_labels_meet(tested: Labels, known: Labels) -> None:
+    if not set(tested.tolist()) & set(known.tolist()):
+        raise ValueError(f"no test label is a class of train: {tested.tolist()[0]!r} against {known.tolist()[0]!r}")
 
 
 def _labelled(data: Data, name: str) -> Activations:

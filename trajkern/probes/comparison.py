@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trajkern.activations import Activations
 from trajkern.detectors.batch import check_layout, layout_of
 from trajkern.models.optional import import_optional
-from trajkern.probes.classifier import PathClassifier, fit_classifiers
+from trajkern.probes.classifier import PathClassifier, check_labels_meet, fit_classifiers
 from trajkern.probes.training import INPUTS
 
 METHODS = ("final", *INPUTS)
@@ -69,7 +69,9 @@ def compare(
 ) -> Comparison:
     """Fit the method and its controls for each seed, freeze them, and measure them on every test set."""
     tests = {"test": tests} if isinstance(tests, Activations) else tests
-    if not tests or not seeds or len(set(seeds)) < len(seeds):
+    if not isinstance(tests, Mapping) or not all(isinstance(each, Activations) for each in (train, *tests.values())):
+        raise TypeError("train must be an Activations, and tests one or a dict of them")
+    if not tests or not len(seeds) or len(set(seeds)) < len(seeds):
         raise ValueError(f"compare needs a test set, and seeds that differ: got {len(tests)} and {list(seeds)}")
     if len(seeds) > 1:
         import_optional("scipy")
@@ -77,6 +79,8 @@ def compare(
         check_layout(test, layout_of(train, ("features", "states")))
         if test.labels is None:
             raise ValueError(f"the test set {name} has no labels")
+        if train.labels is not None and len(test) and len(train):
+            check_labels_meet(test.labels, train.labels)
     result = Comparison({name: {method: [] for method in METHODS} for name in tests}, [])
     for classifiers in [{inputs: PathClassifier(inputs, seed=seed) for inputs in INPUTS} for seed in seeds]:
         fit_classifiers(list(classifiers.values()), train, val, progress)

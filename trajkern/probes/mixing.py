@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn.functional import nll_loss, pad
 
 _KEPT_PROBES = 8
-_GATES = (1.0, 0.95, 0.9, 0.8, 0.6, 0.4, 0.2)
+_GATES = (1.0, 0.95, 0.9, 0.8, 0.6, 0.4, 0.2, -1.0)
 _MAX_STEPS = 40
-_TEMPERATURES = torch.logspace(-2.5, 1, 22)
+_TEMPERATURES = torch.logspace(-1.2, 1.6, 29)
+_USUAL_LOGIT_SPREAD = 2.5
+_LEAST_SKILL = 0.1
+"""A probe must take this share off the loss of guessing by class size. Mixing in a guess hurts rare classes."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +51,27 @@ def margin(log_probabilities: Tensor) -> Tensor:
 
 def calibrate(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """For logits (N, probes, C): each probe's loss at its best temperature, and that temperature."""
-    temperatures = _TEMPERATURES.to(logits)
+    # Temperatures are relative to the logits' size, or the prior would favour the probes with the least penalty.
+    sizes = logits.var(2).mean(0).sqrt() / _USUAL_LOGIT_SPREAD
+    factors, sizes = _TEMPERATURES.to(logits), sizes.where(sizes > 0, 1)
+    logits = logits / sizes[:, None]
     truth = logits[torch.arange(len(columns)), :, columns]
-    losses = torch.stack([((logits / each).logsumexp(2) - truth / each).mean(0) for each in temperatures])
+    losses = torch.stack([((logits / each).logsumexp(2) - truth / each).mean(0) for each in factors])
     # Without a prior, a split with no errors would drive the temperature to 0.
-    best = (losses + temperatures.log().square()[:, None] / (2 * len(columns))).min(0)
-    return best.values, temperatures[best.indices]
+    best = (losses + factors.log().square()[:, None] / (2 * len(columns))).min(0)
+    return best.values, factors[best.indices] * sizes
 
 
 def learn_mixing(final: Tensor, logits: Tensor, columns: Tensor) -> tuple[list[int], Mixing]:
     """The probes that are kept, best first, and their mixing. Gradients must be enabled."""
     losses, temperatures = calibrate(logits, columns)
     kept = losses.argsort(stable=True)[:_KEPT_PROBES]
+    guessing = torch.special.entr(columns.bincount() / len(columns)).sum()
+    skilled = int((losses[kept] < (1 - _LEAST_SKILL) * guessing).sum())
+    kept = kept[: max(1, skilled)]
     logits = logits[:, kept]
     ungated = _most_likely(torch.cat([final[:, None], logits], 1), columns, pad(temperatures[kept], (1, 0), value=1))
-    gated = [replace(ungated, gate=gate) for gate in _GATES]
+    gated = [replace(ungated, gate=gate) for gate in (_GATES if skilled else _GATES[-1:])]
     return kept.tolist(), min(gated, key=lambda mixing: float(nll_loss(mixing(final, logits), columns)))
 
 

@@ -33,7 +33,7 @@ def sources_of(inputs: str, acts: Activations) -> list[Source]:
     if not blocks:
         raise MissingInputError(
             f"an update needs two blocks in a row of one width, but the widths are {widths}: "
-            'record more layers, or probe the states with inputs="states"'
+            "choose other layers, or probe the states with PathClassifier('states')"
         )
     return [Source(UPDATE, block) if inputs == "updates" else Source(FINAL) for block in blocks]
 

@@ -15,11 +15,11 @@ from trajkern.plotting import literal, new_figure
 from trajkern.scorer.calibration import Calibration
 from trajkern.scorer.witness import Evidence, part_of, surprise_terms
 
-_RANGE = (0.025, 0.5, 0.975)
+_TAIL = 0.025
 
 
 class Transition(NamedTuple):
-    """The step into `block`. `low`, `median` and `high` are the middle 95% of the calibration images' surprise."""
+    """The step into `block`. `low` to `high` holds 95% of ID images, or with n < 39 to calibrate, (n − 1)/(n + 1)."""
 
     block: str
     surprise: float
@@ -59,7 +59,7 @@ class Explanation:
         lines = [self._verdict()]
         if self.transitions:
             width = max(len(each.block) for each in self.transitions)
-            lines += ["", f"{'Into':<{width}}   Surprise   ID range (95%)"]
+            lines += ["", f"{'Into':<{width}}   Surprise   ID range"]
             lines += [
                 f"{t.block:<{width}} {t.surprise:10.4g}   {t.low:.4g} to {t.high:.4g}" + t.surprising * "   surprising"
                 for t in self.transitions
@@ -104,7 +104,7 @@ class Explanation:
             fmt="_",
             color="0.6",
             elinewidth=7,
-            label="ID range (95%)",
+            label="ID range",
         )
         colours = ["tab:red" if each.surprising else "tab:blue" for each in self.transitions]
         axes.scatter(places, surprise, c=colours, zorder=3, label="This image")
@@ -124,7 +124,9 @@ def transitions_of(detector: Detector, evidence: Evidence, acts: Activations, la
     for block, term, seen in zip(
         layers[1:], surprise_terms(part, acts)[0], evidence.tensors["surprise"].T, strict=True
     ):
-        low, median, high = seen.quantile(seen.new_tensor(_RANGE)).tolist()
+        # Order statistics, since interpolated quantiles of a few rows would call too much surprising.
+        ordered, outside = seen.sort().values, max(1, int(_TAIL * (len(seen) + 1)))
+        low, median, high = ordered[[outside - 1, len(seen) // 2, len(seen) - outside]].tolist()
         p_value = Calibration(-seen).p_value(-term[None])
         result.append(Transition(block, float(term), low, median, high, float(p_value)))
     return result

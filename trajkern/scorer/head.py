@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trajkern.activations import Activations, Labels, as_labels
+from trajkern.detectors.checks import check_choice
 from trajkern.detectors.fitting import fitting_arithmetic
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import MissingInputError
@@ -18,6 +19,7 @@ from trajkern.labels import columns_of, sorted_labels
 from trajkern.models.head import head_logits
 from trajkern.probes import PathClassifier
 from trajkern.probes.fused import FusedProbes
+from trajkern.probes.training import sources_of
 from trajkern.scorer.linear import fit_linear
 
 _log = logging.getLogger("trajkern")
@@ -58,7 +60,10 @@ class Head:
 def checked_fit_head(fit_head: Any) -> FitHead:
     if fit_head is None:
         return None
-    return "path" if isinstance(fit_head, str) and fit_head == "path" else bool(fit_head)
+    if isinstance(fit_head, str) and fit_head.lower().startswith("path"):
+        check_choice("fit_head", fit_head, (None, True, False, "path"))
+        return "path"
+    return bool(fit_head)
 
 
 class HeadChooser:
@@ -88,6 +93,8 @@ class HeadChooser:
                     self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
                 if self.may_fit:
                     states = chunk.states if self.reads_states else None
+                    if states:
+                        sources_of("updates", chunk)  # so that a model without updates is refused early
                     self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
             elif self._fit_head:
                 raise MissingInputError(f"fit_head={self._fit_head!r} needs labels, but train has none")

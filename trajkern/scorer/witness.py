@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,17 +104,22 @@ class Witness:
         if rows.labels is None:
             return Evidence(tensors)
         classes = classes_of(rows.labels)
-        return Evidence(tensors | {"columns": columns_of(rows.labels, classes.tolist())}, classes)
+        return Evidence(tensors | {"columns": columns_of(rows.labels, classes.tolist())}, _savable(classes))
+
+
+def _savable(classes: Labels) -> Labels:
+    """Here a label is only shown, so one that a file cannot hold, such as a date, becomes its text."""
+    try:
+        dump_labels(classes)
+    except TypeError:
+        return np.array([str(label) for label in classes.tolist()])
+    return classes
 
 
 def _names_in(batch: Any, count: int) -> list[bytes]:
-    """From (inputs, labels, names); empty for any other batch."""
+    """From (inputs, labels, names); empty for any other batch. A path must still lead to its file from elsewhere."""
     names = batch[2] if isinstance(batch, tuple | list) and len(batch) > 2 else None
-    names = names.tolist() if isinstance(names, Tensor | np.ndarray) else names
-    if (
-        isinstance(names, Sequence)
-        and len(names) == count
-        and all(isinstance(n, str | int | os.PathLike) for n in names)
-    ):
-        return [os.fsencode(str(name)).replace(b"\0", b"") for name in names]
+    names = names.tolist() if isinstance(names, np.ndarray) else names
+    if isinstance(names, Sequence) and len(names) == count and all(isinstance(n, str | os.PathLike) for n in names):
+        return [os.fsencode(name.absolute() if isinstance(name, Path) else name).replace(b"\0", b"") for name in names]
     return count * [b""]

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -24,13 +26,17 @@ Field = Reading | None
 @dataclass(frozen=True)
 class Shard:
     images: ImageSet
-    key: str
+    digests: np.ndarray
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.digests)
 
 
 def shards_of(split: Split) -> Iterator[Shard]:
     for start in range(0, len(split.images), SHARD_IMAGES):
         rows = range(start, min(start + SHARD_IMAGES, len(split.images)))
-        yield Shard(split.images.take(rows), digest(split.digests[rows.start : rows.stop]))
+        yield Shard(split.images.take(rows), split.digests[rows.start : rows.stop])
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,15 @@ def digest(*parts: Any) -> str:
 
 
 def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
-    """A uint64 for each file's bytes, or for each other image's pixels. Unchanged files are not read again."""
+    """A uint64 for each image's file, recipe or pixels. Unchanged files are not read again."""
     if not isinstance(images.keys[0], Path):
-        return _hashed(images, progress)
+        return content_digests(images, progress)
     marks = np.array([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino % 2**63) for s in map(Path.stat, images.keys)])
     memo = cache / "files" / f"{digest([str(path.absolute()) for path in images.keys], marks)}.npy"
     if memo.is_file():
         return np.load(memo)
     settled = time.time_ns() - marks[:, 2].max() > _SETTLED_NANOSECONDS
-    digests = _hashed(images, progress)
+    digests = content_digests(images, progress)
     if settled and cache.is_dir():
         memo.parent.mkdir(exist_ok=True)
         with replacing(memo) as draft:
@@ -46,10 +46,12 @@ def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
     return digests
 
 
-def _hashed(images: ImageSet, progress: bool) -> np.ndarray:
+def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
     def one(key: Any) -> bytes:
         if isinstance(key, Path):
             return hashlib.sha256(key.read_bytes()).digest()[:_DIGEST_BYTES]
+        if images.recipe:
+            return hashlib.sha256(repr((images.recipe, key)).encode()).digest()[:_DIGEST_BYTES]
         image = images.read(key)
         return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()[:_DIGEST_BYTES]
 

@@ -1,13 +1,14 @@
 """The detectors under study, each with the grid that it is tuned on."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.batch import tensor_names
 from trajkern.detectors.part import walk
 from trajkern.errors import hint
-from trajkern.models.readings import MapReading, Perturbation
+from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.study.problems import Problems
 from trajkern.study.spec import DetectorSpec, Study
 from trajkern.tuning.candidates import Candidate, Grid, candidates_of
@@ -30,10 +31,14 @@ class Entry:
         """Changes with the settings, the grid, or the recipe that a name stands for."""
         return [repr(part.identity()) for each in self.candidates(None) for part in walk([each.detector])]
 
+    @cache  # noqa: B019 (an entry lives as long as its study)
+    def readings(self, std: tuple[float, ...] | None) -> list[Reading]:
+        """Of every point of the grid."""
+        return list(dict.fromkeys(reading for each in self.candidates(std) for reading in each.detector.readings))
+
     @property
     def maps(self) -> list[MapReading]:
-        readings = (reading for each in self.candidates(None) for reading in each.detector.readings)
-        return list(dict.fromkeys(reading for reading in readings if isinstance(reading, MapReading)))
+        return [reading for reading in self.readings(None) if isinstance(reading, MapReading)]
 
     @property
     def perturbs(self) -> bool:
@@ -64,6 +69,8 @@ def _entry(spec: DetectorSpec, tuned: bool) -> Entry:
     settings, known = spec.model_extra or {}, create_detector(spec.name).setting_names()
     if unknown := [name for name in (*settings, *(spec.grid or ())) if name not in known]:
         raise ValueError(f"{spec.name} has no setting {unknown[0]!r}; {hint(unknown[0], [*known, 'grid', 'label'])}")
+    if both := settings.keys() & (spec.grid or {}).keys():
+        raise ValueError(f"{spec.name} has both a value and a grid for {min(both)}: keep one")
     if spec.grid and not tuned:
         raise ValueError(f"the grid of {spec.name} needs ood_val, and tune = true")
     recipe, grid = create_detector(spec.name, **settings), spec.grid if tuned else {}

@@ -9,17 +9,16 @@ import numpy as np
 import pandas as pd
 
 from trajkern.plotting import literal, new_figure
-from trajkern.study.statistics import baseline_of
 
 _WIDTH = 10
 _MOST_NAMED_POINTS = 12
 _CATEGORY_COLOURS = {"near": "tab:red", "far": "tab:orange", "extreme": "tab:green", "synthetic": "tab:purple"}
 
 
-def accuracy_against_auroc(results: pd.DataFrame) -> Any:
+def accuracy_against_auroc(results: pd.DataFrame, baseline: str) -> Any:
     figure = new_figure(_WIDTH, 4.5)
     axes = figure.subplots()
-    points = _scatter(axes, results)
+    points = _scatter(axes, results, baseline)
     for model, (accuracy, auroc) in points.iterrows() if len(points) <= _MOST_NAMED_POINTS else ():
         axes.annotate(literal(model), (accuracy, auroc), (5, 4), textcoords="offset points", fontsize="small")
     axes.margins(0.12)
@@ -28,9 +27,9 @@ def accuracy_against_auroc(results: pd.DataFrame) -> Any:
     return figure
 
 
-def accuracy_panels(results: pd.DataFrame, by: str) -> Any:
+def accuracy_panels(results: pd.DataFrame, by: str, baseline: str) -> Any:
     """The same, with a panel for each detector or OOD category."""
-    groups, baseline = results.groupby(by, sort=False), baseline_of(results)
+    groups = results.groupby(by, sort=False)
     figure, panels = _grid(groups.ngroups, 6, 1.9, sharex=True, sharey=True)
     for axes, (name, part) in zip(panels, groups, strict=True):
         _scatter(axes, part, baseline, size=14)
@@ -58,11 +57,11 @@ def ranks(table: pd.DataFrame) -> Any:
     return figure
 
 
-def distributions(results: pd.DataFrame) -> Any:
+def distributions(results: pd.DataFrame, baseline: str) -> Any:
     """A box for each detector, over all OOD sets and then over each category's."""
     order = results.groupby("detector")["auroc"].mean().sort_values().index
     parts = [("all", results), *results.groupby("category", sort=False)]
-    figure, baseline = new_figure(_WIDTH, 1.2 + 0.23 * len(order)), baseline_of(results)
+    figure = new_figure(_WIDTH, 1.2 + 0.23 * len(order))
     panels = figure.subplots(1, len(parts), sharey=True, sharex=True)
     for axes, (name, part) in zip(panels, parts, strict=True):
         values = [part.loc[part["detector"] == detector, "auroc"] for detector in order]
@@ -103,12 +102,12 @@ def _grid(count: int, most_columns: int, row_height: float, **sharing: bool) -> 
     return figure, panels[:count]
 
 
-def _scatter(axes: Any, results: pd.DataFrame, baseline: str | None = None, size: float = 40) -> pd.DataFrame:
+def _scatter(axes: Any, results: pd.DataFrame, baseline: str, size: float = 40) -> pd.DataFrame:
     """A point for each model, coloured by its training category."""
     points = results.groupby("model", sort=False)[["accuracy", "auroc"]].mean().dropna()
     training = results.groupby("model", sort=False)["training"].first()
     for (name, part), marker in zip(points.groupby(training, sort=False), cycle("os^Dv<>P"), strict=False):
         axes.scatter(part["accuracy"], part["auroc"], size, marker=marker, label=f" {literal(name or 'models')}")
-    if (baseline := baseline or baseline_of(results)) in points.index:
+    if baseline in points.index:
         axes.axvline(points["accuracy"][baseline], color="0.6", linestyle=":", label=" baseline's accuracy")
     return points

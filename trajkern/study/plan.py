@@ -1,5 +1,6 @@
 """A study that has been checked, and what is left of its work."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trajkern import __version__
+from trajkern.activations import Activations
+from trajkern.models.readings import MapReading
 from trajkern.study.cache import Field, ModelCache, shards_of
 from trajkern.study.digests import digest
 from trajkern.study.entries import Entry, entries_of
+from trajkern.study.leaks import doubts_about
 from trajkern.study.problems import Problems
 from trajkern.study.spec import Study, read_study
 from trajkern.study.splits import Splits, hashed_splits, open_images_of
@@ -25,6 +29,7 @@ class Plan:
     study: Study
     cache: Path
     splits: Splits
+    doubts: list[str]
     entries: list[Entry]
     subjects: list[Subject]
     unopened: list[str]
@@ -32,6 +37,10 @@ class Plan:
 
     def pending(self, subject: Subject) -> list[Entry]:
         return [entry for entry in self.entries if not self.result_path(subject, entry).is_file()]
+
+    def is_done(self, subject: Subject) -> bool:
+        """If so, its activations are not needed."""
+        return not self.pending(subject) and self.result_path(subject, None).is_file()
 
     def fields(self, entries: Sequence[Entry]) -> list[Field]:
         """What the one forward pass records for these entries."""
@@ -63,9 +72,12 @@ class Plan:
         lines += [f"Detectors, {tuning}", f"  {', '.join(entry.label for entry in self.entries)}", "Work"]
         for subject in self.subjects:
             cache, pending = self.model_cache(subject), self.pending(subject)
-            shards = (shard for split in self.splits.all for shard in shards_of(split))
-            images = sum(len(shard.images) for shard in shards if cache.missing(shard, self.fields(pending)))
-            lines.append(self._work(subject.name, images, total, pending))
+            fields = [] if self.is_done(subject) else self.fields(pending)
+            sizes = {field: _bytes_per_image(subject.sample, field) for field in fields}
+            missing = [(len(s.images), cache.missing(s, fields)) for split in self.splits.all for s in shards_of(split)]
+            size = sum(count * sizes[field] for count, lacking in missing for field in lacking)
+            images = sum(count for count, lacking in missing if lacking)
+            lines.append(self._work(subject.name, images, total, pending) + f"; {size / 1e9:,.2f} GB more cache")
         lines += [self._work(name, total, total, self.entries) + "; not yet loaded" for name in self.unopened]
         return "\n".join(lines)
 
@@ -73,6 +85,13 @@ class Plan:
         gradients = ", ".join(entry.label for entry in pending if entry.perturbs)
         text = f"  {model}: extract {images:,} of {total:,} images, run {len(pending)} of {len(self.entries)} detectors"
         return text + bool(gradients) * f", with gradients for {gradients}"
+
+
+def _bytes_per_image(sample: Activations, field: Field) -> int:
+    states = sample.states or []
+    if isinstance(field, MapReading):
+        return sum(field.reduce(state[:, :, None]).nbytes for state in states)
+    return sum(part.nbytes for part in (sample.features, sample.logits, *states) if part is not None)
 
 
 def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> Plan:
@@ -86,6 +105,8 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
                 published.add(spec.title)
             if spec.weights and not spec.weights.is_file():
                 raise FileNotFoundError(f"{spec.weights} does not exist")
+            if spec.fit_head and "id train" in opened and opened["id train"].labels is None:
+                raise ValueError("fit_head = true needs labels, but id train has none")
     problems.check()
 
     subjects, unopened = [], []
@@ -95,8 +116,11 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
             unopened.append(spec.title)
             continue
         with problems.at(f"model {spec.title}"):
-            subjects.append(check_model(spec, study, folder))
+            subjects.append(check_model(spec, study, folder, cache / "models", dry=dry))
             if not dry and spec.title in published:
                 seen.mkdir(parents=True, exist_ok=True)
     problems.check()
-    return Plan(study, cache, hashed_splits(study, opened, cache, progress), entries, subjects, unopened)
+    splits = hashed_splits(study, opened, cache, progress)
+    for doubt in (doubts := doubts_about(splits)):
+        warnings.warn(doubt, stacklevel=3)
+    return Plan(study, cache, splits, doubts, entries, subjects, unopened)

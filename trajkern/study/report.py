@@ -15,7 +15,7 @@ import pandas as pd
 
 from trajkern.storage import FilePath, replacing
 from trajkern.study import figures, statistics
-from trajkern.study.results import METRICS
+from trajkern.study.results import CELL
 
 _HEADINGS = {
     "auroc": "AUROC",
@@ -35,9 +35,10 @@ _HEADINGS = {
     "df": "df",
     "p": "p",
 }
-_DETECTOR_METRICS = [
-    name for name in METRICS if name not in ("accuracy", "ece") and not name.endswith(("_low", "_high"))
-]
+_BOTH_FPRS = ("fpr95", "fpr95_ood_positive")
+_BY_CORRECTNESS = ("auroc_correct_ood", "auroc_incorrect_ood", "auroc_correct_incorrect")
+_DETECTOR_METRICS = ("auroc", *_BOTH_FPRS, "aupr_in", "aupr_out", *_BY_CORRECTNESS)
+_ROW_COLUMNS = (*CELL, "category", "auroc", "auroc_low", "auroc_high", "fpr95", "fpr95_low", "fpr95_high", "settings")
 
 
 def best_detectors(results: pd.DataFrame) -> pd.DataFrame:
@@ -75,37 +76,31 @@ def _content(results: pd.DataFrame, record: Mapping[str, Any] | None) -> dict[st
         details = record["models"]
         models["head"] = pd.Series({name: "fitted" if each["head_fitted"] else "own" for name, each in details.items()})
         models = models.join(pd.DataFrame({name: each["features"] for name, each in details.items()}, dtype=float).T)
-    left_out = statistics.anova_leaving_out(results)
-    scattered = "accuracy" in present and len(models) > 1
+    shares = pd.DataFrame({name: table["share"] for name, table in statistics.anova_leaving_out(results).items()})
+    means = results.groupby("detector", sort=False)[[name for name in _DETECTOR_METRICS if name in present]].mean()
+    baseline, scattered = statistics.baseline_of(results), "accuracy" in present and len(models) > 1
     return {
-        "counts": results[["model", "detector", "dataset"]].nunique(),
-        "baseline": statistics.baseline_of(results),
+        "counts": results[CELL].nunique(),
+        "baseline": baseline,
         "best": best_detectors(results),
         "dropped": dropped,
         "ranks": ranks.reset_index(),
         "friedman": statistics.friedman(results),
-        "detectors": results.groupby("detector", sort=False)[[c for c in _DETECTOR_METRICS if c in present]]
-        .mean()
-        .sort_values("auroc", ascending=False)
-        .reset_index(),
+        "detectors": means.sort_values("auroc", ascending=False).reset_index(),
         "by_model": _means(results, "model"),
         "by_category": _means(results, "category"),
         "models": models.reset_index(),
         "anova": anova.drop(columns="sum_sq").reset_index(names="effect"),
-        "left_out": pd.DataFrame({name: table["share"] for name, table in left_out.items()}).reset_index(
-            names="effect"
-        ),
+        "left_out": shares.reset_index(names="effect", allow_duplicates=True),
         "correlations": statistics.correlations(results),
-        "rows": results[
-            [c for c in ("model", "detector", "dataset", "category", *METRICS[:9], "settings") if c in present]
-        ],
+        "rows": results[[name for name in _ROW_COLUMNS if name in present]],
         "figures": {
             "ranks": figures.ranks(ranks),
-            "distributions": figures.distributions(results),
+            "distributions": figures.distributions(results, baseline),
             "shares": figures.variance_shares(anova),
-            "accuracy": scattered and figures.accuracy_against_auroc(comparable),
-            "accuracy_by_category": scattered and figures.accuracy_panels(comparable, "category"),
-            "accuracy_by_detector": scattered and figures.accuracy_panels(results, "detector"),
+            "accuracy": scattered and figures.accuracy_against_auroc(comparable, baseline),
+            "accuracy_by_category": scattered and figures.accuracy_panels(comparable, "category", baseline),
+            "accuracy_by_detector": scattered and figures.accuracy_panels(results, "detector", baseline),
         },
     }
 

@@ -76,13 +76,16 @@ def _read(path: Path) -> pd.DataFrame:
         table[column] = table[column].map(original)
     for column in table.columns.intersection(METRICS):
         text = table[column].str.strip().str.replace(",", ".").str.lower()  # some spreadsheets write a decimal comma
+        text = text.replace(["", "na"], "nan")
         values = pd.to_numeric(text, errors="coerce")
-        if (bad := ~values.between(0, 100) & ~text.isin(["", "nan"])).any():
+        if (bad := ~values.between(0, 100) & (text != "nan")).any():
             row = bad.idxmax()
             raise StudyError([f"row {row + 1} of {path}: {column} must be a percentage, not {table[column][row]!r}"])
-        table[column] = text.replace("", "nan").astype(float)  # exact, which to_numeric is not
+        table[column] = text.astype(float)  # exact, which to_numeric is not
     if "baseline" in table:
-        table["baseline"] = table["baseline"].str.lower() == "true"
+        table["baseline"] = table["baseline"].str.lower().isin(["true", "1"])
     if table["auroc"].isna().all():
         raise StudyError([f"{path} has no results"])
+    if table["auroc"].max() <= 1:
+        raise StudyError([f"{path} has no AUROC above 1: its metrics must be in percent"])
     return table.dropna(subset="auroc")

@@ -1,20 +1,18 @@
 """Runs a study, and writes what it found."""
 
 import json
-import platform
 from dataclasses import dataclass
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
-from trajkern import __version__, ops
 from trajkern.detectors.checks import check_count
 from trajkern.errors import StudyError
 from trajkern.storage import FilePath, replacing
 from trajkern.study.digests import digest
+from trajkern.study.environment import versions
 from trajkern.study.plan import Plan, Source, checked_plan
 from trajkern.study.report import write_report
 from trajkern.study.results import COLUMNS, RECORD, file_digest, write_results
@@ -22,8 +20,6 @@ from trajkern.study.stages import Failures, Stages
 from trajkern.study.subjects import Subject
 from trajkern.study.team import assembled
 from trajkern.tables import write_csv
-
-_RECORDED_PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy", "pillow", "scipy", "pandas")
 
 
 @dataclass(frozen=True)
@@ -65,16 +61,16 @@ def run(
     for folder in (out, cache / "results"):
         folder.mkdir(parents=True, exist_ok=True)
     with assembled() as team:
-        plan = checked_plan(study, cache, dry=False, progress=progress and team.rank == 0)
         team.check_shared(cache)
+        with team.leader_first():  # so that one process downloads and hashes
+            plan = checked_plan(study, cache, dry=False, progress=progress and team.rank == 0)
         keys = [plan.result_path(subject, entry).name for subject in plan.subjects for entry in plan.entries]
         if len(set(team.gather(digest(keys)))) > 1:
             raise StudyError(
                 ["the processes see different models, data or versions, so their results cannot be merged"]
             )
-        own_device = team.own_device(device)
-        failures = Stages(plan, team, own_device, batch_size, progress).run()
-    outcome = Outcome(_results(plan), _record(plan, failures, own_device, batch_size), team.rank == 0)
+        failures = Stages(plan, team, team.own_device(device), batch_size, progress).run()
+    outcome = Outcome(_results(plan), _record(plan, failures), team.rank == 0)
     if outcome.is_writer:
         _write(outcome, out)
     return outcome
@@ -105,24 +101,21 @@ def _results(plan: Plan) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(COLUMNS))
 
 
-def _record(plan: Plan, failures: Failures, device: torch.device, batch_size: int) -> dict[str, Any]:
-    installed = {str(package.name).lower(): package.version for package in distributions()}
-    versions = {"trajkern": __version__, "python": platform.python_version()}
-    working = [subject for subject in plan.subjects if (subject.name, None) not in failures]
+def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
+    summaries = {subject: _saved(plan.result_path(subject, None)) for subject in plan.subjects}
+    models = {subject.name: _model_record(plan, subject) | summary for subject, summary in summaries.items() if summary}
     return {
         "name": plan.study.name,
-        "versions": versions | {name: installed[name] for name in _RECORDED_PACKAGES if name in installed},
-        "run": {"device": str(device), "batch_size": batch_size, **ops.describe_backends()},
+        "versions": versions(),
         "study": plan.study.model_dump(exclude_none=True, warnings=False),
         "tuned": plan.splits.ood_val is not None,
         "splits": [
             {"name": split.name, "category": split.category, "images": len(split.images), "hash": split.hash}
             for split in plan.splits.all
         ],
-        "unreadable": [
-            name for s in working[:1] for split in plan.splits.all for name in plan.model_cache(s).unreadable(split)
-        ],
-        "models": {subject.name: _model_record(plan, subject) for subject in working},
+        "doubts": plan.doubts,
+        "unreadable": sorted({name for model in models.values() for name in model.pop("unreadable")}),
+        "models": models,
         "failures": [
             {"model": subject.name, "detector": entry.label, "reason": reason}
             for subject in plan.subjects
@@ -133,10 +126,14 @@ def _record(plan: Plan, failures: Failures, device: torch.device, batch_size: in
 
 
 def _model_record(plan: Plan, subject: Subject) -> dict[str, Any]:
-    results = (_saved(plan.result_path(subject, entry)) or {} for entry in plan.entries)
-    notes = sorted({note for result in results for note in result.get("warnings", ())})
-    summary = _saved(plan.result_path(subject, None)) or {}
-    return {"key": subject.key, "layers": subject.layers, "warnings": notes, **summary}
+    """A resumed study may have been made with several environments."""
+    results = [result for entry in plan.entries if (result := _saved(plan.result_path(subject, entry)))]
+    return {
+        "key": subject.key,
+        "layers": subject.layers,
+        "warnings": sorted({note for result in results for note in result["warnings"]}),
+        "made_with": list({str(result["made_with"]): result["made_with"] for result in results}.values()),
+    }
 
 
 def _write(outcome: Outcome, out: Path) -> None:

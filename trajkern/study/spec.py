@@ -1,5 +1,6 @@
 """What a study file may say."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
+from trajkern.detectors import list_detectors
 from trajkern.errors import StudyError, hint
 from trajkern.study.presets import PAPER_DETECTORS, Benchmark, openood_sets
 
@@ -110,6 +112,12 @@ class PreprocessSpec(_Table):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Annotated[float, Field(gt=0)], ...] = Field((0.229, 0.224, 0.225), min_length=3, max_length=3)
 
+    @model_validator(mode="after")
+    def _crop_fits(self) -> "PreprocessSpec":
+        if (self.crop or 0) > self.resize:
+            raise ValueError(f"crop = {self.crop} is larger than resize = {self.resize}")
+        return self
+
 
 class ModelSpec(_Table):
     shorthand = "source"
@@ -202,8 +210,12 @@ def read_study(source: str | Path | Mapping[str, Any]) -> tuple[Study, Path]:
 
 def _expanded(given: dict[str, Any]) -> dict[str, Any]:
     """With what the presets stand for. The file's own keys win, and its OOD sets are added."""
-    if isinstance(detectors := given.get("detectors"), str):
-        given["detectors"] = {"all": None, "paper": PAPER_DETECTORS}.get(detectors, [detectors])
+    for key in ("detectors", "model", "ood"):
+        if isinstance(given.get(key), str | Mapping):
+            given[key] = [given[key]]
+    if isinstance(detectors := given.get("detectors"), list):
+        groups = {"all": list_detectors(), "paper": PAPER_DETECTORS}
+        given["detectors"] = [name for each in detectors for name in groups.get(str(each), [each])]
     if "openood" not in given:
         return given
     try:
@@ -221,7 +233,9 @@ def _expanded(given: dict[str, Any]) -> dict[str, Any]:
 def _problem(error: Any) -> str:
     if error["type"] == "callable_type":  # the other side of a union, which a file cannot mean
         return ""
-    steps = [step + 1 if isinstance(step, int) else step for step in error["loc"] if "[" not in str(step)]
+    steps = [
+        step + 1 if isinstance(step, int) else step for step in error["loc"] if not re.search(r"\[|Spec$", str(step))
+    ]
     text = error["msg"].removeprefix("Value error, ")
     if error["type"] == "literal_error":
         text += f", not {error['input']!r}; {hint(error['input'], error['ctx']['expected'].split(chr(39))[1::2])}"

@@ -1,27 +1,27 @@
-"""Opens a study's data, and checks that nothing is fitted or tuned on a test set."""
+"""Opens a study's data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from trajkern import __version__
 from trajkern.activations import Activations
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
+from trajkern.data.files import check_listed
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.fitting import MAX_VAL_ROWS
 from trajkern.detectors.sampling import stratified_split
-from trajkern.errors import StudyError, hint
+from trajkern.errors import hint
 from trajkern.labels import sorted_labels
 from trajkern.study.digests import digest, image_digests
 from trajkern.study.problems import Problems
 from trajkern.study.spec import DataSpec, Study
 
 _VAL_SHARE = 0.15
-_MOST_OVERLAP = 0.1
-"""Public data sets hold a few duplicates. More than this share is a mistake in the study."""
 _SYNTHETIC_SOURCES = 400
 
 
@@ -68,16 +68,24 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
     specs = {"id train": study.id.train, "id val": study.id.val, "id test": study.id.test, "ood_val": study.ood_val}
     opened: dict[str, ImageSet] = {}
     for place, spec in (specs | {f"ood {each.name}": each for each in study.ood}).items():
-        if spec is not None and not (spec.synthetic and "id test" not in opened and place.startswith("ood")):
-            with problems.at(place):
-                images = _opened(spec, folder, opened.get("id test"), study.seed + (place == "ood_val"))
-                opened[place] = _sampled(_filtered(images, spec), spec.limit)
+        # Synthetic images take sizes and pixels from ID images, and those for tuning must not see the test set's.
+        origin = "id train" if place == "ood_val" else "id test"
+        if spec is None or (spec.synthetic is not None and place.startswith("ood") and origin not in opened):
+            continue
+        with problems.at(place):
+            if spec.synthetic is None:
+                images = _opened(spec, folder, is_ood=place.startswith("ood"))
+            elif place.startswith("ood"):
+                images = _synthetic(spec.synthetic, spec.count, opened[origin], study.seed + (place == "ood_val"))
+            else:
+                raise ValueError("synthetic images can only be OOD")
+            opened[place] = _sampled(_filtered(images, spec), spec.limit)
     return opened
 
 
 def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
     def split(place: str, name: str, category: str = "") -> Split:
-        images = opened[place] if place.startswith("id") else ImageSet(opened[place].keys, opened[place].read, None)
+        images = opened[place] if place.startswith("id") else replace(opened[place], labels=None)
         return Split(name, images, image_digests(images, cache, progress), category)
 
     train = split("id train", "ID train")
@@ -89,34 +97,14 @@ def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progre
         train, val = train.take(kept, "ID train"), train.take(held, "ID val")
     ood_val = split("ood_val", "OOD val") if study.tune and "ood_val" in opened else None
     ood = [split(f"ood {each.name}", each.name, each.category) for each in study.ood]
-    splits = Splits(train, val, split("id test", "ID test"), ood_val, ood)
-    if problems := _mistakes(splits):
-        raise StudyError(problems)
-    return splits
+    return Splits(train, val, split("id test", "ID test"), ood_val, ood)
 
 
-def _mistakes(splits: Splits) -> list[str]:
-    problems = []
-    if len(splits.val.images) < 2:
-        problems.append("ID val needs two images or more: give id.val, or more images for each class of id.train")
-    for test in (splits.test, *splits.ood):
-        for seen in splits.fitted_on:
-            # Counted without repeats, as every all-black image is the same one.
-            shared = len(np.intersect1d(test.digests, seen.digests))
-            if shared > _MOST_OVERLAP * min(len(test.digests), len(seen.digests)):
-                problems.append(f"{seen.name} and the test set {test.name} share {shared} images: keep them apart")
-    if splits.train.images.labels is not None:
-        known = set(splits.train.images.labels)
-        for split in (splits.val, splits.test):
-            if split.images.labels is not None and not known & set(split.images.labels):
-                example = f"{split.images.labels[0]!r} against {splits.train.images.labels[0]!r}"
-                problems.append(f"{split.name} and ID train have no label in common: {example}")
-    return problems
-
-
-def _opened(spec: DataSpec, folder: Path, id_test: ImageSet | None, seed: int) -> ImageSet:
+def _opened(spec: DataSpec, folder: Path, is_ood: bool) -> ImageSet:
     if spec.path:
-        return open_images(spec.path)
+        images = open_images(spec.path, allow_loose=is_ood)
+        check_listed([key for key in images.keys if isinstance(key, Path)], spec.path)  # for dangling links
+        return images
     if spec.imglist and spec.root:
         return open_imglist(spec.imglist, spec.root)
     if spec.torchvision and spec.root:
@@ -124,20 +112,18 @@ def _opened(spec: DataSpec, folder: Path, id_test: ImageSet | None, seed: int) -
     if spec.huggingface and spec.split:
         name = str(local) if (local := folder / spec.huggingface).is_dir() else spec.huggingface
         return open_huggingface(name, spec.split, spec.image, spec.label, spec.options)
-    if spec.synthetic is not None:
-        if id_test is None:
-            raise ValueError("synthetic images can only be OOD")
-        return _synthetic(spec.synthetic, spec.count, _sampled(id_test, _SYNTHETIC_SOURCES), seed)
     return spec.dataset if isinstance(spec.dataset, ImageSet) else from_dataset(spec.dataset)
 
 
 def _synthetic(names: str | list[str], count: int, id_images: ImageSet, seed: int) -> ImageSet:
-    tests = UNIT_TESTS if names == "all" else [names] if isinstance(names, str) else names
+    tests = UNIT_TESTS if names in ("all", ["all"]) else [names] if isinstance(names, str) else names
     if unknown := [name for name in tests if name not in UNIT_TESTS]:
-        raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], ['all', *UNIT_TESTS])}")
-    sources = [image for key in id_images.keys if (image := id_images.read_or_none(key)) is not None]
+        raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], UNIT_TESTS)}")
+    sample = _sampled(id_images, _SYNTHETIC_SOURCES)
+    sources = [image for key in sample.keys if (image := sample.read_or_none(key)) is not None]
     keys = [(name, index) for name in tests for index in range(count)]
-    return ImageSet(keys, lambda key: unit_test_image(key[0], key[1], sources, seed), [name for name, _ in keys])
+    recipe = digest(__version__, seed, [digest(np.asarray(image)) for image in sources])
+    return ImageSet(keys, lambda key: unit_test_image(key[0], key[1], sources, seed), [key[0] for key in keys], recipe)
 
 
 def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:

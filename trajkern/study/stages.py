@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from tqdm.auto import tqdm
 
 from trajkern.detectors import Detector
 from trajkern.errors import describe
-from trajkern.models.readings import Perturbation
+from trajkern.models.readings import Perturbation, Reading
 from trajkern.storage import replacing
-from trajkern.study.cache import Field, shards_of
+from trajkern.study.cache import Field, Shard, shards_of
 from trajkern.study.entries import Entry
+from trajkern.study.environment import environment
 from trajkern.study.evaluation import readings_of, tested, tuned
 from trajkern.study.plan import Plan
 from trajkern.study.splits import Split
@@ -39,22 +40,32 @@ class Stages:
         self._failures: Failures = {}
         self._station: Station | None = None
         self._pending = {subject.name: plan.pending(subject) for subject in plan.subjects}
+        self._wave: list[Subject] = []
+        self._made_with = environment(device, batch_size)
 
     def run(self) -> Failures:
-        """A failure is not saved, so the next run tries again."""
+        """As many models at a time as there are processes. A failure is not saved, so the next run tries again."""
+        unfinished = [subject for subject in self._plan.subjects if not self._plan.is_done(subject)]
+        with self._bar("Models", len(unfinished), " models") as bar:
+            for start in range(0, len(unfinished), self._team.size):
+                self._wave = unfinished[start : start + self._team.size]
+                self._run_wave()
+                bar.update(len(self._wave))
+        return self._failures
+
+    def _run_wave(self) -> None:
         splits = self._plan.splits
-        self._extract("Running the models", splits.all, lambda subject: self._plan.fields(self._left(subject)), False)
+        self._extract("Forward passes", splits.all, lambda subject: self._plan.fields(self._left(subject)), False)
         self._each("Heads and summaries", [(subject, []) for subject in self._alive()], self._summarise)
 
         def grid(subject: Subject) -> list[Field]:
-            candidates = (c for entry in self._left(subject) if entry.perturbs for c in entry.candidates(subject.std))
-            return _perturbations([candidate.detector for candidate in candidates])
+            return _perturbations(reading for entry in self._left(subject) for reading in entry.readings(subject.std))
 
         self._extract("Gradients, validation", splits.fitted_on[1:], grid, True)
         chosen: defaultdict[str, list[Field]] = defaultdict(list)
 
         def choose(station: Station, entries: list[Entry]) -> None:
-            chosen[station.subject.name] += _perturbations(list(self._tuned(station, entries).values()))
+            chosen[station.subject.name] += _perturbations(readings_of(list(self._tuned(station, entries).values())))
 
         self._each("Tuning with gradients", self._families(lambda entry: entry.perturbs), choose)
         everyones = self._team.gather(chosen)
@@ -65,7 +76,6 @@ class Stages:
             True,
         )
         self._each("Detectors", self._families(lambda _: True), self._measure)
-        return self._failures
 
     def _extract(
         self, title: str, splits: Sequence[Split], fields_of: Callable[[Subject], list[Field]], perturbed: bool
@@ -81,16 +91,30 @@ class Stages:
             for subject, shard in mine
             if (fields := self._at(subject).cache(perturbed=perturbed).missing(shard, wanted[subject.name]))
         ]
-        broken: set[str] = set()
         with self._bar(title, sum(len(shard.images) for _, shard, _ in jobs), " images") as bar:
             for subject, shard, fields in jobs:
-                if subject.name not in broken:
-                    affected = [entry for entry in self._left(subject) if entry.perturbs] if perturbed else []
-                    broken.add(subject.name)
-                    with self._recording(subject, affected):
-                        self._at(subject).extract(shard, fields, perturbed, bar.update)
-                        broken.remove(subject.name)
+                self._extract_shard(subject, shard, fields, perturbed, bar.update)
         self._meet()
+
+    def _extract_shard(
+        self, subject: Subject, shard: Shard, fields: list[Field], perturbed: bool, advance: Callable[[int], Any]
+    ) -> None:
+        """If the fields fail together, each is tried alone, so that only the detectors that read it fail."""
+        readers = {
+            field: [entry for entry in self._left(subject) if field in entry.readings(subject.std)] for field in fields
+        }
+        fields = [field for field in fields if subject in self._alive() and (field is None or readers[field])]
+        if len(fields) == 1:
+            with self._recording(subject, readers[fields[0]]):
+                self._at(subject).extract(shard, fields, perturbed, advance)
+        elif fields:
+            try:
+                self._at(subject).extract(shard, fields, perturbed, advance)
+            except OSError:
+                raise
+            except Exception:
+                for field in fields:
+                    self._extract_shard(subject, shard, [field], perturbed, lambda _: None)
 
     def _each(
         self, title: str, jobs: list[tuple[Subject, list[Entry]]], work: Callable[[Station, list[Entry]], None]
@@ -130,7 +154,10 @@ class Stages:
             results = tested(station, list(detectors.values())) if detectors else []
         notes = sorted({str(each.message) for each in caught if issubclass(each.category, UserWarning)})
         for entry, result in zip(detectors, results, strict=True):
-            _save(self._plan.result_path(station.subject, entry), result | {"warnings": notes})
+            _save(
+                self._plan.result_path(station.subject, entry),
+                result | {"warnings": notes, "made_with": self._made_with},
+            )
 
     def _families(self, wanted: Callable[[Entry], bool]) -> list[tuple[Subject, list[Entry]]]:
         jobs = []
@@ -142,7 +169,7 @@ class Stages:
         return jobs
 
     def _alive(self) -> list[Subject]:
-        return [subject for subject in self._plan.subjects if (subject.name, None) not in self._failures]
+        return [subject for subject in self._wave if (subject.name, None) not in self._failures]
 
     def _left(self, subject: Subject) -> list[Entry]:
         return [entry for entry in self._pending[subject.name] if (subject.name, entry.label) not in self._failures]
@@ -171,11 +198,13 @@ class Stages:
         """A study runs for long, so a log gets the time left too."""
         interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
         hidden = not (self._progress and total)
-        return tqdm(desc=title, total=total, unit=unit, disable=hidden, mininterval=interval, smoothing=0.02)
+        return tqdm(
+            desc=title, total=total, unit=unit, disable=hidden, leave=False, mininterval=interval, smoothing=0.02
+        )
 
 
-def _perturbations(detectors: list[Detector]) -> list[Field]:
-    return [reading for reading in readings_of(detectors) if isinstance(reading, Perturbation)]
+def _perturbations(readings: Iterable[Reading]) -> list[Field]:
+    return [reading for reading in dict.fromkeys(readings) if isinstance(reading, Perturbation)]
 
 
 def _save(path: Path, result: dict[str, Any]) -> None:

@@ -4,14 +4,16 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trajkern import storage
 from trajkern.activations import Activations
-from trajkern.data import ImageBatches
+from trajkern.data import ImageBatches, UnreadableImageError
 from trajkern.detectors.chunks import checked_chunks
 from trajkern.labels import dump_labels, restore_labels
 from trajkern.models import Recorder
@@ -19,12 +21,19 @@ from trajkern.models.loading import Preprocess
 from trajkern.models.readings import Reading
 from trajkern.scorer.head import Head, HeadChooser
 from trajkern.study.cache import Field, ModelCache, Shard
-from trajkern.study.digests import digest
+from trajkern.study.digests import content_digests, digest
 from trajkern.study.plan import Plan
 from trajkern.study.splits import Split
 from trajkern.study.subjects import Subject, probe_images
 
 _log = logging.getLogger("trajkern")
+
+
+def _leave_out(error: UnreadableImageError) -> None:
+    """A fault of the machine would pass, so it must not be cached as the image's."""
+    if isinstance(error.__cause__, MemoryError) or getattr(error.__cause__, "errno", None):
+        raise error
+    _log.warning("%s", error)
 
 
 class Station:
@@ -43,13 +52,15 @@ class Station:
         recorder, head = self._recorder(tuple(fields)), self.head.fitted if perturbed else None
         images, parts, rows = shard.images, [], []
         batches = ImageBatches(
-            images.keys, self._loaded[1], range(len(images)), self._batch_size, _log.warning, read=images.read
+            images.keys, self._loaded[1], range(len(images)), self._batch_size, _leave_out, read=images.read
         )
         for batch in batches:
             with torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16"):
                 parts.append(recorder(batch.inputs, head).to("cpu"))
             rows += batch.labels or []
             advance(len(batch.inputs))
+        if isinstance(images.keys[0], Path) and not np.array_equal(content_digests(images, False), shard.digests):
+            raise OSError(f"an image near {images.keys[0]} has changed since the study began: run it again")
         acts = Activations.concatenate(parts or [Activations()])
         self.cache(perturbed=perturbed).write(shard, fields, acts, rows)
 

@@ -50,6 +50,7 @@ def anova(results: pd.DataFrame, metric: str = "auroc") -> pd.DataFrame:
             rows[" × ".join(map(_FACTORS.__getitem__, factors))] = freedom, (effect**2).sum()
     freedom = len(table) - 1 - sum(each for each, _ in rows.values())
     result = pd.DataFrame.from_dict(rows | {"residual": (freedom, (left**2).sum())}, "index", columns=["df", "sum_sq"])
+    result.loc[result["sum_sq"] < 1e-24 * (table[metric] ** 2).sum(), "sum_sq"] = 0  # only rounding
     mean_squares = result["sum_sq"] / result["df"].where(result["df"] > 0)
     result["F"] = (mean_squares / mean_squares["residual"]).drop("residual")
     result["p"] = stats.f.sf(result["F"], result["df"], freedom)

@@ -16,19 +16,22 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trajkern.errors import hint
+from trajkern.activations import Activations
+from trajkern.errors import describe, hint
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import load_weights
 from trajkern.models.loading import Preprocess, is_published
+from trajkern.storage import replacing
 from trajkern.study.digests import digest
 from trajkern.study.spec import ModelSpec, PreprocessSpec, Study
 
 _PROBE_SIZES = ((301, 457), (640, 427), (32, 32))
+_SAME_OUTPUTS = 2e-5
 _CACHE_VERSION = 1
 """Raise it when the same model and images would give other activations, or other results."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
     """A model that has been checked. It holds no weights, as a study may have dozens."""
 
@@ -38,6 +41,8 @@ class Subject:
     layers: list[str]
     std: tuple[float, ...] | None
     """What its preprocessing divides each channel by."""
+    sample: Activations
+    """Of one image."""
 
     @property
     def name(self) -> str:
@@ -49,8 +54,8 @@ def would_download(spec: ModelSpec, folder: Path) -> bool:
     return spec.source is not None and is_published(_located(spec.source, folder))
 
 
-def check_model(spec: ModelSpec, study: Study, folder: Path) -> Subject:
-    """Load it and run it on one image."""
+def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry: bool) -> Subject:
+    """Load it and run it on one image. `notes` is where the cache keeps what each model gave for that image."""
     factory, code = _factory(spec.factory, folder) if spec.factory else (None, "")
     load = partial(_load, spec, factory, study, folder)
     model, preprocess = load()
@@ -60,22 +65,38 @@ def check_model(spec: ModelSpec, study: Study, folder: Path) -> Subject:
         raise TypeError("its preprocessing must turn a PIL image into a (channels, height, width) tensor")
     if not all(torch.equal(first, preprocess(image)) for first, image in zip(inputs, probes, strict=True)):
         raise ValueError("its preprocessing is random: use the one for evaluation")
-    recorder = Recorder(model, spec.layers)
-    recorder(inputs[0][None])
+    recorder, weights = Recorder(model, spec.layers), fingerprint(model)
+    sample = recorder(inputs[0][None]).to("cpu")
     # Preprocessing is told by what it does, since a function has no description to trust.
     behaviour = [each.double().mul(1000).round().long().numpy() for each in inputs]
-    structure = re.sub(r"0x[0-9a-f]+", "", repr(model))
-    key = digest(
-        _CACHE_VERSION,
-        fingerprint(model),
-        structure,
-        code,
-        repr(spec.arguments),
-        behaviour,
-        recorder.layers,
-        study.precision,
-    )
-    return Subject(spec, load, key, recorder.layers or [], _std(preprocess))
+    structure = re.sub(r"0x[0-9a-f]+", "", repr((model, spec.arguments)))
+    described = digest(_CACHE_VERSION, weights, structure, code, behaviour, recorder.layers, study.precision)
+    key = digest(described, _variant(sample, notes / described, dry))
+    return Subject(spec, partial(_reload, load, weights), key, recorder.layers or [], _std(preprocess), sample)
+
+
+def _variant(sample: Activations, folder: Path, dry: bool) -> str:
+    """Tells apart models that differ only in code, by their outputs. Those vary with the hardware: no hash will do."""
+    outputs = torch.cat([part for part in (sample.features, sample.logits) if part is not None], 1).nan_to_num().numpy()
+    for path in sorted(folder.glob("*.npy")):
+        if np.linalg.norm(np.load(path) - outputs) <= _SAME_OUTPUTS * np.linalg.norm(outputs):
+            return path.stem
+    if not dry:
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / f"{digest(outputs)}.npy") as draft:
+            np.save(draft, outputs)
+    return digest(outputs)
+
+
+def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> tuple[nn.Module, Preprocess]:
+    """It may be days since the check."""
+    try:
+        model, preprocess = load()
+    except OSError as error:
+        raise ValueError(f"it could not be loaded again: {describe(error)}") from error
+    if fingerprint(model) != weights:
+        raise ValueError("its weights have changed since the study began")
+    return model, preprocess
 
 
 def probe_images() -> list[Image.Image]:
@@ -109,7 +130,7 @@ def _located(source: str, folder: Path) -> str:
 
 
 def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..., Any], str]:
-    """The function, and the text of its file."""
+    """The function, and its name with the text of its file."""
     if isinstance(given, str):
         where, _, name = given.rpartition(":")
         if not where:
@@ -125,7 +146,8 @@ def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..
     else:
         factory = given
     source = Path(inspect.getfile(factory)) if inspect.isfunction(factory) else None
-    return factory, source.read_bytes().hex() if source and source.is_file() else ""
+    text = source.read_bytes().hex() if source and source.is_file() else ""
+    return factory, getattr(factory, "__qualname__", "") + text
 
 
 def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:

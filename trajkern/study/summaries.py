@@ -62,6 +62,7 @@ def summary_of(station: Station) -> dict[str, Any]:
         "accuracy": accuracy,
         "ece": ece,
         "head_fitted": station.head.fitted is not None,
+        "unreadable": [name for split in splits.all for name in station.cache(perturbed=False).unreadable(split)],
         "features": features,
         "histograms": {
             "max_logit": _histograms(station, lambda rows: None if rows.logits is None else rows.logits.amax(1)),

@@ -22,6 +22,7 @@ _LONGEST_WAIT = timedelta(days=30)
 class Team:
     rank: int = 0
     size: int = 1
+    group: Any = None
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
@@ -31,8 +32,16 @@ class Team:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, self.group)
         return values
+
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        if self.rank > 0:
+            self.gather(None)
+        yield
+        if self.rank == 0:
+            self.gather(None)
 
     def own_device(self, device: torch.device | str | None) -> torch.device:
         """In a team, each process of a machine takes another GPU."""
@@ -59,8 +68,11 @@ def assembled() -> Iterator[Team]:
     if starts:
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
     try:
-        joined = distributed.is_available() and distributed.is_initialized()
-        yield Team(distributed.get_rank(), distributed.get_world_size()) if joined else Team()
+        if distributed.is_available() and distributed.is_initialized():
+            group = None if starts else distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+            yield Team(distributed.get_rank(), distributed.get_world_size(), group)
+        else:
+            yield Team()
     finally:
         if starts:
             distributed.destroy_process_group()

@@ -59,8 +59,8 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     from trajkern import study
 
     print("\nComparing every detector.", flush=True)
-    (folder / "study.toml").write_bytes(STUDY.read_bytes())
-    outcome = study.run(folder / "study.toml", folder, device=device, batch_size=batch_size)
+    (path := folder / "trajkern-demo.toml").write_bytes(STUDY.read_bytes())
+    outcome = study.run(path, folder, device=device, batch_size=batch_size)
     results = outcome.results.rename(columns={"auroc": "AUROC", "fpr95": "FPR95"})
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
     print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")

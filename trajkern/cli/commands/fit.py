@@ -11,7 +11,8 @@ from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
-from trajkern.data import ImageBatches, ImageFiles, find_images
+from trajkern.data import ImageBatches, find_images
+from trajkern.data.files import check_apart
 from trajkern.detectors import create_detector, list_detectors
 from trajkern.models import load_model
 from trajkern.scorer import Scorer
@@ -65,7 +66,8 @@ def run(options: argparse.Namespace) -> Status:
             "make one per class, or use the default detector"
         )
     if val is not None:
-        _check_apart(train, val)
+        # Calibrating on fitted images would raise the false-alarm rate far above the one asked for.
+        check_apart(train.paths, val.paths, "--val must be apart from DATA")
     val_classes = val.classes() if val and classes else None
     check_output(
         options.out, [options.data, options.val, Path(options.model), *train.paths, *(val.paths if val else ())]
@@ -96,12 +98,6 @@ def run(options: argparse.Namespace) -> Status:
         f"a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
     return skipped.finish()
-
-
-def _check_apart(train: ImageFiles, val: ImageFiles) -> None:
-    """Calibrating on fitted images would raise the false-alarm rate far above the one asked for."""
-    if shared := {path.resolve() for path in train.paths} & {path.resolve() for path in val.paths}:
-        raise ValueError(f"--val must be apart from DATA, but {len(shared)} images are in both, such as {min(shared)}")
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -1,21 +1,26 @@
 """Fit a classifier on the whole path, and measure it against one on the final state."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from trajkern.activations import Activations
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output, write_csv
-from trajkern.data import ImageSet, open_cifar_c, open_images
+from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
+from trajkern.data.files import check_apart
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.sampling import stratified_split
 from trajkern.labels import sorted_labels
 from trajkern.models import extract, load_model
 from trajkern.models.optional import import_optional
 from trajkern.probes import Comparison, compare
+from trajkern.probes.training import sources_of
 
 _TEST_SHARE = 0.2
+_FIRST_IMAGES = 8
+"""Run first, so that a model without updates is refused before the long work."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +59,8 @@ def run(options: argparse.Namespace) -> Status:
         batches = images.batches(loaded.preprocess, options.batch_size, skipped)
         return extract(model, batches, options.layers, f"Running the model on {name}").replace(logits=None)
 
+    sources_of("updates", activations(train.take(range(min(len(train), _FIRST_IMAGES))), "a sample"))
+    skipped.count = 0
     result = compare(
         activations(train, "train").to(options.device),
         {name: activations(images, name) for name, images in tests.items()},
@@ -70,28 +77,40 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
     if train.labels is None or len(classes := sorted_labels(train.labels)) < 2:
         raise ValueError(f"probes need two classes or more, but {options.data} does not have them")
     val = None if options.val is None else _matched(open_images(options.val), options.val, classes)
-    if not options.test:
-        kept, held = stratified_split(Activations(labels=train.labels), round(_TEST_SHARE * len(train)), 0)
-        if not len(held):
-            raise ValueError(f"{options.data} has too few images to hold some out: pass --test")
-        return train.take(kept.tolist()), val, {"held out": train.take(held.tolist())}
     tests: dict[str, ImageSet] = {}
-    for path in options.test:
+    for path in options.test or ():
         is_cifar_c = path.suffix == ".npy" or (path / "labels.npy").is_file()
         opened = open_cifar_c(path) if is_cifar_c else {str(path): open_images(path)}
-        tests |= {name: _matched(images, path, classes) for name, images in opened.items()}
-    return train, val, tests
+        prefix = f"{path}: " if opened.keys() & tests.keys() else ""
+        tests |= {prefix + name: _matched(images, path, classes) for name, images in opened.items()}
+    for option, path in [("--val", options.val), *(("--test", path) for path in options.test or ())]:
+        for other in {options.data, options.val if option == "--test" else None} - {None} if path else ():
+            check_apart(_files(other), _files(path), f"{option} {path} must be apart from {other}")
+    if tests:
+        return train, val, tests
+    kept, held = stratified_split(Activations(labels=train.labels), round(_TEST_SHARE * len(train)), 0)
+    if not len(held):
+        raise ValueError(f"{options.data} has too few images to hold some out: pass --test")
+    return train.take(kept.tolist()), val, {"held out": train.take(held.tolist())}
+
+
+def _files(source: Path) -> list[Path]:
+    holds_arrays = source.suffix.lower() in (".npz", ".npy") or (source / "labels.npy").is_file()
+    return [source] if holds_arrays else find_images(source).paths
 
 
 def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
-    """Numbers stand for named classes in sorted order, as CIFAR's do."""
+    """A number stands for the class folder of that number, or else for the names in sorted order, as in CIFAR."""
     if images.labels is None:
         raise ValueError(f"{path} has no labels: give it a subfolder per class")
     names: dict[object, object] = dict(enumerate(classes)) if isinstance(classes[0], str) else {}
+    if all(str(name).isdecimal() for name in classes):
+        by_number = {int(str(name)): name for name in classes}
+        names = {label: by_number.get(int(label), label) for label in set(images.labels) if str(label).isdecimal()}
     labels = [names.get(label, label) for label in images.labels]
     if strangers := sorted_labels(set(labels) - set(classes)):
         raise ValueError(f"{path} has the class {strangers[0]!r}, which the training images lack")
-    return ImageSet(images.keys, images.read, labels)
+    return replace(images, labels=labels)
 
 
 def _write(result: Comparison, seeds: list[int], options: argparse.Namespace) -> None:

@@ -1,0 +1,21 @@
+"""What a result was made with."""
+
+import platform
+from importlib.metadata import distributions
+
+import torch
+
+from trajkern import __version__, ops
+
+_PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy", "pillow", "scipy", "pandas")
+
+
+def versions() -> dict[str, str]:
+    installed = {str(package.name).lower(): package.version for package in distributions()}
+    own = {"trajkern": __version__, "python": platform.python_version()}
+    return own | {name: installed[name] for name in _PACKAGES if name in installed}
+
+
+def environment(device: torch.device, batch_size: int) -> dict[str, object]:
+    run = {"device": device.type, "batch_size": batch_size, "threads": torch.get_num_threads()}
+    return {**run, "kernels": ops.backend.cpu_target() or "reference", **versions()}
