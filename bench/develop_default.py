@@ -1,6 +1,6 @@
 """`default` against the recipe before it, on the splits that it was developed on.
 
-    python bench/develop_default.py DATA --cache CACHE --bf16 --seeds 2
+    python bench/develop_default.py DATA --cache CACHE --bf16 --seeds 2 --most-rows 1500
 
 A seed picks which classes are held out as near OOD. Seeds 0 and 1 were used to choose the recipe.
 """
@@ -17,8 +17,8 @@ import trajkern
 DETECTORS = ("gated-surprise", "default")
 
 
-def run(backbone: Backbone, seed: int) -> Iterator[Row]:
-    for case in cases(backbone, seed):
+def run(backbone: Backbone, seed: int, most_rows: int) -> Iterator[Row]:
+    for case in (case for case in cases(backbone, seed) if len(case.train) <= most_rows):
         detectors = [trajkern.create_detector(name) for name in DETECTORS]
         trajkern.fit_together(detectors, case.train, seed=seed)
         id_scores = trajkern.score_together(detectors, case.test)
@@ -30,9 +30,12 @@ def run(backbone: Backbone, seed: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    options = parser_for(__doc__).parse_args()
+    parser = parser_for(__doc__)
+    parser.add_argument("--most-rows", type=int, default=5000, help="leave out the cases with more training rows")
+    options = parser.parse_args()
     warnings.simplefilter("ignore", trajkern.errors.SmallDataWarning)
-    rows = [row for name in options.models for seed in options.seeds for row in run(Backbone(name, options), seed)]
+    backbones = [Backbone(name, options) for name in options.models]
+    rows = [row for backbone in backbones for seed in options.seeds for row in run(backbone, seed, options.most_rows)]
     write_cases(options.cache / "development.csv", rows)
 
     def cell(inside: str, detector: str) -> str:

@@ -168,7 +168,8 @@ def test_default():
         # By the law of cosines, in the triangle of the query, its class's mean and the centre.
         from_centre = distances(rows, train.labels, queries + means[nearest] - means.mean(0), ridge)
         shortfall = (distance + to_centre[nearest] - from_centre.gather(1, nearest[:, None])[:, 0]) / 2
-        terms = surprise_terms(detector.transitions, train, acts, ridge).log()
+        rooted = (each.replace(states=[s.double() / s.abs().sqrt() for s in each.states]) for each in (train, acts))
+        terms = surprise_terms(detector.transitions, *rooted, ridge).log()
         return torch.column_stack([-knn(rows, queries, 2), distance, relative, shortfall / to_centre[nearest], terms])
 
     def summaries(acts):
@@ -176,4 +177,4 @@ def test_default():
         return torch.column_stack([standard[:, 0] / 2 + standard[:, 1:4].sum(1), standard[:, 4:].mean(1)])
 
     final, path = z(summaries(test), summaries(val)).T
-    assert_close(detector.score(test), -(final + (path - 0.5).clamp_min(0)))
+    assert_close(detector.score(test), -(final + (path - 1).clamp_min(0)))

@@ -83,17 +83,16 @@ class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
     """The same gate, with S = z(z(distance) + z(relative distance) + z(shortfall) + z(kNN) / 2).
 
     The first three come from one pair of Gaussians with a ridge. With one class, only the distance is left of them.
+    T follows the square roots of the states.
     """
 
     default_k = 2
-
-    gate: float = 0.5
 
     gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, prior=_PRIOR, background=True))
     shortfall: Shortfall = uses(lambda _: Shortfall(prior=_PRIOR))
     transitions: Transitions = uses(
         lambda self: Transitions(
-            unit_states=True, width=self.width, hidden=self.hidden, epochs=self.epochs, prior=_PRIOR
+            unit_states=True, roots=True, width=self.width, hidden=self.hidden, epochs=self.epochs, prior=_PRIOR
         )
     )
 

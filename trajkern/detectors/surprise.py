@@ -31,6 +31,8 @@ class Transitions(Part, kind="transitions"):
     width: int
     hidden: int
     epochs: int
+    roots: bool = False
+    """Take each entry's signed square root first, which evens out channels of very different sizes."""
     prior: float = 0
     """Of the Gaussians that pick the class. Without one, they shrink."""
 
@@ -73,7 +75,11 @@ class Transitions(Part, kind="transitions"):
         return self.op(self._path(batch) * self.scale, batch[self.gaussians].classes)
 
     def _path(self, batch: Batch) -> Tensor:
-        return self._project(batch.states, self.projections, unit_states=self.unit_states)
+        states = batch.states
+        if self.roots:
+            joined = torch.cat(states, 1).float()  # a few calls in all, not a few for each block
+            states = list((joined.abs().sqrt() * joined.sign()).split([state.shape[1] for state in states], 1))
+        return self._project(states, self.projections, unit_states=self.unit_states)
 
     @cached_property
     def _project(self) -> PathProjector:
