@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +34,7 @@ def run(options: argparse.Namespace) -> Status:
         warnings.simplefilter("ignore", SmallDataWarning)  # said once, under the table
         folder = options.out or Path(scratch)
         write_images(folder)
+        import_module("trajkern.study")  # a missing package is named before the long work
         _flag(folder, options.device, options.batch_size)
         status = _study(folder, options.device, options.batch_size)
     print()
