@@ -47,7 +47,7 @@ def prepared(recipe: str, model: nn.Module, images: Tensor, labels: Tensor) -> t
         images = torch.cat([augment(group) for group in images.split(8)])  # a draw for each image is slow
     images = (images / 255).contiguous(memory_format=torch.channels_last)
     if recipe in ("mixup", "cutmix"):
-        images, labels = (v2.MixUp if recipe == "mixup" else v2.CutMix)(alpha=1, num_classes=10)(images, labels)
+        images, labels = (v2.MixUp if recipe == "mixup" else v2.CutMix)(alpha=1.0, num_classes=10)(images, labels)
     return NORMALISE(attacked(model, images, labels) if recipe == "adversarial" else images), labels
 
 
