@@ -20,7 +20,9 @@ def accuracy_against_auroc(results: pd.DataFrame, baseline: str) -> Any:
     axes = figure.subplots()
     points = _scatter(axes, results, baseline)
     for model, (accuracy, auroc) in points.iterrows() if len(points) <= _MOST_NAMED_POINTS else ():
-        axes.annotate(literal(model), (accuracy, auroc), (5, 4), textcoords="offset points", fontsize="small")
+        axes.annotate(
+            literal(model), (accuracy, auroc), (0, 6), textcoords="offset points", ha="center", fontsize="small"
+        )
     axes.margins(0.12)
     axes.set(xlabel="ID accuracy, %", ylabel="Mean AUROC, %")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -43,7 +45,7 @@ def variance_shares(anova: pd.DataFrame) -> Any:
     figure = new_figure(_WIDTH, 0.9 + 0.3 * len(anova))
     axes, shares = figure.subplots(), anova["share"].fillna(0).sort_values()
     axes.bar_label(axes.barh(shares.index, shares), fmt="%.1f", padding=3)
-    axes.set(xlabel="Share of the variance of AUROC, %")
+    axes.set(xlabel="Share of the variance of AUROC, %", xmargin=0.08)
     return figure
 
 

@@ -30,7 +30,8 @@ from trajkern.study.team import Team
 Failures = dict[tuple[str, str | None], str]
 """Reasons, by model and detector. None stands for the model itself."""
 
-_SECONDS_BETWEEN_LOG_LINES = 30
+_IN_A_LOG = {"mininterval": 30, "position": 0}
+"""Seldom, and without the cursor movements that stack bars."""
 
 
 class Stages:
@@ -196,11 +197,8 @@ class Stages:
 
     def _bar(self, title: str, total: int, unit: str) -> tqdm:
         """A study runs for long, so a log gets the time left too."""
-        interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
-        hidden = not (self._progress and total)
-        return tqdm(
-            desc=title, total=total, unit=unit, disable=hidden, leave=False, mininterval=interval, smoothing=0.02
-        )
+        style: dict[str, Any] = {"leave": False} if sys.stderr.isatty() else _IN_A_LOG
+        return tqdm(desc=title, total=total, unit=unit, disable=not (self._progress and total), smoothing=0.02, **style)
 
 
 def _perturbations(readings: Iterable[Reading]) -> list[Field]:
