@@ -3,7 +3,7 @@
     python bench/probe_speed.py DATA --cache CACHE --bf16
 
 Both get the same standardised float32 rows: 3,000 to fit, and 2,000 to measure the accuracy. Our time includes the
-standardising.
+standardising. Both get one thread, because on two, scikit-learn's pools can fight and slow it severalfold.
 """
 
 import time
@@ -12,6 +12,7 @@ import torch
 from backbones import Backbone, parser_for
 from sklearn.linear_model import LogisticRegression
 from tables import print_table
+from threadpoolctl import threadpool_limits
 
 from trajkern import Activations
 from trajkern.detectors.sampling import stratified_split
@@ -49,8 +50,10 @@ def race(acts: Activations) -> list[object]:
 def main() -> None:
     options = parser_for(__doc__).parse_args()
     cases = [(model, data) for model in options.models for data in ("cifar10", "cifar100")]
+    torch.set_num_threads(1)
+    threadpool_limits(1)
     print_table(
-        f"On {torch.get_num_threads()} threads",
+        "On one thread",
         ["Model", "Data", "Probes", "trajkern, s", "scikit-learn, s", "Ratio", "Mean accuracy of each"],
         ([model, data, *race(Backbone(model, options)[f"{data}_train"])] for model, data in cases),
     )

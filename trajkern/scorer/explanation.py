@@ -110,7 +110,7 @@ class Explanation:
         axes.scatter(places, surprise, c=colours, zorder=3, label="This image")
         axes.set_xticks(places, map(literal, blocks), rotation=40, horizontalalignment="right")
         axes.set(yscale="log", ylabel="Surprise")
-        axes.legend()
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
     def _verdict(self) -> str:
         label = "" if self.label is None else f", predicted as {self.label}"
