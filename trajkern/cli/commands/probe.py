@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from trajkern.activations import Activations
@@ -83,9 +84,11 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
         opened = open_cifar_c(path) if is_cifar_c else {str(path): open_images(path)}
         prefix = f"{path}: " if opened.keys() & tests.keys() else ""
         tests |= {prefix + name: _matched(images, path, classes) for name, images in opened.items()}
-    for option, path in [("--val", options.val), *(("--test", path) for path in options.test or ())]:
-        for other in {options.data, options.val if option == "--test" else None} - {None} if path else ():
-            check_apart(_files(other), _files(path), f"{option} {path} must be apart from {other}")
+    fitted_on = list(filter(None, (options.data, options.val)))
+    if options.val:
+        check_apart(_files(options.data), _files(options.val), f"--val {options.val} must be apart from {options.data}")
+    for path, other in product(options.test or (), fitted_on):
+        check_apart(_files(other), _files(path), f"--test {path} must be apart from {other}")
     if tests:
         return train, val, tests
     kept, held = stratified_split(Activations(labels=train.labels), round(_TEST_SHARE * len(train)), 0)
