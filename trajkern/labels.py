@@ -10,15 +10,19 @@ from torch import Tensor
 from trajkern.activations import Labels, as_labels
 
 
+def check_labels(labels: Iterable[Any]) -> None:
+    if any(label != label for label in labels):
+        raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
+
+
 def sorted_labels(labels: Iterable[Any]) -> list[Any]:
     return sorted(set(labels), key=lambda label: (type(label).__name__, label))
 
 
 def classes_of(labels: Labels) -> Labels:
     """The distinct labels, sorted."""
-    if any(label != label for label in labels.tolist()):
-        raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
-    return as_labels(np.array(sorted_labels(labels.tolist()), dtype=object if labels.dtype == object else None))
+    check_labels(values := labels.tolist())
+    return as_labels(np.array(sorted_labels(values), dtype=object if labels.dtype == object else None))
 
 
 def columns_of(labels: Labels, classes: list[Any]) -> Tensor:

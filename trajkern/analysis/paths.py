@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from trajkern.activations import Activations
+from trajkern.detectors.checks import check_depth
 from trajkern.detectors.chunks import Data, checked_whole
 from trajkern.detectors.moments import ClassMeans
-from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.errors import TooLittleDataError
 from trajkern.labels import classes_of, columns_of
 
 
@@ -16,8 +17,7 @@ def labelled_states(data: Data) -> tuple[Activations, list[Tensor], Tensor]:
     if len(acts) < 3:
         raise TooLittleDataError(f"the analysis needs three rows or more, but there are {len(acts)}")
     states = [state.float() for state in acts.states or ()]
-    if len(states) < 2:
-        raise MissingInputError("a trajectory needs the states of two blocks or more, but there is only one")
+    check_depth(len(states))
     if acts.labels is None:
         return acts, states, torch.zeros(len(acts), dtype=torch.int64, device=states[0].device)
     return acts, states, columns_of(acts.labels, classes_of(acts.labels).tolist()).to(states[0].device)

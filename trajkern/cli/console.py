@@ -20,6 +20,12 @@ def complain(message: object) -> None:
     tqdm.write(f"trajkern: {message}", file=sys.stderr)
 
 
+def report_failures(failures: list[dict[str, str]]) -> None:
+    """Those of a study."""
+    for failure in failures:
+        complain("{detector} failed on {model}: {reason}".format_map(failure))
+
+
 class SkippedImages:
     """Names each unreadable image as it is met, and remembers that there were some."""
 

@@ -1,6 +1,6 @@
 """What every detector offers: `fit`, `score` and `to`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -126,6 +126,11 @@ class ComparesClasses(Detector):
                 f"{self.name} needs two logits or more. For a binary model's one logit z, pass the two logits (0, z), "
                 "or give Scorer labels, so that it fits a head"
             )
+
+
+def readings_of(detectors: Iterable[Detector]) -> list[Reading]:
+    """What any of them needs from the running model, each once."""
+    return list(dict.fromkeys(reading for detector in detectors for reading in detector.readings))
 
 
 def fit_together(

@@ -5,7 +5,7 @@ import warnings
 from numbers import Integral, Real
 from typing import Any
 
-from trajkern.errors import SmallDataWarning, TooLittleDataError
+from trajkern.errors import MissingInputError, SmallDataWarning, TooLittleDataError
 
 
 def check_count(name: str, value: Any) -> None:
@@ -42,6 +42,11 @@ def within(name: str, given: int | None, default: int, limit: int, what: str) ->
     if given is None and default > limit:
         warnings.warn(f"{name} shrinks from {default} to {limit}, the {what}", SmallDataWarning, stacklevel=2)
     return min(default, limit) if given is None else given
+
+
+def check_depth(blocks: int) -> None:
+    if blocks < 2:
+        raise MissingInputError("a trajectory needs the states of two blocks or more, but there is only one")
 
 
 def check_seed(seed: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trajkern.activations import Activations
+from trajkern.labels import check_labels
 
 
 class ClassIndex:
@@ -20,8 +21,7 @@ class ClassIndex:
 
     def __call__(self, acts: Activations) -> np.ndarray:
         labels = [None] * len(acts) if acts.labels is None else acts.labels.tolist()
-        if any(label != label for label in labels):
-            raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
+        check_labels(labels)
         return np.array([self.numbers.setdefault(label, len(self.numbers)) for label in labels], dtype=np.int64)
 
 

@@ -8,14 +8,13 @@ from torch import Tensor
 from trajkern.activations import Activations
 from trajkern.detectors.base import Detector
 from trajkern.detectors.batch import Batch
-from trajkern.detectors.checks import check_count
+from trajkern.detectors.checks import check_count, check_depth
 from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.gaussians import Gaussians
 from trajkern.detectors.moments import ClassMeans
 from trajkern.detectors.part import Part, stored, uses
 from trajkern.detectors.registry import register
 from trajkern.detectors.sampling import Reservoir
-from trajkern.errors import MissingInputError
 from trajkern.ops import Surprise
 from trajkern.trajectory import PathProjector, fit_surprise, random_projections
 
@@ -47,8 +46,7 @@ class Transitions(Part, kind="transitions"):
 
     def start(self, fitting: Fitting) -> None:
         widths = fitting.layout["states"]
-        if len(widths) < 2:
-            raise MissingInputError("a trajectory needs the states of two blocks or more, but there is only one")
+        check_depth(len(widths))
         self.projections = [p.to(fitting.device) for p in random_projections(widths, self.width, fitting.seed)]
         self._path_shape = (len(widths), self.projections[0].shape[1] if self.projections else widths[0])
         self._routes = ClassMeans(self._path_shape, fitting.device)

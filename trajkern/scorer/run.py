@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from trajkern.activations import Activations
 from trajkern.detectors import Detector
+from trajkern.detectors.base import readings_of
 from trajkern.detectors.batch import rejecting_bad_rows
 from trajkern.models import Recorder
 from trajkern.models.readings import MapReading
@@ -17,7 +18,7 @@ def recorder_for(
     model: nn.Module, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
 ) -> Recorder:
     """It looks for blocks only with `states`, or if one of the detectors reads them."""
-    readings = [reading for detector in detectors for reading in detector.readings]
+    readings = readings_of(detectors)
     reads_maps = any(isinstance(reading, MapReading) for reading in readings)
     reads_states = states or any("states" in detector.inputs for detector in detectors)
     return Recorder(model, layers if layers or reads_maps or reads_states else [], readings)

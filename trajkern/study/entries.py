@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from trajkern.detectors import Detector, create_detector, list_detectors
+from trajkern.detectors.base import readings_of
 from trajkern.detectors.batch import tensor_names
 from trajkern.detectors.part import walk
 from trajkern.errors import hint
@@ -34,7 +35,7 @@ class Entry:
     @cache  # noqa: B019 (an entry lives as long as its study)
     def readings(self, std: tuple[float, ...] | None) -> list[Reading]:
         """Of every point of the grid."""
-        return list(dict.fromkeys(reading for each in self.candidates(std) for reading in each.detector.readings))
+        return readings_of(each.detector for each in self.candidates(std))
 
     @property
     def maps(self) -> list[MapReading]:

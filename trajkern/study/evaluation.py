@@ -10,17 +10,13 @@ import torch
 
 from trajkern import metrics
 from trajkern.detectors import Detector, score_together
-from trajkern.detectors.base import fit_each
-from trajkern.models.readings import MapReading, Reading
+from trajkern.detectors.base import fit_each, readings_of
+from trajkern.models.readings import MapReading
 from trajkern.study.entries import Entry
 from trajkern.study.splits import Split
 from trajkern.study.station import Station
 from trajkern.study.summaries import predictions
 from trajkern.tuning.candidates import contenders
-
-
-def readings_of(detectors: Sequence[Detector]) -> list[Reading]:
-    return list(dict.fromkeys(reading for detector in detectors for reading in detector.readings))
 
 
 def tuned(station: Station, entries: Sequence[Entry]) -> dict[Entry, Detector | Exception]:

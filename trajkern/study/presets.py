@@ -10,7 +10,7 @@ PAPER_DETECTORS = [
     *("vim", "ash", "react", "dice", "scale", "nnguide", "fdbd", "gram", "ats", "gradnorm"),
 ]
 
-_CIFAR_FAR = ("mnist", "svhn", "texture", "places365")
+_CIFAR = {"images": "images_classic", "val": "tin", "far": ("mnist", "svhn", "texture", "places365")}
 _IMAGENET = {
     "images": "images_largescale",
     "val": "openimage_o",
@@ -20,17 +20,13 @@ _IMAGENET = {
 }
 _BENCHMARKS: dict[str, dict[str, Any]] = {
     "cifar10": {
-        "images": "images_classic",
-        "val": "tin",
+        **_CIFAR,
         "near": ("cifar100", "tin"),
-        "far": _CIFAR_FAR,
         "preprocess": {"resize": 32, "mean": (0.4914, 0.4822, 0.4465), "std": (0.2470, 0.2435, 0.2616)},
     },
     "cifar100": {
-        "images": "images_classic",
-        "val": "tin",
+        **_CIFAR,
         "near": ("cifar10", "tin"),
-        "far": _CIFAR_FAR,
         "preprocess": {"resize": 32, "mean": (0.5071, 0.4867, 0.4408), "std": (0.2675, 0.2565, 0.2761)},
     },
     "imagenet200": _IMAGENET,

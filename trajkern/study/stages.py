@@ -13,13 +13,14 @@ import torch
 from tqdm.auto import tqdm
 
 from trajkern.detectors import Detector
+from trajkern.detectors.base import readings_of
 from trajkern.errors import describe
 from trajkern.models.readings import Perturbation, Reading
 from trajkern.storage import replacing
 from trajkern.study.cache import Field, Shard, shards_of
 from trajkern.study.entries import Entry
 from trajkern.study.environment import environment
-from trajkern.study.evaluation import readings_of, tested, tuned
+from trajkern.study.evaluation import tested, tuned
 from trajkern.study.plan import Plan
 from trajkern.study.splits import Split
 from trajkern.study.station import Station
@@ -66,7 +67,7 @@ class Stages:
         chosen: defaultdict[str, list[Field]] = defaultdict(list)
 
         def choose(station: Station, entries: list[Entry]) -> None:
-            chosen[station.subject.name] += _perturbations(readings_of(list(self._tuned(station, entries).values())))
+            chosen[station.subject.name] += _perturbations(readings_of(self._tuned(station, entries).values()))
 
         self._each("Tuning with gradients", self._families(lambda entry: entry.perturbs), choose)
         everyones = self._team.gather(chosen)

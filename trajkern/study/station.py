@@ -44,8 +44,7 @@ class Station:
         self._recorders: dict[tuple[Field, ...], Recorder] = {}
 
     def cache(self, *, perturbed: bool) -> ModelCache:
-        fitted = self.head.fitted if perturbed else None
-        return self.plan.model_cache(self.subject, digest(*(part.cpu() for part in fitted or ())))
+        return self.plan.model_cache(self.subject, self._head_key if perturbed else "")
 
     def extract(self, shard: Shard, fields: Sequence[Field], perturbed: bool, advance: Callable[[int], Any]) -> None:
         """Run the model once for all of `fields`, and cache them."""
@@ -83,6 +82,10 @@ class Station:
         with storage.read(path, "head") as (description, tensors):
             classes = description["classes"] and restore_labels(description["classes"])
             return Head((tensors["W"], tensors["b"]) if tensors else None, classes).to(self.device)
+
+    @cached_property
+    def _head_key(self) -> str:
+        return digest(*(part.cpu() for part in self.head.fitted or ()))
 
     @cached_property
     def structure(self) -> tuple[tuple[Tensor, Tensor] | None, nn.LayerNorm | None]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trajkern.activations import Activations
 from trajkern.detectors import Detector
+from trajkern.detectors.base import readings_of
 from trajkern.detectors.batch import tensor_names, tensors_of
 from trajkern.detectors.chunks import Data, checked_chunks, peek
 from trajkern.detectors.spool import Spool
@@ -62,7 +63,7 @@ def from_images(
     progress: bool,
 ) -> Sets:
     """One pass over each set serves all the detectors. The head is the one that `Scorer` would choose."""
-    readings = [reading for detector in detectors for reading in detector.readings]
+    readings = readings_of(detectors)
     recorder = recorder_for(model, detectors, layers)
     fields = {"features", "logits", "states", *(reading.key for reading in readings if isinstance(reading, MapReading))}
     recorded = stream(partial(recorder, perturb=False), images[0], progress and "Running the model on train")

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trajkern import Scorer, ops
-from trajkern.cli.console import Status, complain
+from trajkern.cli.console import Status, report_failures
 from trajkern.cli.digits import HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
 from trajkern.cli.options import add_run_options
 from trajkern.cli.saved import save_scorer
@@ -67,6 +67,5 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
     print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")
     print("There are fewer images than features here, which hurts the detectors that fit a covariance.")
-    for failure in outcome.failures:
-        complain("{detector} failed on {model}: {reason}".format_map(failure))
+    report_failures(outcome.failures)
     return Status.FAILED if outcome.failures else Status.OK

@@ -80,8 +80,7 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
     val = None if options.val is None else _matched(open_images(options.val), options.val, classes)
     tests: dict[str, ImageSet] = {}
     for path in options.test or ():
-        is_cifar_c = path.suffix == ".npy" or (path / "labels.npy").is_file()
-        opened = open_cifar_c(path) if is_cifar_c else {str(path): open_images(path)}
+        opened = open_cifar_c(path) if _is_cifar_c(path) else {str(path): open_images(path)}
         prefix = f"{path}: " if opened.keys() & tests.keys() else ""
         tests |= {prefix + name: _matched(images, path, classes) for name, images in opened.items()}
     fitted_on = list(filter(None, (options.data, options.val)))
@@ -97,8 +96,12 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
     return train.take(kept.tolist()), val, {"held out": train.take(held.tolist())}
 
 
+def _is_cifar_c(source: Path) -> bool:
+    return source.suffix == ".npy" or (source / "labels.npy").is_file()
+
+
 def _files(source: Path) -> list[Path]:
-    holds_arrays = source.suffix.lower() in (".npz", ".npy") or (source / "labels.npy").is_file()
+    holds_arrays = source.suffix.lower() == ".npz" or _is_cifar_c(source)
     return [source] if holds_arrays else find_images(source).paths
 
 

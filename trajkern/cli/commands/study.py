@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from trajkern.cli.console import Status, complain
+from trajkern.cli.console import Status, complain, report_failures
 from trajkern.cli.options import add_run_options
 
 
@@ -32,8 +32,7 @@ def run(options: argparse.Namespace) -> Status:
     )
     if not outcome.is_writer:
         return Status.OK
-    for failure in outcome.failures:
-        complain("{detector} failed on {model}: {reason}".format_map(failure))
+    report_failures(outcome.failures)
     if outcome.results.empty:
         raise RuntimeError(f"every detector failed; {options.out / 'failures.csv'} has the reasons")
     print(study.best_detectors(outcome.results).to_string(index=False, float_format="%.1f", na_rep=""))
