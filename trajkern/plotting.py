@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
 OOD_VAL = "ood-val"

@@ -10,7 +10,7 @@ from trajkern.data.files import check_listed, read_lines
 from trajkern.data.images import read_image, to_rgb
 from trajkern.data.sets import ImageSet
 from trajkern.errors import hint
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 
 def open_imglist(path: Path, root: Path) -> ImageSet:

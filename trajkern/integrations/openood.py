@@ -12,7 +12,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.registry import as_detector
 from trajkern.errors import MissingInputError, NotFittedError
 from trajkern.integrations.bound import BoundDetector
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 from trajkern.progress import progress_bar
 
 if not TYPE_CHECKING:

@@ -11,7 +11,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
 from trajkern.models import split_batch
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 if not TYPE_CHECKING:
     import_optional("pytorch_ood", "pytorch-ood")

@@ -12,7 +12,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.registry import as_detector
 from trajkern.detectors.sampling import Reservoir
 from trajkern.errors import SmallDataWarning
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 from trajkern.scorer.calibration import Calibration, checked_rate, samples_needed
 from trajkern.scorer.head import Head
 from trajkern.scorer.splits import calibration_rows

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from trajkern.models.checkpoints import load_checkpoint
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 Preprocess = Callable[[Image], Tensor]
 Loader = Callable[[Path | None], tuple[nn.Module, Preprocess]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trajkern.activations import Activations
 from trajkern.detectors.batch import check_layout, layout_of
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 from trajkern.probes.classifier import PathClassifier, check_labels_meet, fit_classifiers
 from trajkern.probes.training import INPUTS
 

@@ -11,9 +11,9 @@ from trajkern.detectors import Detector
 from trajkern.detectors.part import walk
 from trajkern.errors import ExportError
 from trajkern.models import Recorder
-from trajkern.models.optional import import_optional
 from trajkern.ops.base import Op
 from trajkern.ops.exportable import exportable
+from trajkern.optional import import_optional
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images
 from trajkern.scorer.state import State

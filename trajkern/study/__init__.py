@@ -1,6 +1,6 @@
 """The benchmark study: many models, detectors and OOD sets, with statistics and a report."""
 
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 for _package in ("pydantic", "pandas", "scipy", "matplotlib", "jinja2"):
     import_optional(_package, "'trajkern[study]'")

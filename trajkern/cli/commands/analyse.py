@@ -13,7 +13,7 @@ from trajkern.data import open_images
 from trajkern.detectors.checks import check_seed
 from trajkern.detectors.sampling import stratified_split
 from trajkern.models import Recorder, load_model, stream
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from trajkern.cli.options import add_device_option, add_saved_model_options, pos
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.cli.saved import open_scorer
 from trajkern.data import UnreadableImageError, read_image
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from trajkern.detectors.checks import check_seed
 from trajkern.detectors.sampling import stratified_split
 from trajkern.labels import sorted_labels
 from trajkern.models import extract, load_model
-from trajkern.models.optional import import_optional
+from trajkern.optional import import_optional
 from trajkern.probes import Comparison, compare
 from trajkern.probes.training import sources_of
 
