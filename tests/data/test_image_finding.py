@@ -1,6 +1,9 @@
 """Listing folders and image lists."""
 
 import os
+import stat
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +23,19 @@ def test_a_folder_gives_its_images_in_sorted_order_with_their_classes(tmp_path):
     found = find_images(tmp_path)
     assert found.paths == images
     assert found.classes() == ["a, b", "a, b", "crème", "crème"]
+
+
+@pytest.mark.parametrize("mark", [{"st_file_attributes": stat.FILE_ATTRIBUTE_HIDDEN}, {"st_flags": stat.UF_HIDDEN}])
+def test_what_windows_and_macos_mark_as_hidden_is_passed_over(tmp_path, monkeypatch, mark):
+    image, cover, _ = create(tmp_path, "a.jpg", "Folder.jpg", "$Recycle.Bin/b.jpg")
+    lstat = Path.lstat
+    monkeypatch.setattr(Path, "lstat", lambda path: SimpleNamespace(**mark) if path == cover else lstat(path))
+    assert find_images(tmp_path).paths == [image]
+
+
+def test_a_class_is_the_same_however_its_accents_are_stored(tmp_path):
+    (image,) = create(tmp_path, "cre\u0300me/a.jpg")
+    assert (find_images(tmp_path).paths, find_images(tmp_path).classes()) == ([image], ["cr\u00e8me"])
 
 
 def test_a_flat_folder_and_a_single_image_have_no_classes(tmp_path):

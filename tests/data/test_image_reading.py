@@ -2,6 +2,8 @@
 
 import io
 import random
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -33,6 +35,7 @@ def test_lossless_colour(tmp_path, suffix, mode):
         (np.dstack([GREY, np.full_like(GREY, 255)]), "png"),
         (DEEP_GREY, "png"),
         (DEEP_GREY, "tiff"),
+        (GREY.astype(np.uint16) * 256, "png"),
         (DEEP_GREY.astype(">u2"), "tiff"),
         (DEEP_GREY.astype(np.int32), "pgm"),
         (GREY.astype(np.float32) / 255, "tiff"),
@@ -66,6 +69,11 @@ def test_exif_orientation(tmp_path, suffix, orientation, pixels):
     assert np.array_equal(stored(tmp_path, Image.fromarray(pixels), f"a.{suffix}", exif=exif, lossless=True), COLOUR)
 
 
+def test_a_transparent_level_of_16_bit_grey_is_white(tmp_path):
+    pixels = stored(tmp_path, Image.fromarray(DEEP_GREY), "a.png", transparency=int(DEEP_GREY[0, 0]))
+    assert np.array_equal(pixels[..., 0], np.where(GREY[0, 0] == GREY, 255, GREY))
+
+
 def test_cmyk_jpeg(tmp_path):
     pixels = stored(tmp_path, Image.new("CMYK", (16, 16), (255, 128, 0, 0)), "a.jpg", quality=100)
     np.testing.assert_allclose(pixels[8, 8], (0, 127, 255), atol=2)
@@ -82,7 +90,7 @@ def test_the_content_decides_the_format(tmp_path):
         (lambda path: path.touch(), "not an image"),
         (lambda path: Image.new("RGB", (4, 4)).save(path, "EPS"), "not an image"),
         (lambda path: Image.new("L", (2000, 1)).save(path, "PNG"), "2000x1"),
-        (lambda path: path.write_bytes(b"P5 50000 50000 255 "), "exceeds limit"),
+        (lambda path: path.write_bytes(b"P5 50000 50000 255 "), "over the limit of .* megapixels"),
         (lambda path: Image.fromarray(GREY.astype(np.float32)).save(path, "TIFF"), "outside 0 to 1"),
     ],
 )
@@ -131,6 +139,43 @@ def test_batches_keep_images_labels_and_paths_together_around_broken_files(tmp_p
     assert len(errors) == 12 - len(readable)
     with pytest.raises(UnreadableImageError):
         list(ImageBatches(paths, first_level))
+
+
+def test_the_limit_on_pixels_holds_where_pillows_is_off_and_a_lower_one_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.pgm").write_bytes(b"P5 16000 16000 255 ")
+    for setting, reason in {None: "250 megapixels", 10**6: "2 megapixels, which is twice PIL.Image.MAX_IMAGE"}.items():
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", setting)
+        with pytest.raises(UnreadableImageError, match=f"over the limit of {reason}"):
+            read_image(tmp_path / "a.pgm")
+
+
+def test_an_error_does_not_keep_the_pixels(tmp_path, monkeypatch):
+    Image.fromarray(COLOUR).save(path := tmp_path / "a.png")
+    path.write_bytes(path.read_bytes()[:200])
+    waiting = [Image.open(path)]
+    image = weakref.ref(waiting[0])
+    monkeypatch.setattr(Image, "open", lambda *_, **__: waiting.pop())
+    with pytest.raises(UnreadableImageError) as caught:
+        read_image(path)
+    assert ("truncated" in str(caught.value), image()) == (True, None)
+
+
+def test_threads_hold_no_more_pixels_together_than_one_image_may_have(tmp_path, monkeypatch):
+    monkeypatch.setattr("trajkern.data.batches.MAX_PIXELS", 2 * GREY.size)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    Image.fromarray(GREY).save(tmp_path / "a.png")
+    pairs, held = threading.Barrier(2, timeout=60), []
+
+    def count_held(image):
+        held.append(image)
+        pairs.wait()
+        threading.Event().wait(0.02)  # for a third thread to come in, if it could
+        count = len(held)
+        held.pop()
+        return torch.tensor(count)
+
+    (batch,) = ImageBatches(6 * [tmp_path / "a.png"], count_held)
+    assert batch.inputs.max() == 2
 
 
 def test_images_that_stay_of_different_sizes_are_explained(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from trajkern.data.images import UnreadableImageError, read_image
+from trajkern.data.budget import PixelBudget
+from trajkern.data.images import MAX_PIXELS, UnreadableImageError, read_image
 
 
 class ImageBatch(NamedTuple):
@@ -61,9 +63,8 @@ class ImageBatches:
                     yield self._stack(inputs)
 
     def _read(self, rows: range, pool: ThreadPoolExecutor) -> dict[int, Tensor]:
-        jobs = {
-            row: pool.submit(lambda path: self._preprocess(self._read_image(path)), self._paths[row]) for row in rows
-        }
+        budget = PixelBudget(MAX_PIXELS)
+        jobs = {row: pool.submit(self._input, self._paths[row], budget) for row in rows}
         inputs = {}
         for row, job in jobs.items():
             try:
@@ -73,6 +74,12 @@ class ImageBatches:
                     raise
                 self._on_unreadable(error)
         return inputs
+
+    def _input(self, path: Any, budget: PixelBudget) -> Tensor:
+        if self._read_image is not read_image:
+            return self._preprocess(self._read_image(path))
+        with ExitStack() as held:  # until preprocessing has shrunk the image
+            return self._preprocess(read_image(path, reserve=lambda pixels: held.enter_context(budget.share(pixels))))
 
     def _stack(self, inputs: dict[int, Tensor]) -> ImageBatch:
         if len(shapes := {tuple(image.shape) for image in inputs.values()}) > 1:

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from trajkern.data.files import check_listed, read_lines
-from trajkern.data.images import read_image, to_rgb
+from trajkern.data.images import check_size, decoding, read_image, to_rgb
 from trajkern.data.sets import ImageSet
 from trajkern.errors import hint
 from trajkern.optional import import_optional
@@ -64,4 +64,11 @@ def open_huggingface(
     label = label or ("label" if "label" in table.features else first(datasets.ClassLabel))
     if missing := [column for column in (image, label) if column and column not in table.features]:
         raise ValueError(f"{name} has no column {missing[0]!r}: it has {', '.join(table.features)}")
-    return ImageSet(range(len(table)), lambda row: to_rgb(table[row][image]), list(table[label]) if label else None)
+
+    def read(row: int) -> Image.Image:
+        with decoding(f"row {row} of {name}, {split}"):
+            picture = table[row][image]
+            check_size(*picture.size)
+            return to_rgb(picture)
+
+    return ImageSet(range(len(table)), read, list(table[label]) if label else None)

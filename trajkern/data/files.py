@@ -1,15 +1,20 @@
 """List the images in a folder or a text file, before any is decoded."""
 
-import codecs
 import os
+import stat
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from trajkern.data.images import IMAGE_SUFFIXES
+from trajkern.data.text import read_text
 
 # Where archivers, file servers and Windows keep thumbnails and deleted files.
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_SYSTEM_FOLDERS = {
+    *("__MACOSX", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot", "lost+found"),
+    *("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,12 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
 
     if not paths:
         raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
-    return ImageFiles(paths, folders)
+    return ImageFiles(paths, [composed(folder) for folder in folders])
+
+
+def composed(name: str) -> str:
+    """macOS may store é as e and an accent. It is the same name."""
+    return unicodedata.normalize("NFC", name)
 
 
 def check_apart(first: list[Path], second: list[Path], rule: str) -> None:
@@ -61,6 +71,8 @@ def check_apart(first: list[Path], second: list[Path], rule: str) -> None:
 def check_listed(paths: list[Path], source: Path) -> None:
     if missing := [path for path in paths if not path.is_file()]:
         others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""
+        if missing[0].is_symlink():
+            raise FileNotFoundError(f"{missing[0]} links to {missing[0].readlink()}, which does not exist{others}")
         raise FileNotFoundError(f"{missing[0]}, named in {source}, does not exist{others}")
 
 
@@ -70,7 +82,7 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
     if real in parents:
         return
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
+        if _is_hidden(path):
             continue
         if path.is_dir():
             yield from _walk(path, parents | {real})
@@ -79,16 +91,19 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
             yield path
 
 
+def _is_hidden(path: Path) -> bool:
+    """By its name, or by the mark that Windows and macOS keep beside it."""
+    if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
+        return True
+    status = path.lstat()
+    on_windows = getattr(status, "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_HIDDEN
+    return bool(on_windows or getattr(status, "st_flags", 0) & stat.UF_HIDDEN)
+
+
 def _read_list(path: Path) -> list[Path]:
     """Windows tools add quotes and backslashes."""
     return [Path(name.replace("\\", "/")) for line in read_lines(path) if (name := line.strip().strip('"'))]
 
 
 def read_lines(path: Path) -> list[str]:
-    """Windows tools add byte-order marks, and PowerShell writes UTF-16."""
-    content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not Unicode text: save it as UTF-8 ({error})") from error
+    return read_text(path).splitlines()

@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from trajkern.data.batches import ImageBatches
 from trajkern.data.files import find_images
-from trajkern.data.images import UnreadableImageError, read_image
+from trajkern.data.images import UnreadableImageError, check_size, read_image
 
 _SEVERITIES = 5
 
@@ -62,7 +63,9 @@ def open_images(source: str | os.PathLike[str], *, allow_loose: bool = False) ->
         with np.load(source) as file:
             arrays = {name: file[name] for name in ("images", "labels") if name in file}
             names = ", ".join(file.files) or "nothing"
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except MemoryError as error:
+        raise ValueError(f"{source} is damaged, or too large for this machine's memory: {error}") from error
+    except (ValueError, TypeError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{source} is damaged, or is not an .npz of plain arrays") from error
     if "images" not in arrays:
         raise ValueError(f"{source} has no array called images: it has {names}")
@@ -92,6 +95,10 @@ def from_arrays(images: np.ndarray, labels: np.ndarray | None, origin: object) -
         raise ValueError(
             f"the images of {origin} must be uint8, of shape N×H×W×3 or N×H×W, not {images.dtype} {images.shape}"
         )
+    try:
+        check_size(images.shape[2], images.shape[1])
+    except ValueError as error:
+        raise ValueError(f"cannot use an image of {origin}: {error}") from None
     if labels is not None and labels.shape not in (images.shape[:1], (len(images), 1)):
         raise ValueError(f"{origin} has {len(images)} images, but labels of shape {labels.shape}")
     pixels = images[..., 0] if images.shape[3:] == (1,) else images

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkern.data import ImageSet
+from trajkern.data import ImageSet, UnreadableImageError
 from trajkern.progress import progress_bar
 from trajkern.storage import replacing
 
@@ -17,6 +17,7 @@ _DIGEST_BYTES = 8
 _SETTLED_NANOSECONDS = 2 * 10**9
 """A file changed more lately than this could change again without its times showing it."""
 _IMAGES_PER_ROUND = 4096
+_BLOCK_BYTES = 2**18
 
 
 def digest(*parts: Any) -> str:
@@ -49,10 +50,13 @@ def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
 def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
     def one(key: Any) -> bytes:
         if isinstance(key, Path):
-            return hashlib.sha256(key.read_bytes()).digest()[:_DIGEST_BYTES]
+            return _file_hash(key)[:_DIGEST_BYTES]
         if images.recipe:
             return hashlib.sha256(repr((images.recipe, key)).encode()).digest()[:_DIGEST_BYTES]
-        image = images.read(key)
+        try:
+            image = images.read(key)
+        except UnreadableImageError as error:  # it is named and left out when a model meets it
+            return hashlib.sha256(ascii(str(error)).encode()).digest()[:_DIGEST_BYTES]
         return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()[:_DIGEST_BYTES]
 
     with ThreadPoolExecutor() as pool:
@@ -61,3 +65,12 @@ def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
         bar = progress_bar("Hashing", " images", progress, hashes)
         bar.total = len(images)
         return np.frombuffer(b"".join(bar), "<u8")
+
+
+def _file_hash(path: Path) -> bytes:
+    """In blocks, as many threads hash at once and a file may have gigabytes."""
+    hashed = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            hashed.update(block)
+    return hashed.digest()

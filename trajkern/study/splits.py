@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from trajkern import __version__
 from trajkern.activations import Activations
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
-from trajkern.data.files import check_listed
+from trajkern.data.files import check_listed, composed
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.fitting import MAX_VAL_ROWS
 from trajkern.detectors.sampling import stratified_split
@@ -23,6 +24,8 @@ from trajkern.study.spec import DataSpec, Study
 
 _VAL_SHARE = 0.15
 _SYNTHETIC_SOURCES = 400
+_LONGEST_SOURCE_SIDE = 1024
+"""The sources stay in memory, where a phone's photographs would take 20 GB."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,16 +123,24 @@ def _synthetic(names: str | list[str], count: int, id_images: ImageSet, seed: in
     if unknown := [name for name in tests if name not in UNIT_TESTS]:
         raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], UNIT_TESTS)}")
     sample = _sampled(id_images, _SYNTHETIC_SOURCES)
-    sources = [image for key in sample.keys if (image := sample.read_or_none(key)) is not None]
+    sources = [_shrunk(image) for key in sample.keys if (image := sample.read_or_none(key)) is not None]
     keys = [(name, index) for name in tests for index in range(count)]
     recipe = digest(__version__, seed, [digest(np.asarray(image)) for image in sources])
     return ImageSet(keys, lambda key: unit_test_image(key[0], key[1], sources, seed), [key[0] for key in keys], recipe)
 
 
+def _shrunk(image: Image.Image) -> Image.Image:
+    scale = _LONGEST_SOURCE_SIDE / max(image.size)
+    return (
+        image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))) if scale < 1 else image
+    )
+
+
 def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:
     if spec.classes is not None or spec.exclude:
-        labels = [str(label) for label in images.labels or ()]
-        wanted, unwanted = set(map(str, labels if spec.classes is None else spec.classes)), set(map(str, spec.exclude))
+        labels = [composed(str(label)) for label in images.labels or ()]
+        wanted = set(labels) if spec.classes is None else {composed(str(name)) for name in spec.classes}
+        unwanted = {composed(str(name)) for name in spec.exclude}
         if unknown := sorted_labels((wanted | unwanted) - set(labels)):
             advice = hint(unknown[0], set(labels)) if labels else "this set has no labels"
             raise ValueError(f"there is no class {unknown[0]!r}; {advice}")

@@ -1,0 +1,26 @@
+"""Bound the memory of threads that decode images."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Condition
+
+
+class PixelBudget:
+    """Small images are decoded side by side, and the largest one at a time."""
+
+    def __init__(self, pixels: int) -> None:
+        self._total = self._free = pixels
+        self._released = Condition()
+
+    @contextmanager
+    def share(self, pixels: int) -> Iterator[None]:
+        pixels = min(pixels, self._total)
+        with self._released:
+            self._released.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += pixels
+                self._released.notify_all()
