@@ -8,7 +8,11 @@ from pathlib import Path
 
 from trajkern.storage import replacing
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Where the decimal mark is a comma, a spreadsheet splits at semicolons and sees no quotes: a cell can start mid-name.
+_CELL_START = r"(?:^|(?<=[;\t\r\n]))"
+_FORMULA = r"""(?=(?:[^\S\t\r\n]|["'])*[-=+@－＝＋＠])"""
+_UNMARKED = re.compile(rf"^(?='*[\t\r])|{_CELL_START}{_FORMULA}")
+_MARK = re.compile(rf"^'(?='*[\t\r])|{_CELL_START}'{_FORMULA}")
 _NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
 
 
@@ -16,19 +20,19 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     """Write `rows` as they come. If they raise, or the process is killed, an earlier file at `path` is still whole."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(header)
+        writer.writerow(map(_inert, header))
         writer.writerows(map(_inert, row) for row in rows)
 
 
 def original(cell: str) -> str:
     """A text cell as it was before `write_csv` made it inert."""
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+    return _MARK.sub("", cell)
 
 
 def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running a file or class name as a formula. A path stays a valid path."""
-    if isinstance(cell, Path) and str(cell).startswith(_FORMULA_STARTS):
-        return os.path.join(os.curdir, cell)
-    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not _NEGATIVE_NUMBER.fullmatch(cell):
-        return f"'{cell}"
+    """Keep a spreadsheet from running a file or class name as a formula. A path gets ./ before it, not a quote."""
+    if isinstance(cell, Path):
+        cell = os.path.join(os.curdir, cell) if _UNMARKED.match(str(cell)) else str(cell)
+    if isinstance(cell, str) and not _NEGATIVE_NUMBER.fullmatch(cell):
+        return _UNMARKED.sub("'", cell)
     return cell

@@ -13,10 +13,13 @@ from tiny_study import write
 from torchvision import transforms
 
 from trajkern import study
+from trajkern.data import UnreadableImageError
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.errors import StudyError
 from trajkern.study.presets import openood_sets
+from trajkern.study.problems import Problems
 from trajkern.study.spec import PreprocessSpec, read_study
+from trajkern.study.splits import open_images_of
 from trajkern.study.subjects import _preprocess, probe_images
 
 STUDIES = Path(__file__).parents[2] / "studies"
@@ -63,6 +66,10 @@ def write_mnist(folder, seed):
         ('name = "second"', 'name = "first"', "two models are called 'first'"),
         ("bootstrap = 20", 'baseline = "frist"', "did you mean 'first'"),
         ("bootstrap = 20", "bootstrap = ", "study.toml is not TOML.*line 3"),
+        ("grey.npz", r"C:\Users\grey.npz", "line 7.*a backslash starts an escape: write a path with /"),
+        ("grey.npz", r"data\test.npz", r"ood 1 path: a backslash in 'data\\test.npz' was read as an escape"),
+        ('"grey.npz"', r"'data\grey.npz'", "a backslash separates folders only on Windows"),
+        (FIRST, r'factory = "models\net.py:build" }', "model 1 factory: a backslash in"),
         ("grey.npz", "gray.npz", "ood grey: .*gray.npz: No such file"),
         ('"grey.npz"', '"grey.npz", split = "test"', "split goes only with huggingface"),
         ('"grey.npz"', '"grey.npz", classes = [4]', "no class '4'"),
@@ -92,6 +99,33 @@ def test_several_mistakes_are_named_at_once(tmp_path):
     with pytest.raises(StudyError) as caught:
         plan(tmp_path, ('"mds"', '"mdz"'), ("grey.npz", "a"), ("yellow.npz", "b"))
     assert len(caught.value.problems) == 3
+
+
+def test_a_study_file_as_windows_saves_it(tmp_path):
+    path = write(tmp_path, ('"grey",', '"grisé",'))
+    clean, text = read_study(path), path.read_text("utf-8").replace("\n", "\r\n\r\n")
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert read_study(path) == clean
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(StudyError, match="save it as UTF-8"):
+        read_study(path)
+
+
+def test_a_folder_of_photographs_from_a_mac(tmp_path):
+    (tmp_path / "photos/cre\u0300me").mkdir(parents=True)
+    Image.new("RGB", (3000, 1500)).save(tmp_path / "photos/cre\u0300me/a.jpg")
+    change = (
+        'train = "train.npz"\ntest = "test.npz"',
+        'train = "train.npz"\ntest = { path = "photos", classes = ["cr\u00e8me"] }',
+    )
+    spec, problems = read_study(write(tmp_path, change))[0], Problems()
+    noise = open_images_of(spec, tmp_path, problems)["ood noise"]
+    assert noise.read(noise.keys[0]).size == (1024, 512)
+
+    (tmp_path / "photos/cre\u0300me/b.jpg").symlink_to("moved.jpg")
+    with pytest.raises(StudyError, match=r"b\.jpg links to moved\.jpg, which does not exist"):
+        plan(tmp_path, change)
 
 
 def test_a_dry_run_lists_the_work_and_writes_nothing(tmp_path):
@@ -147,6 +181,14 @@ def test_torchvision_and_hugging_face_data(tmp_path, monkeypatch):
     ).splits.ood
     assert (len(first.images), first.hash) == (5, second.hash)
     assert (np.asarray(second.images.read(second.images.keys[1]))[:, :, 0] == pixels[2]).all()
+
+    table["img"][3] = {"bytes": b"broken", "path": None}
+    datasets.Dataset.from_dict(table, features).to_parquet(tmp_path / "broken/test.parquet")
+    images = (
+        plan(tmp_path, ('path = "grey.npz"', f'huggingface = "broken", split = "test", {options}')).splits.ood[0].images
+    )
+    with pytest.raises(UnreadableImageError, match=r"row 3 of .*broken"):
+        images.read(3)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,10 @@
 """The results table, and the report in a real browser."""
 
+import csv
+import io
 import shutil
+from itertools import product
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -10,6 +14,7 @@ from trajkern import study
 from trajkern.cli import main
 from trajkern.errors import StudyError
 from trajkern.study.results import write_results
+from trajkern.tables import original, write_csv
 
 HOSTILE = {
     "m0": "<img src=x onerror=alert(1)>",
@@ -38,6 +43,52 @@ def test_a_spreadsheets_copy_reads_the_same(tmp_path):
         tmp_path / "a.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig", lineterminator="\r\n\r\n"
     )
     pd.testing.assert_frame_equal(study.read_results(tmp_path / "a.csv"), results(), check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "header", "rows"),
+    [
+        (
+            "utf-16",
+            "model\tdetector\tdataset\tcategory\tauroc",
+            ["é\tknn\ta\tnear\t91,5", "\t\t\t\t", "é\tknn\tb\tfar\t7"],
+        ),
+        (
+            "utf-8",
+            "Model, Detector, Dataset, Category , AUROC",
+            ['"é", "knn", a, near, 91.5%', "e\u0301 , knn, b, far, 7 %"],
+        ),
+        ("utf-8", "model;detector;dataset;category;auroc;", ["é;knn;a;near;91,5;", "é;knn;b;far;7;"]),
+    ],
+)
+def test_a_table_as_people_type_and_export_it(tmp_path, encoding, header, rows):
+    (tmp_path / "a.csv").write_bytes("\r\n".join(["", header, *rows]).encode(encoding))
+    expected = [["é", "knn", "a", "near", 91.5], ["é", "knn", "b", "far", 7]]
+    assert study.read_results(tmp_path / "a.csv").iloc[:, :5].to_numpy().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model,detector,dataset,category,auroc\né,knn,a,near,90".encode("cp1252"), "save it as UTF-8"),
+        (b"My results\nmodel,detector,dataset,category,auroc\n", "its first line must name the columns"),
+        (b"model,detector,dataset,category,auroc,ece\nnet,knn,a,near,90,5,\n", "end in a separator"),
+    ],
+)
+def test_a_table_that_cannot_be_read_gets_the_cause(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(StudyError, match=message):
+        study.read_results(tmp_path / "a.csv")
+
+
+def test_no_cell_is_a_formula_wherever_a_spreadsheet_splits_the_line(tmp_path):
+    names = ["".join(each) for each in product("=-;'\" \t\na", repeat=4)]
+    write_csv(tmp_path / "a.csv", ["=name", "path", "again"], ([name, Path(name), name] for name in names))
+    text = (tmp_path / "a.csv").read_text("utf-8")
+    for separator in ",;\t":
+        rows = list(csv.reader(io.StringIO(text), delimiter=separator))
+        assert not [cell for row in rows for cell in row if cell.lstrip(' "').startswith(("=", "-"))]
+    assert [original(row[0]) for row in csv.reader(io.StringIO(text))] == ["=name", *names]
 
 
 def test_tables_of_the_same_splits_are_merged(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from trajkern.data.files import composed
+from trajkern.data.text import read_text
 from trajkern.errors import StudyError
 from trajkern.storage import FilePath
 from trajkern.tables import original, write_csv
@@ -20,8 +23,11 @@ METRICS = (
 )
 COLUMNS = (*CELL, "category", *METRICS, "training", "baseline", "settings", "seed", "id_split", "ood_split")
 RECORD = "study.json"
+MAX_TABLE_BYTES = 50_000_000
 
 _NAMES = (*CELL, "category", "training")
+_LONGEST_HEADER = 10_000
+_HEADER_RULE = "its first line must name the columns"
 
 
 def write_results(path: Path, results: pd.DataFrame) -> None:
@@ -56,7 +62,10 @@ def merge(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 def record_beside(table: Path) -> dict[str, Any] | None:
     """The study's record, if it lies beside this very table."""
     path = table.with_name(RECORD)
-    record = json.loads(path.read_bytes()) if path.is_file() else {}
+    try:
+        record = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise StudyError([f"{path} is damaged: move it away for a report of the table alone ({error})"]) from error
     return record if record.get("results_sha256") == file_digest(table) else None
 
 
@@ -64,18 +73,38 @@ def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _read(path: Path) -> pd.DataFrame:
+def _cells(path: Path) -> pd.DataFrame:
+    """As text, with the known columns under their own names whatever the case and spacing."""
     try:
-        table = pd.read_csv(path, sep=None, engine="python", dtype=str, keep_default_na=False, encoding="utf-8-sig")
+        text = read_text(path, MAX_TABLE_BYTES).lstrip("\r\n")
+    except ValueError as error:
+        raise StudyError([str(error)]) from error
+    try:
+        file = io.StringIO(text, newline="")
+        sep = csv.Sniffer().sniff(file.readline(_LONGEST_HEADER)).delimiter
+        file.seek(0)
+        table = pd.read_csv(
+            file, sep=sep, engine="python", dtype=str, keep_default_na=False, skipinitialspace=sep != " "
+        )
     except (ValueError, csv.Error) as error:
-        raise StudyError([f"{path} is not a CSV table in UTF-8: {error}"]) from error
+        raise StudyError([f"{path} is not a CSV table ({error}); {_HEADER_RULE}"]) from error
+    # pandas takes surplus cells for R's row names, which would shift every column.
+    if not isinstance(table.index, pd.RangeIndex) and (table.iloc[:, -1] == "").all():
+        raise StudyError([f"the rows of {path} end in a separator that its first line lacks: add one there"])
+    spellings = {"_".join(column.lower().split()): column for column in table.columns}
+    absent = [name for name in COLUMNS if name not in table and name in spellings]
+    return table.rename(columns={spellings[name]: name for name in absent}).fillna("").reset_index(drop=True)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    table = _cells(path)
     if missing := [column for column in (*CELL, "category", "auroc") if column not in table]:
-        raise StudyError([f"{path} has no column {', '.join(missing)}: it has {', '.join(table.columns)}"])
-    table = table.fillna("")
+        raise StudyError([f"{path} has no column {', '.join(missing)}: it has {', '.join(table)}; {_HEADER_RULE}"])
     for column in table.columns.intersection(_NAMES):
-        table[column] = table[column].map(original)
+        table[column] = table[column].map(lambda name: composed(original(name)).strip())
     for column in table.columns.intersection(METRICS):
-        text = table[column].str.strip().str.replace(",", ".").str.lower()  # some spreadsheets write a decimal comma
+        # A spreadsheet may write a decimal comma, or a percent sign.
+        text = table[column].str.strip().str.removesuffix("%").str.strip().str.replace(",", ".").str.lower()
         text = text.replace(["", "na"], "nan")
         values = pd.to_numeric(text, errors="coerce")
         if (bad := ~values.between(0, 100) & (text != "nan")).any():
@@ -83,7 +112,7 @@ def _read(path: Path) -> pd.DataFrame:
             raise StudyError([f"row {row + 1} of {path}: {column} must be a percentage, not {table[column][row]!r}"])
         table[column] = text.astype(float)  # exact, which to_numeric is not
     if "baseline" in table:
-        table["baseline"] = table["baseline"].str.lower().isin(["true", "1"])
+        table["baseline"] = table["baseline"].str.strip().str.lower().isin(["true", "1"])
     if table["auroc"].isna().all():
         raise StudyError([f"{path} has no results"])
     if table["auroc"].max() <= 1:

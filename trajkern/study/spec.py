@@ -1,32 +1,50 @@
 """What a study file may say."""
 
+import math
+import os
 import re
-import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
+from trajkern.data.synthetic import UNIT_TESTS
 from trajkern.detectors import list_detectors
 from trajkern.errors import StudyError, hint
 from trajkern.study.presets import PAPER_DETECTORS, Benchmark, openood_sets
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from trajkern.study.toml import BACKSLASH_ADVICE, read_toml
 
 Category = Literal["near", "far", "extreme", "synthetic"]
 CATEGORIES: tuple[str, ...] = get_args(Category)
 
+# Far above any real study: past them, a slip of the finger would take all the memory, or weeks.
+MAX_LISTED = 1_000
+MAX_GRID_POINTS = 10_000
+MAX_SYNTHETIC_IMAGES = 2_000_000
+MAX_RESIZE = 4_096
+MAX_BOOTSTRAP = 100_000
+
 _SOURCES = ("path", "imglist", "torchvision", "huggingface", "synthetic", "dataset")
+_MOST_KEYS_NAMED = 10
+
+
+def _without_escapes(text: str) -> str:
+    r"""In TOML, "data\train" holds a tab."""
+    if re.search(r"[\b\t\n\f\r]", text):
+        raise ValueError(f"a backslash in {text!r} was read as an escape: {BACKSLASH_ADVICE}")
+    return text
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {})["folder"], path.expanduser())
+    located = Path((info.context or {})["folder"], path.expanduser())
+    if not os.path.exists(located) and "\\" in _without_escapes(path.as_posix()):
+        raise ValueError(f"{path} does not exist, as a backslash separates folders only on Windows: write /")
+    return located
 
 
+Address = Annotated[str, AfterValidator(_without_escapes)]
 Located = Annotated[Path, AfterValidator(_beside_the_file)]
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -47,7 +65,8 @@ class _Table(BaseModel):
             raise ValueError(f"this must be a table, not {given!r}")
         unknown = [] if cls.model_config.get("extra") else [key for key in given if key not in cls.model_fields]
         if unknown:
-            raise ValueError("; ".join(f"unknown key {key!r}, {hint(key, cls.model_fields)}" for key in unknown))
+            named = unknown[:_MOST_KEYS_NAMED]
+            raise ValueError("; ".join(f"unknown key {key!r}, {hint(key, cls.model_fields)}" for key in named))
         return given
 
     def _check_one_of(self, keys: tuple[str, ...]) -> None:
@@ -61,7 +80,7 @@ class DataSpec(_Table):
     path: Located | None = None
     imglist: Located | None = None
     torchvision: str | None = None
-    huggingface: str | None = None
+    huggingface: Address | None = None
     synthetic: str | list[str] | None = None
     dataset: Any = None
 
@@ -93,6 +112,11 @@ class DataSpec(_Table):
                 raise ValueError(f"{key} goes only with {' or '.join(readers[key])}")
         return self
 
+    @property
+    def synthetic_images(self) -> int:
+        names = [self.synthetic] if isinstance(self.synthetic, str) else self.synthetic or []
+        return self.count * len(UNIT_TESTS if names == ["all"] else names)
+
 
 class OodSpec(DataSpec):
     name: Name
@@ -106,7 +130,7 @@ class IdSpec(_Table):
 
 
 class PreprocessSpec(_Table):
-    resize: Count
+    resize: Count = Field(le=MAX_RESIZE)
     crop: Count | None = None
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -124,9 +148,9 @@ class ModelSpec(_Table):
 
     name: Name | None = None
     category: str = ""
-    source: str | None = None
+    source: Address | None = None
     architecture: str | None = None
-    factory: str | Callable[..., Any] | None = None
+    factory: Address | Callable[..., Any] | None = None
     arguments: dict[str, Any] = {}
     weights: Located | None = None
     preprocess: PreprocessSpec | Callable[..., Any] | None = None
@@ -160,6 +184,12 @@ class DetectorSpec(_Table):
     label: Name | None = None
     grid: dict[str, list[Any]] | None = None
 
+    @model_validator(mode="after")
+    def _grid_is_bounded(self) -> "DetectorSpec":
+        if math.prod(map(len, (self.grid or {}).values())) > MAX_GRID_POINTS:
+            raise ValueError(f"the grid of {self.name} is over the limit of {MAX_GRID_POINTS:,} points")
+        return self
+
 
 class OpenOodSpec(_Table):
     benchmark: Benchmark
@@ -169,27 +199,33 @@ class OpenOodSpec(_Table):
 class Study(_Table):
     name: str = "OOD study"
     id: IdSpec
-    ood: list[OodSpec] = Field(min_length=1)
+    ood: list[OodSpec] = Field(min_length=1, max_length=MAX_LISTED)
     ood_val: DataSpec | None = None
-    model: list[ModelSpec] = Field(min_length=1)
-    detectors: list[DetectorSpec] | None = Field(None, min_length=1)
+    model: list[ModelSpec] = Field(min_length=1, max_length=MAX_LISTED)
+    detectors: list[DetectorSpec] | None = Field(None, min_length=1, max_length=MAX_LISTED)
     """None stands for all."""
     openood: OpenOodSpec | None = None
     preprocess: PreprocessSpec | None = None
     baseline: str | None = None
     tune: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
-    bootstrap: int = Field(500, ge=0)
+    bootstrap: int = Field(500, ge=0, le=MAX_BOOTSTRAP)
     seed: int = Field(0, ge=0, lt=2**63)
 
     @model_validator(mode="after")
     def _distinct_names(self) -> "Study":
         models = [model.title for model in self.model]
         for kind, names in {"models": models, "OOD sets": [each.name for each in self.ood]}.items():
-            if twice := [name for name in names if names.count(name) > 1]:
+            if twice := [name for name, count in Counter(names).items() if count > 1]:
                 raise ValueError(f"two {kind} are called {twice[0]!r}: give each its own name")
         if self.baseline is not None and self.baseline not in models:
             raise ValueError(f"the baseline {self.baseline!r} is not one of the models; {hint(self.baseline, models)}")
+        return self
+
+    @model_validator(mode="after")
+    def _synthetic_is_bounded(self) -> "Study":
+        if sum(each.synthetic_images for each in (*self.ood, self.ood_val) if each) > MAX_SYNTHETIC_IMAGES:
+            raise ValueError(f"the synthetic sets are over the limit of {MAX_SYNTHETIC_IMAGES:,} images: lower count")
         return self
 
 
@@ -198,10 +234,7 @@ def read_study(source: str | Path | Mapping[str, Any]) -> tuple[Study, Path]:
     if isinstance(source, Mapping):
         given, folder = dict(source), Path()
     else:
-        try:
-            given, folder = tomllib.loads(Path(source).read_text("utf-8-sig")), Path(source).parent
-        except ValueError as error:
-            raise StudyError([f"{source} is not TOML in UTF-8: {error}"]) from error
+        given, folder = read_toml(Path(source)), Path(source).parent
     try:
         return Study.model_validate(_expanded(given), context={"folder": folder}), folder
     except ValidationError as error:
