@@ -1,11 +1,18 @@
-"""How a command reports trouble: one line on standard error, and an exit status."""
+"""What a command shows: trouble as one line on standard error and an exit status, and names as plain text."""
 
+import logging
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
+from typing import Any, TextIO
 
 from tqdm.auto import tqdm
 
 from trajkern.data import UnreadableImageError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Status(IntEnum):
@@ -17,7 +24,19 @@ class Status(IntEnum):
 
 def complain(message: object) -> None:
     """Goes through tqdm, so as not to tear a progress bar."""
-    tqdm.write(f"trajkern: {message}", file=sys.stderr)
+    tqdm.write(_plain(f"trajkern: {message}", sys.stderr), file=sys.stderr)
+
+
+@contextmanager
+def plain_output() -> Iterator[None]:
+    """Whatever is printed or logged meanwhile cannot steer the terminal, or fail for its encoding."""
+    log, handler = logging.getLogger("trajkern"), _Complaints(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        with redirect_stdout(sys.stdout and _PlainStream(sys.stdout)):
+            yield
+    finally:
+        log.removeHandler(handler)
 
 
 def report_failures(failures: list[dict[str, str]]) -> None:
@@ -41,3 +60,25 @@ class SkippedImages:
             return Status.OK
         complain(f"unreadable images left out: {self.count}")
         return Status.IMAGES_SKIPPED
+
+
+class _Complaints(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(self.format(record))
+
+
+class _PlainStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(_plain(text, self._stream))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _plain(text: str, stream: TextIO) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)

@@ -11,17 +11,16 @@ from PIL import Image
 
 from trajkern import __version__
 from trajkern.cli import commands
-from trajkern.cli.console import Status, complain
+from trajkern.cli.console import Status, complain, plain_output
+from trajkern.data.images import MAX_PIXELS
 from trajkern.errors import describe
-
-# Pillow's default would refuse a phone's 200-megapixel photographs.
-MAX_PIXELS = 250_000_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # it warns above this, and refuses above twice this
-    with warnings.catch_warnings():
+    # Pillow refuses above twice this. It is the whole process's setting, so only the program raises it.
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+    with warnings.catch_warnings(), plain_output():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
         try:
