@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic_paths import assert_close, create, pieces, sample
+from synthetic_paths import assert_close, classified, create, head, pieces, sample, with_readings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -67,8 +67,14 @@ def test_states_are_never_all_in_memory(name, monkeypatch):
     assert trajkern.metrics.evaluate(*(detector.score(sample(99, 99, ood=ood)) for ood in (False, True))).auroc > 0.95
 
 
-@pytest.mark.parametrize("name", ["default", "xmds"])
-def test_a_large_batch_makes_no_quadratic_temporary(name):
+@pytest.fixture(scope="module")
+def large_batch():
+    return classified(50_000, 1, widths=(4, 40), classes=40)
+
+
+@pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+@pytest.mark.parametrize("name", trajkern.list_detectors())
+def test_a_large_batch_makes_no_quadratic_temporary(name, large_batch):
     class Largest(TorchDispatchMode):
         elements = 0
 
@@ -77,12 +83,12 @@ def test_a_large_batch_makes_no_quadratic_temporary(name):
             self.elements = max([self.elements, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
             return result
 
-    train, test = sample(400, 0), sample(50_000, 1)
-    train.labels = torch.arange(400) % 200
-    detector = create(name).fit(train, val=test[:50])
+    detector = create(name)
+    test = with_readings(large_batch, detector.readings)
+    detector.fit(test[:320], test[320:440], head(40, 40))
     with Largest() as largest:
         assert detector.score(test).isfinite().all()
-    assert largest.elements < 50_000 * 200 * 20 / 4  # well under B×C×D, let alone B×B
+    assert largest.elements < 50_000 * 40 * 40 / 4  # well under B×C×D, let alone B×B
 
 
 @quick
@@ -93,6 +99,16 @@ def test_a_hold_out_loses_no_row_and_leaves_every_class(sizes, wanted, chunk_siz
     assert torch.cat([rest.features, hold_out.held.features])[:, 0].sort().values.tolist() == list(range(sum(sizes)))
     assert len(rest.labels.unique()) == len(sizes)
     assert len(hold_out.held) == min(wanted, sum(sizes) - len(sizes))
+
+
+def test_a_hold_out_that_may_take_lone_rows_takes_their_share():
+    sizes = [200] + 50 * [2] + 100 * [1]
+    for seed in range(5):
+        hold_out = HoldOut(lambda _: 200, 200, seed, take_lone=True)
+        rest = Activations.concatenate(hold_out.rest(pieces(sorted_by_class(sizes), 64)))
+        assert (len(hold_out.held), len(rest), hold_out.lone_share) == (200, 200, 0.25)
+        assert 35 < (rest.labels > 50).sum() < 65
+        assert set(rest.labels.tolist()) > set(range(51))
 
 
 @quick

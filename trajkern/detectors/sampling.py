@@ -29,12 +29,16 @@ class Reservoir:
     """Keeps a random sample of about `capacity` rows, in which each class has its share of all rows seen.
 
     With `cover`, every class has a row in the sample before any has two. Without it, the sample never takes
-    a class's last row, so the rest covers every class.
+    a class's last row, so the rest covers every class. `take_lone` makes an exception of a class's only row,
+    which is then as likely to be taken as any other.
     """
 
-    def __init__(self, capacity: int, seed: int | tuple[int, ...], *, cover: bool = False) -> None:
+    def __init__(
+        self, capacity: int, seed: int | tuple[int, ...], *, cover: bool = False, take_lone: bool = False
+    ) -> None:
         self._capacity = capacity
         self._cover = cover
+        self._take_lone = take_lone
         self._random = np.random.default_rng(seed)
         self._class_index = ClassIndex()
         self._class_sizes = np.zeros(0, np.int64)
@@ -46,6 +50,11 @@ class Reservoir:
     @property
     def rows_seen(self) -> int:
         return int(self._class_sizes.sum())
+
+    @property
+    def lone_rows(self) -> int:
+        """How many of the rows seen are the only one of their class."""
+        return int((self._class_sizes == 1).sum())
 
     def add(self, chunk: Activations) -> Activations | None:
         """Take in a chunk, and return the rows that this pushes out, if any."""
@@ -74,8 +83,11 @@ class Reservoir:
         if self._cover:
             due[rank == 0] -= 1
         else:
-            size = min(size, int((rank < self._class_sizes[classes] - 1).sum()))
-            due[rank == self._class_sizes[classes] - 1] = np.inf
+            spared = rank == self._class_sizes[classes] - 1
+            if self._take_lone:
+                spared &= rank > 0
+            size = min(size, int((~spared).sum()))
+            due[spared] = np.inf
         kept = np.zeros(len(order), bool)
         kept[order[np.argsort(due, kind="stable")[:size]]] = True
 
@@ -123,14 +135,21 @@ class Thinning:
 class HoldOut:
     """Splits a stream in two. `size` maps the number of rows, known only at the end, to the number held out."""
 
-    def __init__(self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...]) -> None:
+    def __init__(
+        self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...], *, take_lone: bool = False
+    ) -> None:
         self._size = size
-        self._reservoir = Reservoir(capacity, seed)
+        self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
         self.held: Activations
         """Set when `rest` reaches the end of its stream."""
 
+    @property
+    def lone_share(self) -> float:
+        """The share of the stream's rows that are the only one of their class."""
+        return self._reservoir.lone_rows / self._reservoir.rows_seen
+
     def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
-        """The rows that are not held out, among which is every class."""
+        """The rows that are not held out, among which is every class, unless `take_lone` took its only row."""
         for chunk in chunks:
             pushed_out = self._reservoir.add(chunk)
             if pushed_out is not None:

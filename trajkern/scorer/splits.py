@@ -1,5 +1,6 @@
 """Divides the user's data three ways, so that no fitted quantity has seen a calibration sample."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -7,11 +8,14 @@ from trajkern.activations import Activations
 from trajkern.detectors.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.detectors.sampling import HoldOut
 from trajkern.detectors.spool import Spool
+from trajkern.errors import SmallDataWarning
 from trajkern.scorer.calibration import check_sample_count, samples_needed
 
 _CALIBRATION_SHARE = 0.2
 _MAX_CALIBRATION_ROWS = 2500
 _FEWEST_TO_STANDARDISE = 20
+_TOLERATED_EXCESS = 0.2
+"""Of the rate. One fit's share of false alarms varies by as much, at a rate of 5% and 500 calibration rows."""
 
 
 def calibration_rows(rows: int, rate: float) -> int:
@@ -74,10 +78,10 @@ class Splits(Uncalibrated):
         check_sample_count(rows, self._rate, "pass a larger val, or none, to have them held out of train")
         spare = min(rows // 2, rows - self._needed)
         if self._standardise and spare >= _FEWEST_TO_STANDARDISE:
-            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, (self._seed, 4))
-            rest = Spool(hold_out.rest(everything))
-            if len(hold_out.held) >= _FEWEST_TO_STANDARDISE:
-                self.calibration, self._val = rest, hold_out.held
+            # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
+            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, (self._seed, 4), take_lone=True)
+            self.calibration = Spool(hold_out.rest(everything))
+            self._val = hold_out.held
 
     def fit_rows(self, train: Iterable[Activations]) -> Iterator[Activations]:
         return super().fit_rows(train if self.calibration else self._without_calibration(train))
@@ -87,4 +91,12 @@ class Splits(Uncalibrated):
         yield from hold_out.rest(train)
         advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
         check_sample_count(len(hold_out.held), self._rate, advice)
+        # The lone rows' share estimates that of new inputs for which no calibration row stands (Good–Turing).
+        if hold_out.lone_share > _TOLERATED_EXCESS * self._rate:
+            message = (
+                f"{100 * hold_out.lone_share:.2g}% of train's samples are the only one of their class, and are never "
+                f"held out to calibrate, so false alarms may exceed {100 * self._rate:g}% by about that much: "
+                "pass val=, drawn like the inputs to come"
+            )
+            warnings.warn(message, SmallDataWarning, stacklevel=2)
         self.calibration = [hold_out.held]
