@@ -59,7 +59,10 @@ def test_knn_ignores_length_however_extreme():
         assert_close(detector.score(Activations(queries * length)), detector.score(Activations(queries)))
 
 
-@pytest.mark.parametrize(("name", "rule"), [("mds", "ignored"), ("rmdspp", "ignored"), ("trajectory", "shrunk")])
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [*((name, "ignored") for name in ("mds", "rmds", "mdspp", "rmdspp", "xmds")), ("trajectory", "shrunk")],
+)
 def test_a_short_rank_warns_with_the_rule(name, rule):
     with pytest.warns(SmallDataWarning, match=f"10 rows has rank 6 in 64 dimensions.*{rule}"):
         create(name).fit(sample(10, 0, widths=(64, 64)))
@@ -72,6 +75,20 @@ def test_a_constant_column_is_ignored():
     with pytest.warns(SmallDataWarning, match="rank 19 in 20"):
         detector = create("mds").fit(train)
     assert_close(detector.score(test), without.score(Activations(test.features[:, 1:])))
+
+
+def test_a_class_of_one_sample_is_its_own_mean_and_adds_nothing_to_the_covariance():
+    train, test = sample(200, 0), sample(20, 1)
+    lone = Activations(50 + randn(1, 20), labels=[9])
+    detector = create("mds").fit(Activations.concatenate([Activations(train.features, labels=train.labels), lone]))
+    assert detector.score(lone) == 0
+    assert_close(detector.score(test), create("mds").fit(train).score(test) * 201 / 200)  # one more row divides it
+
+
+def test_an_all_zero_feature_vector_stays_at_the_origin():
+    rows, zero = randn(9, 8), torch.zeros(1, 8)
+    assert_close(create("knn", k=1).fit(Activations(rows)).score(Activations(zero)), [-1])
+    assert create("knn", k=1).fit(Activations(torch.cat([rows, zero]))).score(Activations(zero)) == 0
 
 
 def test_default_still_works_with_fewer_rows_than_dimensions():

@@ -24,11 +24,11 @@ def test_gen_keeps_the_top_term_of_a_confident_row():
 
 
 def test_vim_tells_large_logits_apart():
-    train = Activations(torch.rand(50, 4, generator=torch.Generator().manual_seed(0)))
-    detector = create("vim", dim=2).fit(train, head=(torch.eye(2, 4), None))
+    """Both queries lie in the principal subspace, so only their logits can part them."""
+    axes = torch.tensor([9.0, 8, 2, 1]).diag()
+    detector = create("vim", dim=2).fit(Activations(torch.cat([axes, -axes])), head=(torch.eye(2, 4), None))
     scores = detector.score(Activations(torch.tensor([[150.0, 0, 0, 0], [300, 0, 0, 0]])))
-    assert scores.isfinite().all()
-    assert scores[0] != scores[1]
+    assert scores.tolist() == pytest.approx([150, 300])
 
 
 def test_vim_ignores_the_rounding_of_a_head_whose_rows_sum_to_zero():
@@ -39,7 +39,9 @@ def test_vim_ignores_the_rounding_of_a_head_whose_rows_sum_to_zero():
 
 def test_react_takes_more_values_than_torch_quantile():
     acts = Activations(torch.rand(8300, 2048, generator=torch.Generator().manual_seed(0)))
-    assert create("react").fit(acts, acts, (torch.ones(2, 2048), None)).threshold == pytest.approx(0.9, abs=1e-3)
+    detector = create("react").fit(acts, acts, (torch.ones(2, 2048), None))
+    assert detector.threshold == pytest.approx(np.percentile(acts.features, 90), abs=1e-6)
+    assert_close(detector.score(acts), acts.features.clamp_max(detector.threshold).sum(1) + np.log(2), 1e-5)
 
 
 @pytest.mark.parametrize(

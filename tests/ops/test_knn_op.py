@@ -76,9 +76,18 @@ def test_k_as_large_as_the_bank(device):
     check_knn(draw(5000, 8), draw(2, 8, seed=1), [4096, 5000], device)
 
 
-def test_ties_go_to_the_lower_index(device):
-    rows = draw(3000, 16)
-    copies = torch.arange(5, 3000, 3)
+@pytest.mark.large
+def test_every_k_up_to_the_size_of_the_bank(device):
+    check_knn(draw(270, 8), draw(2, 8, seed=1), range(1, 271), device)
+
+
+@pytest.mark.parametrize(
+    ("count", "copies"),
+    [(3000, range(5, 3000, 3)), pytest.param(5000, range(5, 5 + 4097), marks=pytest.mark.large)],
+    ids=["scattered", "k = 4096"],
+)
+def test_ties_go_to_the_lower_index(device, count, copies):
+    rows, copies = draw(count, 16), torch.tensor(copies)
     rows[copies] = rows[5].clone()
     distances, indices = KnnBank(rows.to(device)).topk(rows[5:6].to(device), len(copies) - 1)
     assert distances.eq(0).all()

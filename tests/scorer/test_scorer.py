@@ -1,6 +1,7 @@
 """Fitting and calling a Scorer."""
 
 import logging
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trajkern
 from trajkern import Scorer
+from trajkern.detectors import surprise
 from trajkern.errors import MissingInputError, NotFittedError
+from trajkern.ops import backend
+from trajkern.scorer import head
 from trajkern.scorer.linear import fit_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
@@ -118,6 +122,37 @@ def test_the_seed_fixes_the_fit_whatever_the_batch_size():
 
     torch.testing.assert_close(score(0, 64), score(0, 7))
     assert not torch.allclose(score(0, 64), score(1, 64))
+
+
+def test_the_head_and_the_predictor_see_every_class_of_sorted_data(monkeypatch):
+    """Their samples are capped at 12 rows here, and the last class has one row in 300."""
+    seen = []
+
+    def watch(module, name):
+        fit = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, **kwargs: seen.append(args[1]) or fit(*args, **kwargs))
+
+    monkeypatch.setattr(head, "_MAX_ROWS", 12)
+    monkeypatch.setattr(surprise, "_MAX_TRAINING_PATHS", 12)
+    watch(head, "fit_linear")
+    watch(surprise, "fit_surprise")
+    labels = torch.repeat_interleave(torch.tensor([250, 40, 9, 1]))
+    train = zip(images(300)[0].split(32), labels.split(32), strict=True)
+    assert Scorer(TinyNet(outputs=0), hidden=4, epochs=1).fit(train).classes.tolist() == [0, 1, 2, 3]
+    assert [(len(classes), len(classes.unique())) for classes in seen] == [(12, 4)] * 2
+
+
+@pytest.mark.parametrize("target", ["reference", *backend.cpu_targets()])
+def test_a_file_gives_the_same_scores_on_another_back_end_without_pickle(scorer, target, tmp_path, monkeypatch):
+    acts = trajkern.extract(TinyNet(), [PIXELS, outliers(9)])
+    expected = scorer.detector.score(acts)
+    scorer.save(tmp_path / "file")
+    monkeypatch.setenv(backend.VARIABLE, target)
+    with monkeypatch.context() as patch:
+        for owner, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
+            patch.delattr(owner, name)
+        loaded = Scorer.load(tmp_path / "file", TinyNet())
+    torch.testing.assert_close(loaded.detector.score(acts), expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
