@@ -9,6 +9,9 @@ from torch import Tensor
 
 from trajkern.activations import Labels, as_labels
 
+MAX_LABEL_BYTES = 1 << 30
+"""In memory, where NumPy pads each name to the width that a file declares."""
+
 
 def check_labels(labels: Iterable[Any]) -> None:
     if any(label != label for label in labels):
@@ -47,5 +50,7 @@ def dump_labels(labels: Labels) -> dict[str, Any]:
 
 def restore_labels(dumped: dict[str, Any]) -> Labels:
     dtype = np.dtype(dumped["dtype"])
+    if (size := dtype.itemsize * max(1, len(dumped["values"]))) > MAX_LABEL_BYTES:
+        raise ValueError(f"its labels would take {size:,} bytes, over the limit of {MAX_LABEL_BYTES:,}")
     values = [value.encode("latin-1") if dtype.kind == "S" else value for value in dumped["values"]]
     return as_labels(np.array(values, dtype))

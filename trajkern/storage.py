@@ -2,24 +2,28 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trajkern import checksums, tensor_file
+from trajkern.atomic import FilePath, replacing
 from trajkern.errors import FileFormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_WITHOUT_CHECKSUMS = 1
 
 MAPPED_BYTES = 1 << 30
 """A tensor this large stays in its file, and is never copied whole."""
 
-FilePath = str | os.PathLike[str]
+# What reading a description that makes no sense can raise.
+_MALFORMED = (SafetensorError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 def write(
@@ -37,72 +41,107 @@ def write(
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
     if target.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder, so add a file name")
+    dense = _dense(tensors)
     header = {
         "format": f"trajkern-{content}",
         "format_version": str(FORMAT_VERSION),
         content: json.dumps(description),
         "metadata": json.dumps(dict(metadata)),
+        "tensors": json.dumps({name: checksums.of_tensor(tensor) for name, tensor in dense.items()}),
     }
-    write_tensors(target, tensors, header)
+    _save(path, dense, header | {"checksum": checksums.of_header(header, content)})
 
 
 def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
     """A plain safetensors file, atomically."""
-    # Copies, because safetensors refuses tensors that share memory.
-    dense = {name: _own(tensor.cpu().contiguous()) for name, tensor in tensors.items()}
-    with replacing(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode  # what the umask allows; safetensors makes its files private
-        save_file(dense, draft, header)
-        draft.chmod(mode)
+    _save(path, _dense(tensors), header)
 
 
 @contextmanager
-def replacing(path: FilePath) -> Iterator[Path]:
-    """Give a draft to write, which takes the place of `path` only if the block ends well."""
-    target = Path(path).resolve()
-    with TemporaryDirectory(prefix=".trajkern-", dir=target.parent) as folder:
-        yield (draft := Path(folder, target.name))
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+def read(
+    path: FilePath, content: str = "scorer", *, verify: bool = False
+) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Give the description and the tensors, on the CPU. Failing to make sense of them is a `FileFormatError`.
 
-
-@contextmanager
-def read(path: FilePath, content: str = "scorer") -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
-    """Give the description and the tensors, on the CPU. Failing to make sense of them is a `FileFormatError`."""
+    Everything is held to its checksum, but for the rows of a large bank, which are read only with `verify`.
+    """
     with _opened(path, content) as file:
-        names = file.keys()
-        # Copied out of the mapped file, which someone may overwrite.
-        yield json.loads(file.metadata()[content]), {name: _own(file.get_tensor(name)) for name in names}
+        large = {name for name, size in file.sizes.items() if size >= MAPPED_BYTES}
+        banks = {name for name in large if name.rpartition(".")[2] == "rows"}
+        _check_memory(path, sum(size for name, size in file.sizes.items() if name not in banks))
+        tensors = {name: file.mapped(name) if name in large else file.copied(name) for name in file.sizes}
+        if "checksum" in file.header:
+            indexed = {name for name in banks if f"{name.removesuffix('rows')}index.order" in tensors}
+            _check_tensors(path, tensors, json.loads(file.header["tensors"]), unread=set() if verify else indexed)
+        elif verify:
+            raise FileFormatError(f"{path} has format version 1, which has no checksums to verify: load and save it")
+        yield json.loads(file.header[content]), tensors
 
 
 def read_metadata(path: FilePath) -> dict[str, str]:
     """The `metadata` that was given to `Scorer.save`. It reads only the header."""
     with _opened(path, "scorer") as file:
-        return dict(json.loads(file.metadata()["metadata"]))
+        return dict(json.loads(file.header["metadata"]))
 
 
-def _own(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.nbytes < MAPPED_BYTES else tensor
+def _dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, because safetensors refuses tensors that share memory."""
+    dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return {name: tensor.clone() if tensor.nbytes < MAPPED_BYTES else tensor for name, tensor in dense.items()}
+
+
+def _save(path: FilePath, dense: dict[str, Tensor], header: dict[str, str] | None) -> None:
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # what the umask allows; safetensors makes its files private
+        try:
+            save_file(dense, draft, header)
+        except SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+            raise ValueError(f"cannot save {path}: {error}") from error
+        draft.chmod(mode)
 
 
 @contextmanager
-def _opened(path: FilePath, content: str) -> Iterator[Any]:
+def _opened(path: FilePath, content: str) -> Iterator[tensor_file.TensorFile]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no {content} file {path}")
     try:
-        with safe_open(path, framework="pt") as file:
-            header = file.metadata() or {}
-            if header.get("format") != f"trajkern-{content}":
-                raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}")
-            if (version := int(header["format_version"])) > FORMAT_VERSION:
-                raise FileFormatError(
-                    f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this trajkern "
-                    "reads: upgrade trajkern"
-                )
+        with tensor_file.opened(path) as file:
+            _check_header(path, file.header, content)
             yield file
     except FileFormatError:
         raise
-    except (SafetensorError, LookupError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         raise FileFormatError(f"{path} is damaged, or is not a saved {content} ({error!r})") from error
+
+
+def _check_header(path: FilePath, header: dict[str, str], content: str) -> None:
+    if header.get("format") != f"trajkern-{content}":
+        raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}")
+    if (version := int(header["format_version"])) > FORMAT_VERSION:
+        raise FileFormatError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this trajkern "
+            "reads: upgrade trajkern"
+        )
+    has_checksums = version != _WITHOUT_CHECKSUMS or "checksum" in header
+    if has_checksums and header["checksum"] != checksums.of_header(header, content):
+        raise FileFormatError(f"{path} is damaged: its header has changed since it was saved")
+
+
+def _check_memory(path: FilePath, needed: int) -> None:
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise FileFormatError(
+            f"{path} declares {needed / 1e9:,.1f} GB of tensors to hold in memory, "
+            f"over the limit of this machine's {memory / 1e9:,.1f} GB"
+        )
+
+
+def _check_tensors(path: FilePath, tensors: dict[str, Tensor], recorded: dict[str, Any], unread: set[str]) -> None:
+    if differing := tensors.keys() ^ recorded.keys():
+        raise FileFormatError(f"{path} is damaged: the tensor {min(differing)!r} is missing, or does not belong")
+    for name, tensor in tensors.items():
+        found = checksums.form_of(tensor) if name in unread else checksums.of_tensor(tensor)
+        if recorded[name] | found != recorded[name]:
+            raise FileFormatError(f"{path} is damaged: the tensor {name!r} has changed since it was saved")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from trajkern.storage import replacing
+from trajkern.atomic import replacing
 
 # Where the decimal mark is a comma, a spreadsheet splits at semicolons and sees no quotes: a cell can start mid-name.
 _CELL_START = r"(?:^|(?<=[;\t\r\n]))"

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from editing import rewrite
 from oracles import DATA, draw
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 import trajkern
 from trajkern import storage
@@ -95,11 +94,9 @@ def test_a_large_bank_opens_without_packing_on_any_instruction_set(tmp_path, mon
 @pytest.mark.parametrize("damage", [lambda order: order + 1, lambda order: order[1:], lambda order: order.float()])
 def test_a_damaged_index_is_refused(tmp_path, damage):
     KnnBank(ROWS).save(path := tmp_path / "bank")
-    tensors = load_file(path)
-    with safe_open(path, "pt") as file:
-        save_file(tensors | {"index.order": damage(tensors["index.order"])}, tmp_path / "damaged", file.metadata())
-    with pytest.raises(FileFormatError, match="damaged"):
-        KnnBank.load(tmp_path / "damaged")
+    rewrite(path, lambda _, tensors: tensors.update({"index.order": damage(tensors["index.order"])}), reseal=True)
+    with pytest.raises(FileFormatError, match="is damaged"):
+        KnnBank.load(path)
 
 
 def test_a_scorer_keeps_its_large_bank_in_its_file(tmp_path):

@@ -1,4 +1,4 @@
-"""Saving and loading. Run this file to write the fixture of a new version or default; never replace an old one."""
+"""Saving and loading."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from editing import rewrite
+from safetensors.torch import load_file
 from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
@@ -30,22 +30,6 @@ def outputs(scorer):
 
 def current_fixture():
     return FIXTURES / f"version{storage.FORMAT_VERSION}-{trajkern.create_detector('default').kind}.safetensors"
-
-
-def write_fixture():
-    """One fusion that holds every kind of part, with its outputs as the metadata."""
-    name = "default+gated-surprise+msp+mds+rmds+mdspp+rmdspp+knn+xmds+trajectory"
-    scorer = Scorer(TinyNet(), name, 0.1, fit_head="path", hidden=4, width=6, k=3)
-    scorer.fit(batches(120, names=["red", "green", "blue"]))
-    scorer.save(current_fixture(), {"outputs": json.dumps(outputs(scorer))})
-
-
-def rewrite(path, change):
-    with safe_open(path, "pt") as file:
-        header = file.metadata()
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(header, tensors)
-    save_file(tensors, path, header)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +67,14 @@ def test_a_new_process_gives_the_same_scores(scorer, path):
 
 
 def test_the_current_version_and_default_have_a_fixture():
-    assert current_fixture().is_file()
+    if not (path := current_fixture()).is_file():
+        # One fusion that holds every kind of part, with its outputs as the metadata.
+        name = "default+gated-surprise+msp+mds+rmds+mdspp+rmdspp+knn+xmds+trajectory"
+        scorer = Scorer(TinyNet(), name, 0.1, fit_head="path", hidden=4, width=6, k=3)
+        scorer.fit(batches(120, names=["red", "green", "blue"]))
+        scorer.save(path, {"outputs": json.dumps(outputs(scorer))})
+        pytest.fail(f"{path} was missing, and is now written: commit it, and never replace an older one")
+    assert Scorer.load(path, TinyNet(), verify=True).detector.name.startswith("default+")
 
 
 def test_a_file_keeps_the_recipe_that_was_the_default_when_it_was_fitted():
@@ -127,7 +118,7 @@ def in_description(old, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.clear(), "not a saved trajkern scorer"),
+        (lambda header, _: header.update(format="pt"), "not a saved trajkern scorer"),
         (lambda header, _: header.update(scorer="{"), "damaged"),
         (lambda _, tensors: tensors.pop("calibration.scores"), "damaged"),
         (lambda _, tensors: tensors.update({n: t[1:] for n, t in tensors.items() if n.endswith("w1")}), "damaged"),
@@ -135,8 +126,8 @@ def in_description(old, new):
         (in_description('"gate"', '"future"'), "future"),
     ],
 )
-def test_an_altered_file_is_refused(path, change, message):
-    rewrite(path, change)
+def test_a_file_that_makes_no_sense_is_refused_despite_its_checksums(path, change, message):
+    rewrite(path, change, reseal=True)
     with pytest.raises(FileFormatError, match=message):
         Scorer.load(path, TinyNet())
 
@@ -177,7 +168,3 @@ def test_a_loaded_scorer_outlives_its_file(scorer, path):
     loaded = Scorer.load(path, TinyNet())
     path.write_bytes(b"")
     assert outputs(loaded) == outputs(scorer)
-
-
-if __name__ == "__main__":
-    write_fixture()

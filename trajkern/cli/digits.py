@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from trajkern.atomic import replacing
 from trajkern.optional import import_optional
 
 TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
@@ -45,4 +46,5 @@ def write_images(folder: Path) -> None:
 def _save(images: np.ndarray, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, image in enumerate(images):
-        Image.fromarray(image).save(folder / f"{number:03}.png")
+        with replacing(folder / f"{number:03}.png") as draft:
+            Image.fromarray(image).save(draft)

@@ -14,13 +14,18 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="a timm name (resnet18.a1_in1k), a Hugging Face repository (facebook/dinov2-small), torchvision/NAME, "
         "a saved model's folder, or a file of weights",
     )
-    parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    _add_architecture(parser)
     parser.add_argument("--layers", nargs="+", metavar="NAME", help="modules to record in place of the native blocks")
 
 
 def add_saved_model_options(parser: argparse.ArgumentParser) -> None:
     """For a command that takes its model's name from a scorer file."""
     parser.add_argument("--model", metavar="NAME_OR_FILE", help="where the model is now (default: what FILE names)")
+    _add_architecture(parser)
+    parser.add_argument("--verify", action="store_true", help="also check a bank of 1 GiB or more for damage")
+
+
+def _add_architecture(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
 
 

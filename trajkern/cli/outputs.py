@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from trajkern.storage import replacing
+from trajkern.atomic import replacing
 from trajkern.tables import write_csv
 
 __all__ = ["check_output", "write_csv", "write_figure"]

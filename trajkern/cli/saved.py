@@ -15,7 +15,7 @@ def save_scorer(scorer: Scorer, loaded: LoadedModel, path: Path) -> None:
 
 
 def open_scorer(
-    path: Path, device: torch.device, source: str | None = None, architecture: str | None = None
+    path: Path, device: torch.device, source: str | None = None, architecture: str | None = None, verify: bool = False
 ) -> tuple[Scorer, LoadedModel]:
     """Load a scorer with the model that it names, or with `source` in its place."""
     metadata = storage.read_metadata(path)
@@ -29,7 +29,7 @@ def open_scorer(
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error}; say where the model is now with --model") from error
     try:
-        return Scorer.load(path, loaded.model.to(device)), loaded
+        return Scorer.load(path, loaded.model.to(device), verify=verify), loaded
     except ModelMismatchError as error:
         raise ModelMismatchError(
             f"{path} was fitted on other weights than {source} has: pass the right ones with --model, or fit again"

@@ -12,6 +12,8 @@ from trajkern.detectors.fitting import Fitting
 from trajkern.detectors.part import stored, uses
 from trajkern.detectors.standardise import mean_and_spread, z_score
 
+_MAX_FUSED = 32
+
 
 class Fusion(Detector, kind="fusion"):
     """z(base) + weight·(z(complement) − slope·z(base)), with the z-scores and the slope fitted on held-out ID data."""
@@ -38,6 +40,8 @@ class Fusion(Detector, kind="fusion"):
 
     def check_settings(self) -> None:
         check_finite("weight", self.weight)
+        if (count := self.name.count("+") + 1) > _MAX_FUSED:
+            raise ValueError(f"a fusion of {count} detectors is over the limit of {_MAX_FUSED}")
 
     def setting_names(self) -> set[str]:
         return {"weight"} | self.base.setting_names() | self.complement.setting_names()
@@ -54,7 +58,9 @@ class Fusion(Detector, kind="fusion"):
 
     def replaced(self, changes: dict[str, Any]) -> "Fusion":
         def changed(detector: Detector) -> Detector:
-            return detector.replaced({name: changes[name] for name in detector.setting_names() & set(changes)})
+            # The constructor copies it. A second copy here would double the time with each `+`.
+            own = {name: changes[name] for name in changes if name in detector.setting_names()}
+            return detector.replaced(own) if own else detector
 
         weight = changes.get("weight", self.weight)
         return type(self)(base=changed(self.base), complement=changed(self.complement), weight=weight)

@@ -14,6 +14,9 @@ from trajkern.detectors.registry import register
 from trajkern.detectors.softmax import best_known, max_softmax
 from trajkern.models.readings import GramSums
 
+_MAX_ORDERS = 1000
+"""Each costs a pass over every map, and a file can declare any number."""
+
 
 @register("gram")
 class Gram(MapDetector):
@@ -34,6 +37,8 @@ class Gram(MapDetector):
 
     def check_settings(self) -> None:
         check_count("orders", self.orders)
+        if self.orders > _MAX_ORDERS:
+            raise ValueError(f"orders = {self.orders} is over the limit of {_MAX_ORDERS:,}")
 
     def start(self, fitting: Fitting) -> None:
         self._columns = torch.zeros(0, dtype=torch.int64, device=fitting.device)  # of the classes, as they appeared

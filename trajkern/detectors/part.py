@@ -176,7 +176,16 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 def walk(roots: Iterable[Part]) -> list[Part]:
     """Every part under `roots`, once, each after those that it uses."""
-    return list(dict.fromkeys(part for root in roots for part in (*walk(root.used.values()), root)))
+    seen: dict[Part, None] = {}
+
+    def visit(parts: Iterable[Part]) -> None:
+        for part in parts:
+            if part not in seen:
+                visit(part.used.values())
+                seen[part] = None
+
+    visit(roots)
+    return list(seen)
 
 
 def height(part: Part) -> int:

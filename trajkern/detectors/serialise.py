@@ -10,6 +10,8 @@ from trajkern.detectors.part import CPU, KINDS, Part, walk
 from trajkern.errors import FileFormatError
 from trajkern.ops import KnnBank, Mahalanobis, Surprise
 
+MAX_PARTS = 1000
+
 _OPS: dict[str, Any] = {"knn-bank": KnnBank, "mahalanobis": Mahalanobis, "surprise": Surprise}
 
 
@@ -32,11 +34,14 @@ def dump_detector(detector: Detector) -> tuple[dict[str, Any], dict[str, Tensor]
 
 def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Detector:
     """The inverse of `dump_detector`, for tensors on the CPU."""
+    if (count := len(description["parts"])) > MAX_PARTS:
+        raise ValueError(f"it declares {count:,} parts, over the limit of {MAX_PARTS:,}")
     parts: list[Part] = []
+    unused = dict(tensors)  # each serves once, so that a small file cannot ask for many copies
     for entry in description["parts"]:
         part = _from_recipe(entry)
         vars(part).update({name: parts[entry["uses"][name]] for name in part.used})
-        vars(part).update({name: _decode(entry["state"][name], tensors) for name in part.stored_names()})
+        vars(part).update({name: _decode(entry["state"][name], unused) for name in part.stored_names()})
         parts.append(part)
     detector = parts[-1]
     if not isinstance(detector, Detector):
@@ -75,11 +80,11 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     return value
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, list):
         return [_decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     if "op" in value:
         return _OPS[value["op"]].from_state_dict({key: _decode(item, tensors) for key, item in value["state"].items()})
-    return tensors[value["tensor"]]
+    return tensors.pop(value["tensor"])

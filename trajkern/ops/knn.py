@@ -69,9 +69,12 @@ class KnnBank(Op):
         storage.write(path, {}, self.state_dict(), {}, content=_FILE_CONTENT)
 
     @classmethod
-    def load(cls, path: storage.FilePath) -> "KnnBank":
-        """Open a saved bank on the CPU. Rows of 1 GiB or more stay in the file, which must not be edited in place."""
-        with storage.read(path, content=_FILE_CONTENT) as (_, tensors):
+    def load(cls, path: storage.FilePath, *, verify: bool = False) -> "KnnBank":
+        """Open a saved bank on the CPU.
+
+        Rows of 1 GiB or more stay in the file, which must not be edited in place. Only `verify` checks their values.
+        """
+        with storage.read(path, content=_FILE_CONTENT, verify=verify) as (_, tensors):
             return cls.from_state_dict(tensors)
 
     def _adopt(self, rows: Tensor, index: dict[str, Tensor]) -> "KnnBank":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from trajkern.atomic import FilePath, replacing
 from trajkern.detectors import Detector
 from trajkern.detectors.part import walk
 from trajkern.errors import ExportError
@@ -17,7 +18,6 @@ from trajkern.optional import import_optional
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images
 from trajkern.scorer.state import State
-from trajkern.storage import FilePath
 
 
 class _Graph(nn.Module):
@@ -67,7 +67,8 @@ def export_onnx(program: ExportedProgram, state: State, path: FilePath) -> None:
     assert onnx is not None
     if state.head.classes is not None:
         onnx.model.metadata_props["classes"] = json.dumps(state.head.classes.tolist(), default=str)
-    onnx.save(path)
+    with replacing(path) as draft:
+        onnx.save(draft)
 
 
 def _with_exportable_ops(detector: Detector) -> Detector:

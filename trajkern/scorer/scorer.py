@@ -129,9 +129,14 @@ class Scorer:
         export_onnx(self.export(example), self._fitted_state(), path)
 
     @classmethod
-    def load(cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True) -> "Scorer":
-        """Open a saved scorer for the model that it was fitted on."""
-        with storage.read(path) as (description, tensors):
+    def load(
+        cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True, verify: bool = False
+    ) -> "Scorer":
+        """Open a saved scorer for the model that it was fitted on.
+
+        The file is held to its checksums. `verify` includes a bank's rows of 1 GiB or more, which takes reading them.
+        """
+        with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
             options = {
                 name: description["options"][name] for name in ("false_alarm_rate", "layers", "fit_head", "seed")

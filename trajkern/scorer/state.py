@@ -53,10 +53,12 @@ class State:
         names = description.get("classes")
         classes = tensors.get("head.classes") if names is None else restore_labels(names)
         path, evidence = description.get("path_head"), description.get("explanation")
+        if (scores := tensors["calibration.scores"]).ndim != 1 or not len(scores) or not scores.is_floating_point():
+            raise ValueError(f"its calibration scores are {scores.dtype}, of shape {tuple(scores.shape)}")
         return State(
             restore_detector(description["detector"], tensors),
             Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
-            Calibration(tensors["calibration.scores"]),
+            Calibration(scores),
             description["model_fingerprint"],
             evidence and Evidence.restore(evidence, tensors),
         )

@@ -10,10 +10,10 @@ from typing import Any
 
 import pandas as pd
 
+from trajkern.atomic import FilePath
 from trajkern.data.files import composed
 from trajkern.data.text import read_text
 from trajkern.errors import StudyError
-from trajkern.storage import FilePath
 from trajkern.tables import original, write_csv
 
 CELL = ["model", "detector", "dataset"]

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 import torch
 
+from trajkern.atomic import FilePath, replacing
 from trajkern.detectors.checks import check_count
 from trajkern.errors import StudyError
-from trajkern.storage import FilePath, replacing
 from trajkern.study.digests import digest
 from trajkern.study.environment import versions
 from trajkern.study.plan import Plan, Source, checked_plan

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from trajkern.atomic import replacing
 from trajkern.detectors import Detector
 from trajkern.detectors.base import readings_of
 from trajkern.errors import describe
 from trajkern.models.readings import Perturbation, Reading
-from trajkern.storage import replacing
 from trajkern.study.cache import Field, Shard, shards_of
 from trajkern.study.entries import Entry
 from trajkern.study.environment import environment

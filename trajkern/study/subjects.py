@@ -17,11 +17,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trajkern.activations import Activations
+from trajkern.atomic import replacing
 from trajkern.errors import describe, hint
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import load_weights
 from trajkern.models.loading import Preprocess, is_published
-from trajkern.storage import replacing
 from trajkern.study.digests import digest
 from trajkern.study.spec import ModelSpec, PreprocessSpec, Study
 

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trajkern import Scorer, ops
+from trajkern.atomic import replacing
 from trajkern.cli.console import Status, report_failures
 from trajkern.cli.digits import HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
 from trajkern.cli.options import add_run_options
@@ -61,7 +62,8 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     from trajkern import study
 
     print("\nComparing every detector.", flush=True)
-    (path := folder / "trajkern-demo.toml").write_bytes(STUDY.read_bytes())
+    with replacing(path := folder / "trajkern-demo.toml") as draft:
+        draft.write_bytes(STUDY.read_bytes())
     outcome = study.run(path, folder, device=device, batch_size=batch_size)
     results = outcome.results.rename(columns={"auroc": "AUROC", "fpr95": "FPR95"})
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)

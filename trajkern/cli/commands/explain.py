@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> Status:
     if options.out:
         import_optional("matplotlib")
         check_output(options.out, [options.scorer, options.image, options.model and Path(options.model)])
-    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture)
+    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture, options.verify)
     explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
     print(explanation)
     if options.out:

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Status:
     paths = find_images(options.data).paths
     check_output(options.out, [options.scorer, options.data, options.model and Path(options.model), *paths])
-    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture)
+    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture, options.verify)
     if options.false_alarm_rate is not None:
         scorer.false_alarm_rate = options.false_alarm_rate
 

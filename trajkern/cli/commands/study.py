@@ -39,6 +39,6 @@ def run(options: argparse.Namespace) -> Status:
     print(f"\nMost robust overall: {study.statistics.mean_ranks(outcome.results).index[0]}")
     print(f"Wrote results.csv and report.html to {options.out}")
     if unreadable := outcome.record["unreadable"]:
-        complain(f"unreadable images left out: {len(unreadable)}, such as {unreadable[0]}")
+        complain(f"unreadable images left out: {len(unreadable)}, such as {unreadable[0]}; study.json names them all")
         return Status.IMAGES_SKIPPED
     return Status.OK
