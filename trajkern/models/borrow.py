@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from trajkern.forking import fork_safe_lock
+
 Hooks = Mapping[nn.Module, Callable[..., None]]
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 # Modules taken out of training mode, and how many passes still rely on that. The last one puts it back.
 _borrowers: dict[nn.Module, int] = {}
 # torch's switch for running compiled code eagerly is process-wide, so overlapping passes share one use of it.

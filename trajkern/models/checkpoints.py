@@ -1,7 +1,7 @@
 """Load a file of weights into an architecture, without running anything from the file."""
 
 import argparse
-import pickle
+import pickle  # noqa: TID251 (only for its error)
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.activations import Activations, as_tensor
+from trajkern.forking import fork_safe_lock
 from trajkern.models.borrow import unwrap
 from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
@@ -17,7 +17,7 @@ from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.models.structure import Structure, find_structure, named_module
 from trajkern.models.trace import trace
 
-_probe_lock = threading.Lock()
+_probe_lock = fork_safe_lock()
 
 
 class Recorder:

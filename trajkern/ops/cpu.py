@@ -6,15 +6,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, from_numpy, get_num_threads
 
+from trajkern.forking import torchs_openmp
 from trajkern.ops import _cpu
 from trajkern.ops.folding import first_bias_and_scale
 from trajkern.ops.knn_index import KnnIndex, build_index
 
-# A lookup in torch's extension also searches the libraries that it loaded, so this is torch's own OpenMP runtime.
-_openmp = [getattr(ctypes.CDLL(torch._C.__file__), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+_openmp = map(torchs_openmp, ("GOMP_parallel", "omp_get_thread_num"))
 _cpu._borrow_threads(*(ctypes.cast(function or 0, ctypes.c_void_p).value or 0 for function in _openmp))
 
 

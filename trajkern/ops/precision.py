@@ -1,14 +1,15 @@
 """Shields torch arithmetic from the caller's autocast and reduced-precision matmul settings."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
+from trajkern.forking import fork_safe_lock
+
 # torch keeps the matmul mode per process, so the last thread to leave restores it.
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _holders = 0
 _restore = ExitStack()
 
