@@ -25,11 +25,10 @@ def test_a_folder_gives_its_images_in_sorted_order_with_their_classes(tmp_path):
     assert found.classes() == ["a, b", "a, b", "crème", "crème"]
 
 
-@pytest.mark.parametrize("mark", [{"st_file_attributes": stat.FILE_ATTRIBUTE_HIDDEN}, {"st_flags": stat.UF_HIDDEN}])
-def test_what_windows_and_macos_mark_as_hidden_is_passed_over(tmp_path, monkeypatch, mark):
+def test_what_macos_marks_as_hidden_is_passed_over(tmp_path, monkeypatch):
     image, cover, _ = create(tmp_path, "a.jpg", "Folder.jpg", "$Recycle.Bin/b.jpg")
-    lstat = Path.lstat
-    monkeypatch.setattr(Path, "lstat", lambda path: SimpleNamespace(**mark) if path == cover else lstat(path))
+    lstat, mark = Path.lstat, SimpleNamespace(st_flags=stat.UF_HIDDEN)
+    monkeypatch.setattr(Path, "lstat", lambda path: mark if path == cover else lstat(path))
     assert find_images(tmp_path).paths == [image]
 
 

@@ -104,12 +104,12 @@ def test_several_mistakes_are_named_at_once(tmp_path):
 def test_a_study_file_as_windows_saves_it(tmp_path):
     path = write(tmp_path, ('"grey",', '"grisé",'))
     clean, text = read_study(path), path.read_text("utf-8").replace("\n", "\r\n\r\n")
-    for encoding in ("utf-8-sig", "utf-16"):
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert read_study(path) == clean
+    for encoding in ("cp1252", "utf-16"):
         path.write_bytes(text.encode(encoding))
-        assert read_study(path) == clean
-    path.write_bytes(text.encode("cp1252"))
-    with pytest.raises(StudyError, match="save it as UTF-8"):
-        read_study(path)
+        with pytest.raises(StudyError, match="save it as UTF-8"):
+            read_study(path)
 
 
 def test_a_folder_of_photographs_from_a_mac(tmp_path):

@@ -49,7 +49,7 @@ def test_a_spreadsheets_copy_reads_the_same(tmp_path):
     ("encoding", "header", "rows"),
     [
         (
-            "utf-16",
+            "utf-8-sig",
             "model\tdetector\tdataset\tcategory\tauroc",
             ["é\tknn\ta\tnear\t91,5", "\t\t\t\t", "é\tknn\tb\tfar\t7"],
         ),

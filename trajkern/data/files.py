@@ -1,5 +1,6 @@
 """List the images in a folder or a text file, before any is decoded."""
 
+import codecs
 import os
 import stat
 import unicodedata
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trajkern.data.images import IMAGE_SUFFIXES
-from trajkern.data.text import read_text
+from trajkern.data.text import decoded
 
 # Where archivers, file servers and Windows keep thumbnails and deleted files.
 _SYSTEM_FOLDERS = {
@@ -92,12 +93,10 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
 
 
 def _is_hidden(path: Path) -> bool:
-    """By its name, or by the mark that Windows and macOS keep beside it."""
+    """By its name, or by the mark that macOS keeps beside it."""
     if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
         return True
-    status = path.lstat()
-    on_windows = getattr(status, "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_HIDDEN
-    return bool(on_windows or getattr(status, "st_flags", 0) & stat.UF_HIDDEN)
+    return bool(getattr(path.lstat(), "st_flags", 0) & stat.UF_HIDDEN)
 
 
 def _read_list(path: Path) -> list[Path]:
@@ -106,4 +105,7 @@ def _read_list(path: Path) -> list[Path]:
 
 
 def read_lines(path: Path) -> list[str]:
-    return read_text(path).splitlines()
+    """PowerShell's `dir > list.txt` writes UTF-16."""
+    content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return decoded(content, path, "utf-16" if is_utf16 else "utf-8-sig").splitlines()

@@ -15,7 +15,7 @@ from trajkern.errors import SmallDataWarning
 from trajkern.optional import import_optional
 from trajkern.scorer.calibration import Calibration, checked_rate, samples_needed
 from trajkern.scorer.head import Head
-from trajkern.scorer.splits import calibration_rows
+from trajkern.scorer.splits import calibration_rows, warn_of_lone_rows
 
 if not TYPE_CHECKING:
     import_optional("sklearn", "scikit-learn")
@@ -65,6 +65,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         rows = Reservoir(len(X), seed, cover=True)
         rows.add(head.apply(Activations(X, labels=y)))
         train, held_out = rows.split(len(X) - calibration_rows(len(X), rate))
+        warn_of_lone_rows(rows.lone_rows / len(X), rate, "merge the rarest classes")
         detector.fit(train, head=head.fitted, seed=seed, progress=False)
         calibration = Calibration(detector.score(held_out))
         if len(calibration) < samples_needed(rate):

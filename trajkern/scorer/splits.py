@@ -23,6 +23,16 @@ def calibration_rows(rows: int, rate: float) -> int:
     return min(max(samples_needed(rate), round(_CALIBRATION_SHARE * rows)), rows // 2, _most_rows(rate))
 
 
+def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
+    """Their share estimates that of new inputs for which no calibration row stands (Good–Turing)."""
+    if share > _TOLERATED_EXCESS * rate:
+        message = (
+            f"{100 * share:.2g}% of train's samples are the only one of their class, and are never held out to "
+            f"calibrate, so false alarms may exceed {100 * rate:g}% by about that much: {advice}"
+        )
+        warnings.warn(message, SmallDataWarning, stacklevel=3)
+
+
 def _most_rows(rate: float) -> int:
     return max(_MAX_CALIBRATION_ROWS, 5 * samples_needed(rate))
 
@@ -91,12 +101,5 @@ class Splits(Uncalibrated):
         yield from hold_out.rest(train)
         advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
         check_sample_count(len(hold_out.held), self._rate, advice)
-        # The lone rows' share estimates that of new inputs for which no calibration row stands (Good–Turing).
-        if hold_out.lone_share > _TOLERATED_EXCESS * self._rate:
-            message = (
-                f"{100 * hold_out.lone_share:.2g}% of train's samples are the only one of their class, and are never "
-                f"held out to calibrate, so false alarms may exceed {100 * self._rate:g}% by about that much: "
-                "pass val=, drawn like the inputs to come"
-            )
-            warnings.warn(message, SmallDataWarning, stacklevel=2)
+        warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
         self.calibration = [hold_out.held]
