@@ -1,4 +1,4 @@
-"""Runs the code in the docs."""
+"""Runs the examples in the manual that involve other libraries, and that of tuning."""
 
 import re
 from pathlib import Path

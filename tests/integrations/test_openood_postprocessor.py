@@ -28,6 +28,11 @@ def create(openood):
     return import_module("trajkern.integrations.openood").OpenOodPostprocessor
 
 
+def test_its_signature_is_as_released(create):
+    assert create.__init__.__defaults__ == ("default",)
+    assert create.__init__.__kwdefaults__ == {"tune": True, "layers": None, "seed": 0}
+
+
 @pytest.mark.parametrize("name", [*trajkern.list_detectors(), "knn+trajectory"])
 def test_every_detector(name, create, openood):
     net, postprocessor = TinyNet().train(), create(name)  # the Evaluator calls eval() only after setup
