@@ -18,6 +18,8 @@ using Shape = std::initializer_list<int64_t>;
 
 // Keeps every index along one row within 32 bits, and a query's codes wider than one bit.
 constexpr int64_t kMaxWidth = 1 << 22;
+// More than any machine can start, and few enough that multiples of it fit 32 bits.
+constexpr int kMaxThreads = 1 << 16;
 
 template <class T>
 const T* checked(const py::array& array, Shape shape) {
@@ -34,12 +36,25 @@ Values values(const py::array& array, Shape shape) {
   return {checked<float>(array, shape), false};
 }
 
-int size(const py::array& array, int axis, int64_t least = 1, int64_t most = kMaxWidth) {
-  if (array.shape(axis) < least || array.shape(axis) > most) {
-    throw std::invalid_argument("a size of " + std::to_string(array.shape(axis)) + " is outside the kernel's range, " +
+int64_t extent(const py::array& array, int axis) {
+  if (axis >= array.ndim()) throw std::invalid_argument("an array has too few axes for this kernel");
+  return array.shape(axis);
+}
+
+int within(int64_t size, int64_t least, int64_t most) {
+  if (size < least || size > most) {
+    throw std::invalid_argument("a size of " + std::to_string(size) + " is outside the kernel's range, " +
                                 std::to_string(least) + " to " + std::to_string(most));
   }
-  return array.shape(axis);
+  return size;
+}
+
+int size(const py::array& array, int axis, int64_t least = 1, int64_t most = kMaxWidth) {
+  return within(extent(array, axis), least, most);
+}
+
+void check_threads(int threads) {
+  if (threads > kMaxThreads) throw std::invalid_argument("a kernel cannot use " + std::to_string(threads) + " threads");
 }
 
 // Never a converted copy, which would not outlive the call.
@@ -57,6 +72,7 @@ const Target& find_target(const std::string& name) {
 
 // `parts` is as in trajkern.ops.knn_index: rows, centre, mirror, order, heads, tails, stats, centroids.
 KnnBank describe_bank(const py::tuple& parts) {
+  if (parts.size() != 8) throw std::invalid_argument("a bank has eight parts");
   const auto part = [&](int i) { return array_in(parts, i); };
   const int count = size(part(0), 0, 1, INT32_MAX), width = size(part(0), 1), head = size(part(2), 1, 0, width - 1);
   if (head % kPanel) throw std::invalid_argument("a bank's head must fill whole panels");
@@ -83,8 +99,12 @@ KnnBank describe_bank(const py::tuple& parts) {
 void bind_knn(py::module_& module) {
   module.attr("PANEL") = kPanel;
   module.attr("PANEL_STATS") = sizeof(PanelStats) / sizeof(float);
-  module.def("tail_size", &Coder::tail_size);
+  module.def("tail_size", [](int width, int head) {
+    within(width, 1, kMaxWidth);
+    return Coder::tail_size(width, within(head, 0, width - 1));
+  });
   module.def("encode_bank", [](const std::string& target, const py::tuple& parts, int threads) {
+    check_threads(threads);
     const KnnBank bank = describe_bank(parts);
     for (int i = 4; i < 8; ++i) py::array(parts[i]).mutable_data();  // raises if it is read-only
     py::gil_scoped_release release;
@@ -97,11 +117,12 @@ void bind_knn(py::module_& module) {
            py::keep_alive<1, 3>())
       .def("run", [](const Knn& op, const py::array& queries, int64_t k, bool kth_only, int threads) {
         if (k < 1 || k > op.bank().count) throw std::invalid_argument("k must be between 1 and the bank's size");
-        const int64_t count = queries.shape(0);
+        check_threads(threads);
+        const int64_t count = extent(queries, 0);
+        const Values input = values(queries, {count, op.bank().width});
         py::array_t<float> distances({count, kth_only ? 1 : k});
         py::array_t<int64_t> indices({count, kth_only ? 0 : k});
-        const KnnSearch search{values(queries, {count, op.bank().width}), count, k, distances.mutable_data(),
-                               kth_only ? nullptr : indices.mutable_data()};
+        const KnnSearch search{input, count, k, distances.mutable_data(), kth_only ? nullptr : indices.mutable_data()};
         {
           py::gil_scoped_release release;
           op.run(search, threads);
@@ -124,7 +145,8 @@ void bind_mahalanobis(py::module_& module) {
            }),
            py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
       .def("run", [](const Mahalanobis& op, const py::array& x, bool with_background, int threads) {
-        const int64_t batch = x.shape(0);
+        check_threads(threads);
+        const int64_t batch = extent(x, 0);
         const Values input = values(x, {batch, op.model().width});
         py::array_t<float> distances(batch), background(with_background ? batch : 0);
         py::array_t<int64_t> classes(batch);
@@ -152,7 +174,8 @@ void bind_surprise(py::module_& module) {
            }),
            py::keep_alive<1, 3>())
       .def("run", [](const Surprise& op, const py::array& states, const py::array& classes, int threads) {
-        const int64_t batch = states.shape(0), layers = op.model().layers;
+        check_threads(threads);
+        const int64_t batch = extent(states, 0), layers = op.model().layers;
         const Values input = values(states, {batch, layers, op.model().width});
         const int64_t* labels = checked<int64_t>(classes, {batch});
         py::array_t<float> terms({batch, layers - 1});
@@ -167,6 +190,7 @@ void bind_surprise(py::module_& module) {
 // The mean over the axes whose bits are set, which must be all but the first and one other. It gives None for a layout
 // that is not dense with the channels either first or last.
 py::object pool_array(const std::string& target, uint64_t axes, const py::array& array, int threads) {
+  check_threads(threads);
   const int rank = array.ndim();
   const uint64_t kept = rank < 64 ? ((uint64_t{1} << rank) - 1) ^ axes ^ 1 : 0;
   if (rank < 3 || axes & 1 || axes >> rank % 64 || __builtin_popcountll(kept) != 1 || array.size() == 0 ||
@@ -206,7 +230,8 @@ void bind_paths(py::module_& module) {
         return new Projection(find_target(target), checked<float>(matrix, {width, columns}), width, columns);
       }))
       .def("run", [](const Projection& op, const py::tuple& states, bool unit, py::array path, int first, int threads) {
-        const int64_t batch = path.shape(0), layers = path.shape(1);
+        check_threads(threads);
+        const int64_t batch = extent(path, 0), layers = extent(path, 1);
         checked<float>(path, {batch, layers, op.columns()});
         if (first < 0 || first + static_cast<int64_t>(states.size()) > layers) {
           throw std::invalid_argument("the states do not fit the path");

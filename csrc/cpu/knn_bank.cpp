@@ -19,6 +19,18 @@ std::vector<uint32_t> checked_order(const KnnBank& bank) {
   return order;
 }
 
+// A negative error would turn an interval inside out, and the search orders its ends as numbers that are not negative.
+void check_stats(const PanelStats& stats) {
+  bool sound = true;
+  for (int i = 0; i < kPanel; ++i) {
+    sound &= stats.norm2[i] >= 0;
+    for (const PanelStats::Part* part : {&stats.head, &stats.tail}) {
+      sound &= part->scale[i] >= 0 && part->error[i] >= 0 && part->reach[i] >= 0;
+    }
+  }
+  if (!sound) throw std::invalid_argument("the bank's stats must not be negative or NaN");
+}
+
 void put_part(const CodedQuery::Part& part, int words, int column, Word* panel, PanelStats::Part& stats) {
   for (int64_t i = 0; i < words; ++i) panel[i * kPanel + column] = part.codes[i] ^ 0x01010101u * kCodeBias;
   stats.scale[column] = part.stats.scale, stats.error[column] = part.stats.error,
@@ -63,6 +75,7 @@ Knn::Knn(const Target& target, const KnnBank& bank)
                  [&](int64_t panel, int i) { return bank.centroids[panel * (bank.head + 1) + i]; }),
       mean_norms2_(round_up(bank.panels(), kPanel)) {
   for (int64_t panel = 0; panel < bank.panels(); ++panel) {
+    check_stats(bank.stats[panel]);
     mean_norms2_[panel] = bank.centroids[panel * (bank.head + 1) + bank.head];
   }
 }

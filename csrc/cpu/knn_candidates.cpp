@@ -15,8 +15,7 @@ constexpr auto kNearer = [](const Candidate& a, const Candidate& b) {
 
 template <class Key>
 float kth(const Target& target, const Candidates& list, int64_t k, Key key) {
-  if (k < 1 || k > static_cast<int64_t>(list.size()))
-    throw std::runtime_error("the bank's codes do not match its rows");
+  if (k < 1 || k > static_cast<int64_t>(list.size())) throw_mismatch();
   thread_local Buffer<float> buffer;
   float* keys = buffer.reserve(list.capacity());
   std::transform(list.begin(), list.end(), keys, key);
@@ -74,6 +73,8 @@ void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& 
 }
 
 }  // namespace
+
+void throw_mismatch() { throw std::invalid_argument("the bank's codes do not match its rows: its index is damaged"); }
 
 void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate) {
   const float distance = target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width);

@@ -12,6 +12,9 @@ struct Candidate {
 };
 using Candidates = std::vector<Candidate>;
 
+// For a search that is left with too few candidates, which sound codes rule out.
+[[noreturn]] void throw_mismatch();
+
 void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate);
 
 // Drops what the k-th upper bound rules out, and returns that bound. It is infinite for fewer than k candidates.

@@ -59,6 +59,9 @@ class Scan {
     }
     scan_seeds();
     scan_segments();
+    for (const int query : live_) {
+      if (lists_[query].empty()) throw_mismatch();  // it would pass for a query that is not finite
+    }
     rerank(target_, bank_, search_, lists_.data(), threads_);
 
     // Only rows beyond the threshold were dropped, so an answer within it is proven.
