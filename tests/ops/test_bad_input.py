@@ -6,6 +6,7 @@ import torch
 from oracles import draw, predictor
 
 from trajkern.ops import KnnBank, Mahalanobis, Surprise
+from trajkern.ops.paths import project_path
 
 
 def with_nan(tensor, row):
@@ -50,6 +51,13 @@ FAULTS = [
     (lambda: surprise()(draw(2, 4, 4), [0, 0]), ValueError, "states must have shape"),
     (lambda: surprise()(draw(2, 3, 4), [0]), ValueError, r"classes must have shape \(2,\)"),
     (lambda: surprise()(draw(2, 3, 4), [0.0, 1.0]), TypeError, "classes must be integers"),
+    (lambda: surprise(b2=1e300 * draw(4).double()), ValueError, "b2, in float32, has a NaN or an infinity"),
+    (lambda: surprise(bfloat16=torch.ones(2)), ValueError, "bfloat16 must be one flag"),
+    (lambda: bank().topk(torch.zeros(1, 4).byte().view(torch.bits8), 1), TypeError, "real numbers"),
+    (lambda: Mahalanobis(draw(2, 4), torch.eye(4), (draw(4),)), ValueError, "must be a pair"),
+    (lambda: Mahalanobis(draw(2, 4), np.full((4, 4), 1.7e308)), ValueError, "too large|cannot be factored"),
+    (lambda: project_path([], [], unit_states=False), ValueError, "at least one state"),
+    (lambda: project_path([draw(2, 3), draw(2, 4)], [], unit_states=False), ValueError, "need projections"),
 ]
 
 
@@ -57,6 +65,11 @@ FAULTS = [
 def test_the_error_names_the_cause(fault, error, message):
     with pytest.raises(error, match=message):
         fault()
+
+
+@pytest.mark.parametrize("queries", [np.ones((1, 4))[::-1], np.ones((1, 4), np.longdouble)], ids=["reversed", "long"])
+def test_arrays_that_torch_cannot_view_are_accepted(queries):
+    assert KnnBank(torch.zeros(3, 4)).kth_distance(queries, 1).tolist() == [4]
 
 
 def test_later_writes_to_the_callers_rows_do_not_reach_the_bank():

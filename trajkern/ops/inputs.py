@@ -9,6 +9,7 @@ from torch import Tensor
 Array = Tensor | np.ndarray
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)
+_INTEGER_DTYPES = {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -21,14 +22,20 @@ def as_tensor(value: Any, name: str) -> Tensor:
         raise TypeError(
             f"{name} must be a tensor or an array of real numbers, not {type(value).__name__} of {array.dtype}"
         )
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))
+    dtype = np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("=")  # torch has no long double
+    array = np.require(array, dtype, ["C", "A", "W"])
+    # NumPy lets an axis of length 1 have any stride, and torch does not.
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.copy()
+    return torch.from_numpy(array)
 
 
 def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     """Check `value` against `shape`, in which a letter stands for any size. Float64 keeps its precision."""
     tensor = as_tensor(value, name)
     if tensor.dtype not in _KERNEL_DTYPES:
-        if tensor.is_complex() or tensor.dtype is torch.bool:
+        is_packed = str(tensor.dtype).endswith("_x2")  # two numbers in an element, which torch cannot convert
+        if is_packed or not (tensor.is_floating_point() or tensor.dtype in _INTEGER_DTYPES):
             raise TypeError(f"{name} must hold real numbers, not {tensor.dtype}")
         tensor = tensor.float() if tensor.element_size() <= 2 else tensor.double()
     _check_shape(tensor, name, shape)
@@ -74,9 +81,9 @@ def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
 def as_classes(value: Any, count: int, device: torch.device) -> Tensor:
     classes = as_tensor(value, "classes")
     if classes.dtype is not torch.int64:
-        if classes.numel() and (classes.is_floating_point() or classes.is_complex() or classes.dtype is torch.bool):
+        if classes.numel() and classes.dtype not in _INTEGER_DTYPES:
             raise TypeError(f"classes must be integers, not {classes.dtype}")
-        classes = classes.long()
+        classes = classes.long() if classes.numel() else classes.new_empty(classes.shape, dtype=torch.int64)
     if classes.shape != (count,):
         raise ValueError(f"classes must have shape ({count},), one for each sample, not {tuple(classes.shape)}")
     return (classes if classes.device == device else classes.to(device)).contiguous()

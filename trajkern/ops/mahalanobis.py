@@ -27,8 +27,11 @@ class Mahalanobis(Op):
         width = means.shape[1]
         state = {"means": means, "factor": whitening_factor(covariance, "covariance", width)}
         if background is not None:
-            state["background_mean"] = as_parameter(background[0], "the background mean", (width,))
-            state["background_factor"] = whitening_factor(background[1], "the background covariance", width)
+            if len(background) != 2:
+                raise ValueError("background must be a pair: (mean, covariance)")
+            mean, background_covariance = background
+            state["background_mean"] = as_parameter(mean, "the background mean", (width,))
+            state["background_factor"] = whitening_factor(background_covariance, "the background covariance", width)
         self._start(state)
 
     @classmethod

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from trajkern.ops import backend
+from trajkern.ops.inputs import as_floats
 
 
 def unit(x: Tensor) -> Tensor:
     """Scale the last dimension to length 1. A zero vector stays zero."""
     # In float32 the squares can overflow, which would turn a huge vector into an innocent zero.
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
-    return x / length.clamp_min_(1e-37).to(x.dtype)
+    divisor = length.clamp_min_(1e-37).to(torch.promote_types(x.dtype, torch.float32))  # float16 would make it 0
+    return (x / divisor).to(x.dtype)
 
 
 class MeanOver:
@@ -22,7 +24,8 @@ class MeanOver:
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self._axes, self._pool = axes, None
-        if target := backend.cpu_target():
+        fit_a_mask = len(set(axes)) == len(axes) and all(0 <= axis < 64 for axis in axes)
+        if (target := backend.cpu_target()) and fit_a_mask:
             from trajkern.ops import cpu
 
             self._pool = cpu.pool(target, axes)
@@ -44,6 +47,8 @@ def project_path(states: Sequence[Tensor], projections: Sequence[Tensor], *, uni
     if unit_states:
         runs = [unit(run) for run in runs]
     if not projections:
+        if len(runs) > 1:
+            raise ValueError("states of different widths need projections, to make one path")
         return runs[0]
     return torch.cat([run @ matrix for run, matrix in zip(runs, projections, strict=True)], 1)
 
@@ -59,9 +64,11 @@ class PathProjector:
         states = [state.float().contiguous() for state in states]
         if not (projections and self._target and all(map(_is_plain, states))):
             return project_path(states, projections, unit_states=unit_states)
-        from trajkern.ops import cpu
+        if self._packed is None:
+            from trajkern.ops import cpu
 
-        self._packed = self._packed or cpu.projection(self._target, projections)
+            matrices = [as_floats(matrix, "a projection", ("D", "P")) for matrix in projections]
+            self._packed = cpu.projection(self._target, matrices)
         return self._packed(_runs(states), unit_states)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,8 +76,10 @@ class PathProjector:
 
 
 def _runs(states: Sequence[Tensor]) -> list[list[Tensor]]:
+    if len(states) == 0 or any(state.ndim < 2 for state in states):
+        raise ValueError("a path needs at least one state, each of shape (N, D)")
     return [list(run) for _, run in groupby(states, key=lambda state: state.shape[1])]
 
 
 def _is_plain(x: Tensor) -> bool:
-    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and not x.requires_grad
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and not (x.requires_grad or x.is_neg())

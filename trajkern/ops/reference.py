@@ -35,12 +35,14 @@ def knn(rows: Tensor) -> Callable[..., Any]:
         centred = queries - centre
         estimate = norms - 2 * torch.cat([centred @ (_wide(tile) - centre).T for tile in tiles], 1)
         slack = (width + 8) * torch.finfo(norms.dtype).eps * (norms + centred.square().sum(1, keepdim=True))
-        limit = (estimate + slack).kthvalue(k, keepdim=True).values
-        length = max([k, *(estimate - slack <= limit).sum(1).tolist()])
-        shortlist = (estimate - slack).topk(length, largest=False).indices.sort().values
+        # Where the squares overflow, the estimate says nothing.
+        lower, upper = (estimate - slack).nan_to_num_(-math.inf), (estimate + slack).nan_to_num_(math.inf)
+        limit = upper.kthvalue(k, keepdim=True).values
+        length = max([k, *(lower <= limit).sum(1).tolist()])
+        shortlist = lower.topk(length, largest=False).indices.sort().values
         columns = _chunks(shortlist.T, queries.numel())
         exact = torch.cat([(_wide(rows[part]) - queries).square().sum(2).T for part in columns], 1)
-        distances, order = exact.float().sort(stable=True)
+        distances, order = exact.float().nan_to_num_(math.inf, math.inf).sort(stable=True)
         return distances[:, :k], shortlist.gather(1, order[:, :k])
 
     def search(queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from trajkern.ops import custom
 from trajkern.ops.base import Op
-from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter
+from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter, check_finite
 
 
 class Surprise(Op):
@@ -35,6 +35,8 @@ class Surprise(Op):
         *,
         bfloat16: bool = False,
     ) -> None:
+        if isinstance(bfloat16, Tensor) and bfloat16.numel() != 1:  # as a saved one comes
+            raise ValueError(f"bfloat16 must be one flag, not a tensor of shape {tuple(bfloat16.shape)}")
         self._bfloat16 = bool(bfloat16)
         routes = as_parameter(routes, "routes", ("C", "L", "D"))
         self._class_count, layers, width = routes.shape
@@ -49,10 +51,13 @@ class Surprise(Op):
             "b2": as_parameter(b2, "b2", (width,)),
             "variance": as_parameter(variance, "variance", (layers - 1, width)),
         }
-        if not (predictor["variance"].float() > 0).all():
+        predictor = {name: tensor.float() for name, tensor in predictor.items()}
+        for name, tensor in predictor.items():
+            check_finite(tensor, f"{name}, in float32,")
+        if not (predictor["variance"] > 0).all():
             raise ValueError("variance must be positive everywhere: give it a floor")
         self._path_shape = (layers, width)
-        self._start({"routes": routes} | {name: tensor.float() for name, tensor in predictor.items()})
+        self._start({"routes": routes} | predictor)
 
     def state_dict(self) -> dict[str, Tensor]:
         return super().state_dict() | ({"bfloat16": torch.tensor(True)} if self._bfloat16 else {})

@@ -9,12 +9,14 @@ from trajkern.ops.inputs import Array, as_parameter, as_tensor
 
 # Float32 whitening errs by about 3e-8 of the amplification, so this keeps it near 1e-4.
 _MAX_FLOAT32_AMPLIFICATION = 3e3
+# Past this, or its inverse, R or the differences that it whitens come near the ends of float32's range.
+_MAX_FLOAT32_ENTRY = 1e25
 
 
 def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     """An upper-triangular R, with a row for each direction that counts, such that RᵀR is the pseudo-inverse.
 
-    R is float32, unless the covariance is so ill-conditioned that only float64 can apply it.
+    R is float32, unless the covariance is so ill-conditioned, large or small that only float64 can apply it.
     """
     given = as_tensor(covariance, name)
     checked = as_parameter(given, name, (width, width))
@@ -22,7 +24,12 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     rounding = max(1e-3, width**0.5 * torch.finfo(given.dtype).eps if given.is_floating_point() else 0)
     if (matrix - matrix.T).abs().max() > rounding * matrix.abs().max():
         raise ValueError(f"{name} is not symmetric")
-    values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
+    try:
+        values, vectors = torch.linalg.eigh(matrix / 2 + matrix.T / 2)
+    except torch.linalg.LinAlgError as error:
+        raise ValueError(f"{name} cannot be factored: look for entries of wildly different sizes") from error
+    if not values.isfinite().all():
+        raise ValueError(f"{name} is too large: its eigenvalues overflow float64")
     if values[0] < -rounding * values[-1]:
         raise ValueError(f"{name} is not positive semi-definite: it has the eigenvalue {float(values[0]):.3g}")
 
@@ -34,7 +41,8 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     factor = torch.linalg.qr((vectors[:, kept] * values[kept].rsqrt()).T, mode="r").R
 
     amplification = (factor.square() @ matrix.diagonal().abs()).mean().mul(width / len(factor)).sqrt()
-    dtype = torch.float32 if amplification <= _MAX_FLOAT32_AMPLIFICATION else torch.float64
+    in_range = 1 / _MAX_FLOAT32_ENTRY < factor.abs().max() < _MAX_FLOAT32_ENTRY
+    dtype = torch.float32 if in_range and amplification <= _MAX_FLOAT32_AMPLIFICATION else torch.float64
     return factor.to(given.device, dtype).contiguous()
 
 
