@@ -8,7 +8,7 @@ from pathlib import Path
 import image_sets
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import trajkern
@@ -84,6 +84,4 @@ class Backbone:
             acts = trajkern.extract(model, batches(options.data, name, moments), progress=path.stem)
         states = {f"state.{block:03}": state for block, state in enumerate(acts.states)}
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".part")
-        save_file({"features": acts.features, "labels": acts.labels, **states}, draft)
-        draft.replace(path)
+        trajkern.storage.write_tensors(path, {"features": acts.features, "labels": acts.labels, **states})

@@ -1,10 +1,11 @@
 """Markdown tables, and the cases behind them."""
 
-import csv
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from trajkern.tables import write_csv
 
 Row = Mapping[str, Any]
 
@@ -25,7 +26,4 @@ def mean(rows: Iterable[Row], field: str, **wanted: object) -> float:
 
 
 def write_cases(path: Path, rows: Sequence[Row]) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    write_csv(path, list(rows[0]), ([row.get(name) for name in rows[0]] for row in rows))

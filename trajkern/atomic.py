@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 FilePath = str | os.PathLike[str]
 
+_PREFIX = ".trajkern-"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -28,7 +29,7 @@ def replacing(path: FilePath) -> Iterator[Path]:
             for file in (*(set(folder.iterdir()) - {draft}), draft):
                 _publish(file, target.with_name(file.name))
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _NO_ROOM and _PREFIX not in str(error.filename):
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
 
@@ -44,7 +45,7 @@ def _publish(draft: Path, target: Path) -> None:
 @contextmanager
 def _drafts_folder(target: Path) -> Iterator[Path]:
     """It is locked while its writer lives, so that the next one can clear away what a killed one left."""
-    prefix = f".trajkern-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    prefix = f"{_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
     for other in target.parent.glob(f"{prefix}*"):
         with suppress(OSError):
             if any(other.iterdir()):  # an empty one may be about to be locked

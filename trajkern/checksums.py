@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ _CHUNK_BYTES = 1 << 26
 
 def of_tensor(tensor: Tensor) -> dict[str, Any]:
     """Its form, and the CRC-32 of each chunk of its bytes. It must be dense, and on the CPU."""
-    chunks = [chunk.numpy() for chunk in tensor.detach().flatten().view(torch.uint8).split(_CHUNK_BYTES)]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return form_of(tensor) | {"crc32": list((pool.map if len(chunks) > 1 else map)(zlib.crc32, chunks))}
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))  # `flatten` would keep the stride of a single value
+    chunks = flat.view(torch.uint8).split(_CHUNK_BYTES)
+    return form_of(tensor) | {"crc32": [zlib.crc32(chunk.numpy()) for chunk in chunks]}
 
 
 def form_of(tensor: Tensor) -> dict[str, Any]:

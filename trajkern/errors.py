@@ -21,7 +21,7 @@ class CalibrationError(ValueError):
 
 
 class FileFormatError(ValueError):
-    """A file is not a saved scorer, is damaged, or comes from a newer release."""
+    """A file is not what trajkern saved, is damaged, or comes from a newer release."""
 
 
 class ModelMismatchError(ValueError):

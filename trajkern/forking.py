@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,15 +11,10 @@ import torch
 _OMP_PAUSE_SOFT = 1
 
 
-def fork_safe_lock() -> threading.Lock:
-    """A child finds it open, since the thread that held it stayed in the parent."""
-    lock = threading.Lock()
-
-    def reopen() -> None:
-        if lock.locked():
-            lock.release()
-
-    os.register_at_fork(after_in_child=reopen)
+def fork_safe_lock() -> AbstractContextManager[bool]:
+    """A fork waits for it, since a thread that held it would not be in the child. Make an inner lock first."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 

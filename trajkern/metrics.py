@@ -36,6 +36,11 @@ def evaluate(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.
     )
 
 
+def auroc(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor) -> float:
+    """That field of `evaluate`, without the work for the others."""
+    return _auroc(_sorted(id_scores, "ID"), _sorted(ood_scores, "OOD"))
+
+
 def bootstrap(
     id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor, resamples: int = 500, seed: int = 0
 ) -> dict[str, tuple[float, float]]:

@@ -1,4 +1,4 @@
-"""The progress bar of every fitting step."""
+"""The progress bar of any step that may take long."""
 
 from collections.abc import Iterable
 from typing import Any

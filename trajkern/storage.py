@@ -1,4 +1,4 @@
-"""The container of a saved scorer or bank: one safetensors file, with a JSON description in its header."""
+"""The container of a saved scorer, classifier or bank: one safetensors file, with a JSON description in its header."""
 
 import json
 import os

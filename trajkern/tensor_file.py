@@ -20,6 +20,7 @@ MAX_EMPTY_AXIS = 1 << 24
 """An empty tensor takes no room in the file, whatever its other sizes."""
 
 _LENGTH_BYTES = 8
+_OPENING_ATTEMPTS = 10
 _MAPPABLE = {"F32": torch.float32, "F64": torch.float64, "I32": torch.int32, "I64": torch.int64}
 # Without it, as in safetensors' own mapping, Linux refuses a file that is larger than its memory.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -33,8 +34,7 @@ class TensorFile:
             raise FileFormatError(f"{path} declares {count:,} tensors, over the limit of {MAX_TENSORS:,}")
         self._entries = json.loads(raw.read(int.from_bytes(raw.read(_LENGTH_BYTES), "little")))
         self._data_start = raw.tell()
-        if (self._entries.pop("__metadata__", None) or {}) != self.header:
-            raise OSError(f"{path} was replaced while it was being opened: open it again")
+        self._entries.pop("__metadata__", None)
         self.sizes = {name: e["data_offsets"][1] - e["data_offsets"][0] for name, e in self._entries.items()}
         for name, size in self.sizes.items():
             if not size and max(shape := self._entries[name]["shape"]) > MAX_EMPTY_AXIS:
@@ -55,5 +55,9 @@ class TensorFile:
 
 @contextmanager
 def opened(path: FilePath) -> Iterator[TensorFile]:
-    with open(path, "rb") as raw, safe_open(os.fspath(path), framework="pt", backend="pread") as parsed:
-        yield TensorFile(path, raw, parsed)
+    for _ in range(_OPENING_ATTEMPTS):
+        with open(path, "rb") as raw, safe_open(os.fspath(path), framework="pt", backend="pread") as parsed:
+            if os.path.samestat(os.fstat(raw.fileno()), os.stat(path)):  # or a save came between the two
+                yield TensorFile(path, raw, parsed)
+                return
+    raise OSError(f"{path} was replaced each time that it was being opened")

@@ -170,3 +170,9 @@ def test_variants_of_one_detector_can_be_told_apart():
 def test_wrong_options_are_named(options, message):
     with pytest.raises(TypeError, match=message):
         tune("knn", TRAIN, ID, OOD, **options)
+
+
+def test_too_small_a_val_skips_only_the_detectors_that_fit_on_it():
+    rows = trajkern.Activations(logits=torch.randn(100, 4, generator=torch.Generator().manual_seed(0)))
+    ranking = trajkern.rank_detectors(rows, rows[:3], rows[3:6], detectors=["msp", "klm"])
+    assert (ranking.best.name, list(ranking.skipped)) == ("msp", ["klm"])

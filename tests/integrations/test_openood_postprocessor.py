@@ -86,3 +86,12 @@ def test_without_the_package():
 @pytest.mark.parametrize("name", ["gen", "gen+trajectory"])
 def test_a_setting_changed_on_a_detector_is_not_tuned(name, create):
     assert list(create(trajkern.create_detector(name, top_m=2)).args_dict) == ["gamma"]
+
+
+def test_an_edited_grid_is_searched_and_a_fixed_setting_keeps_the_fallback(create):
+    edited, fixed = create("knn"), create("vim+react", percentile=90)
+    edited.args_dict["k"] = [3, 5]
+    for postprocessor in (edited, fixed):
+        postprocessor.setup(TinyNet(), ID, OOD)
+    assert edited.get_hyperparam() in ([3], [5])
+    assert fixed.get_hyperparam() == [None]

@@ -12,9 +12,10 @@ import torch
 from children import in_a_child, needs_linux
 from tiny_net import TinyNet, batches
 
-from trajkern import Scorer
+from trajkern import Scorer, tensor_file
 from trajkern.atomic import replacing
 from trajkern.cli import main
+from trajkern.ops import KnnBank
 
 pytestmark = [needs_linux, pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")]
 
@@ -110,3 +111,14 @@ def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
         torch.ones(3).numpy().tofile(draft.with_name("file.data"))  # as ONNX does for a large model
     assert (path.read_text(), path.stat().st_mode & 0o777, link.is_symlink()) == ("new", 0o600, True)
     assert (tmp_path / "file.data").stat().st_size == 12
+
+
+def test_a_file_that_is_replaced_as_it_opens_is_read_whole(tmp_path, monkeypatch):
+    def replace_first(*arguments, **options):
+        monkeypatch.undo()
+        KnnBank(torch.ones(3, 2)).save(path)
+        return tensor_file.safe_open(*arguments, **options)
+
+    KnnBank(torch.zeros(50, 2)).save(path := tmp_path / "bank")
+    monkeypatch.setattr(tensor_file, "safe_open", replace_first)
+    assert KnnBank.load(path).rows.tolist() == [[1, 1]] * 3

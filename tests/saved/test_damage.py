@@ -178,3 +178,10 @@ def test_rows_may_be_larger_than_the_memory(tmp_path):
     write_hollow(path := tmp_path / "bank", {"format": "trajkern-bank", "bank": "{}"}, {"rows": (rows, 4096)})
     with storage.read(path, "bank") as (_, tensors):
         assert tensors["rows"][-1].tolist() == [0] * 4096
+
+
+@pytest.mark.parametrize("tensor", [torch.ones(1, 4)[:, 0], torch.from_numpy(np.zeros(0)), torch.tensor(True)])
+def test_a_tensor_of_one_value_or_none_has_a_checksum(tensor, tmp_path):
+    storage.write(tmp_path / "file", {}, {"it": tensor}, {})
+    with storage.read(tmp_path / "file") as (_, tensors):
+        assert torch.equal(tensors["it"], tensor)

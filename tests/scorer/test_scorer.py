@@ -266,3 +266,11 @@ def test_bad_training_data():
     train[1][0][6, 0, 0, 0] = torch.nan
     with pytest.raises(ValueError, match="row 70 of train"):
         scorer.fit(train)
+
+
+@pytest.mark.parametrize("names", [["a", "b", "c"], [1, 2, 3], [0, 5, 10]])
+def test_the_models_own_columns_follow_every_label_of_sorted_data(names):
+    pixels, classes = images(6300)
+    train = [(pixels[classes == column], [name] * 2100) for column, name in enumerate(names)]
+    scorer = Scorer(TinyNet(outputs=3), "msp", fit_head=False).fit(train, batches(90, seed=1, names=names))
+    assert scorer.classes.tolist() == names

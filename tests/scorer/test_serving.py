@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from tiny_net import TinyNet, batches, images
 
 import trajkern
 from trajkern import Scorer
-from trajkern.models import borrow
+from trajkern.forking import fork_safe_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
@@ -75,9 +76,8 @@ def test_a_child_scores_though_another_thread_was_in_a_call():
 
     def linger(*_):
         if threading.current_thread() is other:
-            with borrow._lock:
-                inside.set()
-                forked.wait(150)
+            inside.set()
+            forked.wait(150)
 
     scorer.model.stem.register_forward_hook(linger)
     (other := threading.Thread(target=scorer, args=[pixels])).start()
@@ -87,6 +87,21 @@ def test_a_child_scores_though_another_thread_was_in_a_call():
     finally:
         forked.set()
         other.join()
+
+
+@needs_linux
+def test_a_fork_waits_for_a_lock_that_another_thread_holds():
+    lock, held = fork_safe_lock(), threading.Event()
+
+    def hold():
+        with lock:
+            held.set()
+            time.sleep(0.2)
+
+    (other := threading.Thread(target=hold)).start()
+    assert held.wait(30)
+    assert in_a_child(lambda: int(not lock.acquire(blocking=False))) == 0
+    other.join()
 
 
 @needs_linux

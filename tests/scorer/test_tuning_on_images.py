@@ -49,3 +49,9 @@ def test_val_may_have_a_class_that_train_lacks():
     train, val = batches(200, names=list("abc")), batches(100, seed=1, names=list("abd"))
     result = trajkern.rank_detectors(train, val, OOD, model=TinyNet(0), detectors=["gram", "tempscale"])
     assert (len(result.trials), result.skipped) == (2, {})
+
+
+@pytest.mark.parametrize(("fit_head", "fitted"), [(0, False), ("path", True)])
+def test_fit_head_means_what_it_does_for_a_scorer(fit_head, fitted):
+    result = trajkern.tune("msp", batches(150), batches(60, 1), [outliers(20)], model=TinyNet(), fit_head=fit_head)
+    assert (result.head is not None) == fitted

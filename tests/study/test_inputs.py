@@ -14,6 +14,7 @@ from torchvision import transforms
 
 from trajkern import study
 from trajkern.data import UnreadableImageError
+from trajkern.data.external import from_dataset
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.errors import StudyError
 from trajkern.study.presets import openood_sets
@@ -253,3 +254,11 @@ def test_the_synthetic_images():
     assert images["blobs"][images["blobs"] > 0].min() == 191
     assert (np.asarray(unit_test_image("uni", 0, sources)) == images["uni"]).all()
     assert (np.asarray(unit_test_image("uni", 0, sources, seed=1)) != images["uni"]).any()
+
+
+def test_an_image_folders_target_transform_is_applied(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (4, 4)).save(tmp_path / name / "0.png")
+    folder = pytest.importorskip("torchvision.datasets").ImageFolder(tmp_path, target_transform=lambda label: 1 - label)
+    assert from_dataset(folder).labels == [1, 0]

@@ -14,7 +14,7 @@ import tiny_net
 import tiny_study
 import torch
 from PIL import Image
-from tiny_study import IMAGES, KILL_AT, SEEN, write
+from tiny_study import FILE, IMAGES, KILL_AT, SEEN, write
 
 import trajkern
 from trajkern import study
@@ -242,3 +242,14 @@ def test_a_finished_model_needs_no_activations_and_keeps_its_provenance(run, see
     assert seen() == 0
     assert again.results.equals(first.results)
     assert [each["batch_size"] for each in again.record["models"]["first"]["made_with"]] == [32]
+
+
+def test_labels_that_are_not_the_heads_classes_give_no_accuracy(tmp_path):
+    path = write(
+        tmp_path, ('category = "a"', 'category = "a", fit_head = false'), (FILE.splitlines()[1], "detectors = 'msp'")
+    )
+    for name in ("train.npz", "test.npz"):
+        arrays = dict(np.load(tmp_path / name))
+        np.savez(tmp_path / name, images=arrays["images"], labels=arrays["labels"] + 10)
+    accuracy = study.run(path, tmp_path / "out", progress=False).results.groupby("model")["accuracy"].first()
+    assert (np.isnan(accuracy["first"]), accuracy["second"] > 50) == (True, True)

@@ -1,6 +1,6 @@
 """Other projects' data: OpenOOD's image lists, and the data sets of torchvision and Hugging Face."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,17 @@ def from_dataset(dataset: Any) -> ImageSet:
     """A sequence of (PIL image, label), as torchvision's data sets are without a transform."""
     if not len(dataset) or not isinstance(dataset[0], tuple | list) or not isinstance(dataset[0][0], Image.Image):
         raise ValueError("a data set must hold (PIL image, label) pairs, with no transform: each model brings its own")
+    transform = getattr(dataset, "target_transform", None)
     if isinstance(samples := getattr(dataset, "samples", None), list) and isinstance(samples[0][0], str):
-        return ImageSet([Path(path) for path, _ in samples], read_image, [label for _, label in samples])
-    known = hasattr(dataset, "targets") and not getattr(dataset, "target_transform", None)  # saves decoding them all
+        labels = [label if transform is None else transform(label) for _, label in samples]
+        return ImageSet([Path(path) for path, _ in samples], read_image, _plain(labels))
+    known = hasattr(dataset, "targets") and transform is None  # saves decoding them all
     labels = dataset.targets if known else [dataset[row][1] for row in range(len(dataset))]
-    plain = [label.item() if hasattr(label, "item") else label for label in labels]
-    return ImageSet(range(len(dataset)), lambda row: to_rgb(dataset[row][0]), plain)
+    return ImageSet(range(len(dataset)), lambda row: to_rgb(dataset[row][0]), _plain(labels))
+
+
+def _plain(labels: Iterable[Any]) -> list[Any]:
+    return [label.item() if hasattr(label, "item") else label for label in labels]
 
 
 def open_huggingface(

@@ -4,9 +4,11 @@ import codecs
 import os
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trajkern.data.images import IMAGE_SUFFIXES
 from trajkern.data.text import decoded
@@ -56,12 +58,18 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
 
     if not paths:
         raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
-    return ImageFiles(paths, [composed(folder) for folder in folders])
+    return ImageFiles(paths, respelt(folders, folders))
 
 
 def composed(name: str) -> str:
     """macOS may store é as e and an accent. It is the same name."""
     return unicodedata.normalize("NFC", name)
+
+
+def respelt(labels: Iterable[Any], known: Iterable[Any]) -> list[Any]:
+    """Each name as `known` first spells it. Composing all would change their order, which a head's columns follow."""
+    spellings = {composed(name): name for name in reversed(dict.fromkeys(known)) if isinstance(name, str)}
+    return [spellings.get(composed(label), label) if isinstance(label, str) else label for label in labels]
 
 
 def check_apart(first: list[Path], second: list[Path], rule: str) -> None:
@@ -96,7 +104,9 @@ def _is_hidden(path: Path) -> bool:
     """By its name, or by the mark that macOS keeps beside it."""
     if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
         return True
-    return bool(getattr(path.lstat(), "st_flags", 0) & stat.UF_HIDDEN)
+    with suppress(FileNotFoundError):  # it may have gone since the listing
+        return bool(getattr(path.lstat(), "st_flags", 0) & stat.UF_HIDDEN)
+    return True
 
 
 def _read_list(path: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -37,10 +38,11 @@ def read_image(path: str | os.PathLike[str], *, reserve: Callable[[int], object]
 @contextmanager
 def decoding(name: object) -> Iterator[None]:
     """Turns any failure into an `UnreadableImageError` that names the image."""
+    callers = sys.exc_info()[1]
     try:
         yield
     except Exception as error:  # Pillow's decoders raise many types on damaged data
-        _drop_locals(error)
+        _drop_locals(error, callers)
         raise UnreadableImageError(f"cannot read {name}: {_reason(error)}") from error
 
 
@@ -77,9 +79,9 @@ def _decoded(path: str | os.PathLike[str], reserve: Callable[[int], object] | No
         return to_rgb(image)
 
 
-def _drop_locals(error: BaseException | None) -> None:
+def _drop_locals(error: BaseException | None, callers: BaseException | None) -> None:
     """A batch keeps its errors, whose tracebacks would keep the pixels."""
-    while error is not None:
+    while error is not None and error is not callers:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from trajkern.trajectory import unit
 
 TENSOR_FIELDS = ("features", "logits", "states")
 _NOT_TENSORS = ("labels", "head", "val", "val_labels")
+TO_READ = "use Scorer, or extract(model, batches, readings=detector.readings)"
 
 Layout = dict[str, list[int]]
 """The widths of each field that a detector reads; none for a reading that its fit did not see."""
@@ -44,10 +44,8 @@ def layout_of(acts: Activations, names: Collection[str]) -> Layout:
 def advice_on(name: str) -> str:
     if name in (*TENSOR_FIELDS, *_NOT_TENSORS):
         return ""
-    return (
-        ". That is read from the images as the model runs, and features, logits and states do not give it: "
-        "use Scorer, or extract(model, batches, readings=detector.readings)"
-    )
+    reason = "That is read from the images as the model runs, and features, logits and states do not give it"
+    return f". {reason}: {TO_READ}"
 
 
 def check_layout(acts: Activations, expected: Layout) -> None:
@@ -131,9 +129,9 @@ class Batch:
             "Scorer converts labels if there is one for each column, or if it fits the head"
         )
 
-    @cached_property
+    @property
     def unit_features(self) -> Tensor:
-        return unit(self.features)
+        return self.once("unit features", lambda: unit(self.features))
 
 
 def _widened(tensor: Any) -> Tensor:

@@ -22,6 +22,7 @@ from trajkern.progress import progress_bar
 _SAMPLE_ROWS = 256
 _MIN_VAL_ROWS = 2
 MAX_VAL_ROWS = 2000
+VAL_SHARE = 0.15
 
 
 @dataclass
@@ -59,10 +60,10 @@ def fitting_arithmetic() -> Iterator[None]:
 
 
 def val_hold_out(seed: int) -> HoldOut:
-    """Holds out 15% of the training data, to stand in for `val`."""
+    """Holds out part of the training data, to stand in for `val`."""
 
     def size(rows: int) -> int:
-        return max(round(0.15 * rows), min(10, rows // 3))
+        return max(round(VAL_SHARE * rows), min(10, rows // 3))
 
     return HoldOut(size, MAX_VAL_ROWS, (seed, 1))
 
@@ -91,7 +92,12 @@ def fit_parts(roots: Sequence[PartType], train: Data, val: Data | None, fitting:
         chunks = checked_chunks(train, "train", needs - perturbed)
         _stream(parts, chunks if any(part.learns for part in parts) else islice(chunks, 1), needs, fitting)
     if "val" in needs:
-        fitting.val = Batch(_read_val(val, val_needs, fitting))
+        try:
+            fitting.val = Batch(_read_val(val, val_needs, fitting))
+        except TooLittleDataError as error:
+            if not fitting.may_skip:
+                raise
+            fitting.skipped |= {part: error for part in parts if "val" in part.requirements()}
 
     for part in parts:
         _attempt(part, part.simplify, fitting, fitting)
@@ -160,7 +166,7 @@ def _start(parts: list[Part], chunk: Activations, needs: set[str], fitting: Fitt
 def _read_val(val: Any, needs: set[str], fitting: Fitting) -> Activations:
     rows = checked_whole(val, "val", needs)
     if len(rows) < _MIN_VAL_ROWS:
-        raise ValueError(
+        raise TooLittleDataError(
             f"this detector is fitted on at least {_MIN_VAL_ROWS} held-out ID rows, but there are {len(rows)}: "
             "pass a larger val, or more training rows for each class"
         )

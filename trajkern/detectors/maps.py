@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trajkern.activations import Activations
 from trajkern.detectors.base import Detector
-from trajkern.detectors.batch import Batch
+from trajkern.detectors.batch import TO_READ, Batch
 from trajkern.detectors.part import stored
 from trajkern.errors import MissingInputError, UnsuitableDataWarning
 from trajkern.models.readings import MapReading, Reading
@@ -28,7 +28,7 @@ class MapDetector(Detector):
 
     def adapt(self, first: Activations) -> None:
         self.pooled = self.reading.key not in first.readings
-        advice = "use Scorer, or extract(model, batches, readings=detector.readings)"
+        advice = TO_READ
         if self.pooled and first.states is None:
             raise MissingInputError(f"train has no {self.reading.key} and no states, which {self.name} needs: {advice}")
         if self.pooled:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -168,3 +168,9 @@ def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) 
     assert held is not None
     assert kept is not None
     return kept[:, 0].long(), held[:, 0].long()
+
+
+def split_by_label(labels: Sequence[Any], size: int, seed: int | tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """`stratified_split`, before there are any activations."""
+    kept, held = stratified_split(Activations(labels=labels), size, seed)
+    return kept.tolist(), held.tolist()

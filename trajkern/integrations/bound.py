@@ -1,6 +1,7 @@
 """A detector bound to a model, as benchmarks run one: fitted on every row, with no calibration."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from trajkern.detectors import Detector
 from trajkern.errors import NotFittedError
 from trajkern.scorer.fit import Fit
-from trajkern.scorer.head import Head
+from trajkern.scorer.head import FitHead, Head
 from trajkern.scorer.run import recorder_for, score_images
 from trajkern.scorer.splits import Uncalibrated
 
@@ -17,17 +18,19 @@ from trajkern.scorer.splits import Uncalibrated
 class BoundDetector:
     def __init__(self, model: nn.Module, detector: Detector, layers: Sequence[str] | None) -> None:
         self.detector, self.head = detector, Head()
-        self._recorder = recorder_for(model, [detector], layers)
+        self._recorder_for = partial(recorder_for, model, [detector], layers)
+        self._recorder = self._recorder_for()
 
     def fit(
-        self, train: Iterable[Any], val: Iterable[Any] | None, fit_head: bool | None, seed: int, progress: bool
+        self, train: Iterable[Any], val: Iterable[Any] | None, fit_head: FitHead, seed: int, progress: bool
     ) -> None:
         """A failed fit changes nothing."""
         detector = self.detector.with_settings()
         inputs = detector.inputs
         splits, fit_head = Uncalibrated("val" in inputs, seed), fit_head if inputs & {"logits", "head"} else False
-        fit = Fit(self._recorder, detector, splits, fit_head, seed, progress)
-        self.detector, self.head = detector, fit.run(train, val if "val" in inputs else None)[0]
+        recorder = self._recorder_for(states=fit_head == "path")
+        head = Fit(recorder, detector, splits, fit_head, seed, progress).run(train, val if "val" in inputs else None)[0]
+        self.detector, self.head, self._recorder = detector, head, recorder
 
     def __call__(self, images: Tensor) -> tuple[Tensor | None, Tensor]:
         """The logits and the scores, on the model's device."""

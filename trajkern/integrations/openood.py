@@ -59,9 +59,8 @@ class OpenOodPostprocessor(BasePostprocessor):
         if self._tune and self.args_dict:
             if val is None or "val" not in ood_loader_dict:
                 raise MissingInputError("tuning needs the ID and the OOD loader named val: pass them, or tune=False")
-            grid = None if self.args_dict.keys() == self._recipe.search_space.keys() else self.args_dict
             options: dict[str, Any] = {"model": net, "layers": self._layers, "fit_head": False, "seed": self._seed}
-            best = tuning.tune(self._recipe, train, val, ood_loader_dict["val"], grid=grid, **options).best
+            best = tuning.tune(self._recipe, train, val, ood_loader_dict["val"], grid=self.args_dict, **options).best
             bound = BoundDetector(net, best, self._layers)
         else:
             bound = BoundDetector(net, self._recipe, self._layers)

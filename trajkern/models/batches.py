@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from trajkern.activations import Activations, Labels, as_head, as_labels, as_tensor
 from trajkern.models.head import head_logits
 from trajkern.models.readings import Reading
 from trajkern.models.recorder import Recorder
+from trajkern.progress import progress_bar
 
 # Hugging Face's keys, OpenOOD's, and the usual hand-written ones.
 _INPUT_KEYS = ("pixel_values", "data", "image", "images", "inputs")
@@ -61,7 +61,7 @@ def stream(
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         raise TypeError("expected an iterable of batches, such as a DataLoader; for one batch, pass [batch]")
     title = progress if isinstance(progress, str) else "Running the model"
-    for batch in tqdm(batches, desc=title, unit="batch", leave=False, disable=None if progress else True):
+    for batch in progress_bar(title, "batch", bool(progress), batches):
         inputs, labels = split_batch(batch)
         acts = recorder(inputs).replace(labels=labels)
         yield acts if annotate is None else annotate(batch, acts)

@@ -43,7 +43,7 @@ class Fit:
         """The head, and the calibration rows' scores."""
         with closing(self._shelf) if self._shelf else nullcontext():
             if val is not None:  # first, so that too small a val is refused before the long work
-                self._splits.divide_val(self._record(val, "val"))
+                self._splits.divide_val(self._chooser.glance(self._record(val, "val")))
             rows = self.witness.watch(self._splits.fit_rows(self._record(train, "train")))
             head = self._fit_detector(self._chooser.watch(self._shelf.dropping(rows) if self._shelf else rows))
             scores = []
@@ -71,7 +71,7 @@ class Fit:
         needs_head = bool(detector.inputs & {"logits", "head"})
         waiting: Iterable[Activations] = [first]
         if not detector.reads_all_of_train:
-            if self._splits.holds_out or self._chooser.may_fit:
+            if self._splits.holds_out or self._chooser.wants_more:
                 deque(rows, maxlen=0)
         elif needs_head:
             waiting = Spool(chain([first], rows))  # the logits depend on the choice of head

@@ -66,11 +66,18 @@ def checked_fit_head(fit_head: Any) -> FitHead:
     return bool(fit_head)
 
 
+def has_columns_as_labels(acts: Activations) -> bool:
+    """True too where there are no labels, or no logits."""
+    if acts.labels is None or acts.logits is None:
+        return True
+    return isinstance(acts.labels, Tensor) and bool(((acts.labels >= 0) & (acts.labels < acts.logits.shape[1])).all())
+
+
 class HeadChooser:
     """Watches the training data go by. `fit_head` forces the choice either way."""
 
     def __init__(self, fit_head: FitHead, seed: int, progress: bool) -> None:
-        self._fit_head = fit_head
+        self._fit_head = fit_head = checked_fit_head(fit_head)
         self._seed, self._progress = seed, progress
         self.reads_states = fit_head == "path"
         self._sample = Reservoir(_MAX_PATH_ROWS if self.reads_states else _MAX_ROWS, (seed, 3), cover=True)
@@ -78,13 +85,26 @@ class HeadChooser:
         self._label_dtype: Any = None
         self._predictions: Counter[tuple[Any, int]] = Counter()
         self._logit_count = 0
+        self._labels_are_columns = True
 
     @property
     def may_fit(self) -> bool:
         return self._fit_head is not False
 
-    def watch(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+    @property
+    def wants_more(self) -> bool:
+        """Whether rows to come could change the choice. Columns follow all the labels, unless those number them."""
+        needs_classes = bool(self._logit_count) and not (self._labels_are_columns and 0 in self._label_counts)
+        return self.may_fit or needs_classes
+
+    def glance(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        """For rows that only tell what kind of labels there are."""
         for chunk in chunks:
+            self._labels_are_columns &= has_columns_as_labels(chunk)
+            yield chunk
+
+    def watch(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        for chunk in self.glance(chunks):
             if chunk.labels is not None:
                 self._label_counts.update(chunk.labels.tolist())
                 self._label_dtype = object if chunk.labels.dtype == object else None

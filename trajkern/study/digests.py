@@ -50,7 +50,7 @@ def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
 def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
     def one(key: Any) -> bytes:
         if isinstance(key, Path):
-            return _file_hash(key)[:_DIGEST_BYTES]
+            return file_hash(key)[:_DIGEST_BYTES]
         if images.recipe:
             return hashlib.sha256(repr((images.recipe, key)).encode()).digest()[:_DIGEST_BYTES]
         try:
@@ -67,7 +67,7 @@ def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
         return np.frombuffer(b"".join(bar), "<u8")
 
 
-def _file_hash(path: Path) -> bytes:
+def file_hash(path: Path) -> bytes:
     """In blocks, as many threads hash at once and a file may have gigabytes."""
     hashed = hashlib.sha256()
     with path.open("rb") as file:

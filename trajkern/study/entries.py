@@ -1,7 +1,6 @@
 """The detectors under study, each with the grid that it is tuned on."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 from trajkern.detectors import Detector, create_detector, list_detectors
@@ -22,6 +21,7 @@ class Entry:
     recipe: Detector
     grid: Grid | None
     """None is the detector's own, with its defaults to fall back on."""
+    _readings: dict[tuple[float, ...] | None, list[Reading]] = field(default_factory=dict, init=False, repr=False)
 
     def candidates(self, std: tuple[float, ...] | None, family: int = 0) -> list[Candidate]:
         """ODIN's step is in pixels, so it is told the model's `std`."""
@@ -32,10 +32,11 @@ class Entry:
         """Changes with the settings, the grid, or the recipe that a name stands for."""
         return [repr(part.identity()) for each in self.candidates(None) for part in walk([each.detector])]
 
-    @cache  # noqa: B019 (an entry lives as long as its study)
     def readings(self, std: tuple[float, ...] | None) -> list[Reading]:
         """Of every point of the grid."""
-        return readings_of(each.detector for each in self.candidates(std))
+        if std not in self._readings:
+            self._readings[std] = readings_of(each.detector for each in self.candidates(std))
+        return self._readings[std]
 
     @property
     def maps(self) -> list[MapReading]:

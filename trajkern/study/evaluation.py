@@ -35,7 +35,7 @@ def tuned(station: Station, entries: Sequence[Entry]) -> dict[Entry, Detector | 
     fitted = contenders(candidates)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
         scores = (_scores(station, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
-        aurocs = dict(zip(fitted, (metrics.evaluate(*pair).auroc for pair in zip(*scores, strict=True)), strict=True))
+        aurocs = dict(zip(fitted, map(metrics.auroc, *scores), strict=True))
         fitted.sort(key=lambda each: -aurocs[each])  # stable: as in OpenOOD, the first of equally good points wins
     return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
 
@@ -67,4 +67,4 @@ def _scores(station: Station, split: Split, detectors: Sequence[Detector]) -> li
 
 
 def _auroc(first: np.ndarray, second: np.ndarray) -> float:
-    return metrics.evaluate(first, second).auroc if len(first) and len(second) else math.nan
+    return metrics.auroc(first, second) if len(first) and len(second) else math.nan

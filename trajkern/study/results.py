@@ -1,7 +1,6 @@
 """The results table: writing it, reading it back, and merging several."""
 
 import csv
-import hashlib
 import io
 import json
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from trajkern.atomic import FilePath
 from trajkern.data.files import composed
 from trajkern.data.text import read_text
 from trajkern.errors import StudyError
+from trajkern.study.digests import file_hash
 from trajkern.tables import original, write_csv
 
 CELL = ["model", "detector", "dataset"]
@@ -70,7 +70,7 @@ def record_beside(table: Path) -> dict[str, Any] | None:
 
 
 def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    return file_hash(path).hex()
 
 
 def _cells(path: Path) -> pd.DataFrame:

@@ -9,20 +9,18 @@ import numpy as np
 from PIL import Image
 
 from trajkern import __version__
-from trajkern.activations import Activations
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
-from trajkern.data.files import check_listed, composed
+from trajkern.data.files import check_listed, composed, respelt
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
-from trajkern.detectors.fitting import MAX_VAL_ROWS
-from trajkern.detectors.sampling import stratified_split
+from trajkern.detectors.fitting import MAX_VAL_ROWS, VAL_SHARE
+from trajkern.detectors.sampling import split_by_label
 from trajkern.errors import hint
 from trajkern.labels import sorted_labels
 from trajkern.study.digests import digest, image_digests
 from trajkern.study.problems import Problems
 from trajkern.study.spec import DataSpec, Study
 
-_VAL_SHARE = 0.15
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
 """The sources stay in memory, where a phone's photographs would take 20 GB."""
@@ -88,14 +86,15 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
 
 def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
     def split(place: str, name: str, category: str = "") -> Split:
-        images = opened[place] if place.startswith("id") else replace(opened[place], labels=None)
+        labels = opened[place].labels if place.startswith("id") else None
+        images = replace(opened[place], labels=labels and respelt(labels, opened["id train"].labels or ()))
         return Split(name, images, image_digests(images, cache, progress), category)
 
     train = split("id train", "ID train")
     if "id val" in opened:
         val = split("id val", "ID val")
     else:
-        size = min(MAX_VAL_ROWS, round(_VAL_SHARE * len(train.images)))
+        size = min(MAX_VAL_ROWS, round(VAL_SHARE * len(train.images)))
         kept, held = _stratified(train.images, size, study.seed)
         train, val = train.take(kept, "ID train"), train.take(held, "ID val")
     ood_val = split("ood_val", "OOD val") if study.tune and "ood_val" in opened else None
@@ -160,5 +159,4 @@ def _sampled(images: ImageSet, limit: int | None) -> ImageSet:
 
 
 def _stratified(images: ImageSet, size: int, seed: int) -> tuple[list[int], list[int]]:
-    kept, held = stratified_split(Activations(labels=images.labels or [0] * len(images)), size, (seed, 11))
-    return kept.tolist(), held.tolist()
+    return split_by_label(images.labels or [0] * len(images), size, (seed, 11))

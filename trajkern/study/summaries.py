@@ -11,6 +11,7 @@ from torch import Tensor
 from trajkern import metrics
 from trajkern.activations import Activations
 from trajkern.detectors.moments import ClassMoments
+from trajkern.scorer.head import has_columns_as_labels
 from trajkern.study.splits import Split
 from trajkern.study.station import Station
 
@@ -45,6 +46,8 @@ def predictions(station: Station) -> tuple[np.ndarray | None, np.ndarray | None]
     confidences, correct = [], []
     for rows in station.rows(station.plan.splits.test):
         if rows.logits is None or not isinstance(rows.labels, Tensor):
+            return None, None
+        if station.head.classes is None and not has_columns_as_labels(rows):
             return None, None
         confidences.append(rows.logits.double().softmax(1).amax(1).nan_to_num(0))
         correct.append(rows.logits.argmax(1) == rows.labels.to(rows.logits.device))

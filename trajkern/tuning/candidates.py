@@ -37,7 +37,8 @@ def candidates_of(detector: str | Detector, grid: Grid | None, family: int) -> l
     points = [dict(zip(axes, values[::-1], strict=True)) for values in product(*reversed(axes.values()))]
     given = recipe.changed_settings
     candidates = [Candidate(recipe.with_settings(**point), given | point, family) for point in points]
-    if grid is None and axes.keys() & {"k", "dim"}:  # the defaults shrink to fit data that is too small for the grid
+    usual = {name for name, values in recipe.search_space.items() if axes.get(name) == list(values)}
+    if usual & {"k", "dim"}:  # the defaults shrink to fit data that is too small for the usual values
         candidates.append(Candidate(recipe.with_settings(), given, family, is_fallback=True))
     return candidates
 

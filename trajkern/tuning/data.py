@@ -64,12 +64,14 @@ def from_images(
 ) -> Sets:
     """One pass over each set serves all the detectors. The head is the one that `Scorer` would choose."""
     readings = readings_of(detectors)
-    recorder = recorder_for(model, detectors, layers)
+    recorder = recorder_for(model, detectors, layers, states=chooser.reads_states)
     fields = {"features", "logits", "states", *(reading.key for reading in readings if isinstance(reading, MapReading))}
     recorded = stream(partial(recorder, perturb=False), images[0], progress and "Running the model on train")
     chunks = chooser.watch(checked_chunks(recorded, "train", (), fields))
-    reads_all = chooser.may_fit or any(detector.reads_all_of_train for detector in detectors)
-    rows = Spool(chunks if reads_all else islice(chunks, 1))
+    rows = Spool(islice(chunks, 1))
+    if chooser.wants_more or any(detector.reads_all_of_train for detector in detectors):
+        for chunk in chunks:
+            rows.add(chunk)
     head = chooser.choose()
     weights = head.fitted or recorder.head
 

@@ -8,12 +8,13 @@ from trajkern.activations import Activations
 from trajkern.analysis.plots import CONDITIONS, MEASUREMENTS
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options, positive
-from trajkern.cli.outputs import check_output, write_csv, write_figure
+from trajkern.cli.outputs import check_output, write_figure
 from trajkern.data import open_images
 from trajkern.detectors.checks import check_seed
-from trajkern.detectors.sampling import stratified_split
+from trajkern.detectors.sampling import split_by_label
 from trajkern.models import Recorder, load_model, stream
 from trajkern.optional import import_optional
+from trajkern.tables import write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,8 @@ def run(options: argparse.Namespace) -> Status:
     import_optional("matplotlib")
     check_seed(options.seed)
     images = open_images(options.data)
-    numbered = Activations(labels=images.labels or [0] * len(images))
-    images = images.take(stratified_split(numbered, max(0, len(images) - options.max_images), options.seed)[0].tolist())
+    surplus = max(0, len(images) - options.max_images)
+    images = images.take(split_by_label(images.labels or [0] * len(images), surplus, options.seed)[0])
     options.out.mkdir(parents=True, exist_ok=True)
     check_output(options.out / "profile.csv")
 

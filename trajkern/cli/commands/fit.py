@@ -12,7 +12,7 @@ from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
 from trajkern.data import ImageBatches, find_images
-from trajkern.data.files import check_apart
+from trajkern.data.files import check_apart, respelt
 from trajkern.detectors import create_detector, list_detectors
 from trajkern.models import load_model
 from trajkern.scorer import Scorer
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> Status:
     if val is not None:
         # Calibrating on fitted images would raise the false-alarm rate far above the one asked for.
         check_apart(train.paths, val.paths, "--val must be apart from DATA")
-    val_classes = val.classes() if val and classes else None
+    val_classes = respelt(val.folders, classes) if val and classes and val.classes() else None
     check_output(
         options.out, [options.data, options.val, Path(options.model), *train.paths, *(val.paths if val else ())]
     )

@@ -8,16 +8,17 @@ from pathlib import Path
 from trajkern.activations import Activations
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options
-from trajkern.cli.outputs import check_output, write_csv
+from trajkern.cli.outputs import check_output
 from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
-from trajkern.data.files import check_apart
+from trajkern.data.files import check_apart, respelt
 from trajkern.detectors.checks import check_seed
-from trajkern.detectors.sampling import stratified_split
+from trajkern.detectors.sampling import split_by_label
 from trajkern.labels import sorted_labels
 from trajkern.models import extract, load_model
 from trajkern.optional import import_optional
 from trajkern.probes import Comparison, compare
 from trajkern.probes.training import sources_of
+from trajkern.tables import write_csv
 
 _TEST_SHARE = 0.2
 _FIRST_IMAGES = 8
@@ -90,10 +91,10 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
         check_apart(_files(other), _files(path), f"--test {path} must be apart from {other}")
     if tests:
         return train, val, tests
-    kept, held = stratified_split(Activations(labels=train.labels), round(_TEST_SHARE * len(train)), 0)
-    if not len(held):
+    kept, held = split_by_label(train.labels, round(_TEST_SHARE * len(train)), 0)
+    if not held:
         raise ValueError(f"{options.data} has too few images to hold some out: pass --test")
-    return train.take(kept.tolist()), val, {"held out": train.take(held.tolist())}
+    return train.take(kept), val, {"held out": train.take(held)}
 
 
 def _is_cifar_c(source: Path) -> bool:
@@ -113,7 +114,7 @@ def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
     if all(str(name).isdecimal() for name in classes):
         by_number = {int(str(name)): name for name in classes}
         names = {label: by_number.get(int(label), label) for label in set(images.labels) if str(label).isdecimal()}
-    labels = [names.get(label, label) for label in images.labels]
+    labels = [names.get(label, label) for label in respelt(images.labels, classes)]
     if strangers := sorted_labels(set(labels) - set(classes)):
         raise ValueError(f"{path} has the class {strangers[0]!r}, which the training images lack")
     return replace(images, labels=labels)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_run_options, add_saved_model_options
-from trajkern.cli.outputs import check_output, write_csv
+from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_scorer
 from trajkern.data import ImageBatch, ImageBatches, find_images
 from trajkern.progress import progress_bar
 from trajkern.scorer import Scorer
+from trajkern.tables import write_csv
 
 
 class Row(NamedTuple):
