@@ -1,0 +1,139 @@
+"""Runs the examples in the manual on a tiny model, and follows its links. tests/integrations runs the rest."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_net import TinyNet, batches, images, outliers
+
+import trajkern
+from trajkern.cli import main
+from trajkern.detectors import part, registry
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.S)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run():
+    """Runs a page's Python, with the names that it takes for granted, and returns all its names."""
+
+    def run_page(page, count=None, **names):
+        train = batches(300)
+        names = {"trajkern": trajkern, "model": TinyNet(), "images": outliers(4)} | names
+        names = dict.fromkeys(("train", "batches", "train_loader", "train_batches"), train) | names
+        exec("".join(blocks(page, "python")[:count]), names)
+        return names
+
+    return run_page
+
+
+def test_every_page_with_python_has_a_test():
+    tests = Path(__file__).read_text("utf-8") + (ROOT / "tests/integrations/test_examples.py").read_text("utf-8")
+    assert not [page for page in PAGES if blocks(page, "python") and f'"{page}"' not in tests]
+
+
+@pytest.mark.parametrize("page", ["README.md", "scoring.md"])
+def test_scoring(run, page):
+    assert run(page)["out"].is_ood.all()
+
+
+def test_choosing(run):
+    assert run("choosing.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
+
+
+def test_on_activations(run):
+    inside, outside = (trajkern.extract(TinyNet(), data) for data in (batches(60, seed=1), [outliers(30)]))
+    names = run("integrations.md", 1, id_acts=inside, ood_acts=outside)
+    assert (names["result"].auroc > 0.9, len(names["scores"])) == (True, 3)
+
+
+def test_models(run):
+    assert run("models.md")["recorder"].layers == ["blocks.0", "blocks.1", "blocks.2"]
+
+
+def test_readings(run):
+    assert list(run("detectors.md")["acts"].readings) == ["gram-sums(orders=5)"]
+
+
+def test_analysis(run):
+    pytest.importorskip("matplotlib")
+    names = run("analysis.md", scorer=trajkern.Scorer(TinyNet()).fit(batches(300)), image=outliers(1)[0])
+    assert (names["explanation"].is_ood, Path("continuity.png").is_file()) == (True, True)
+
+
+def test_probes(run):
+    pytest.importorskip("scipy")
+    assert torch.equal(run("probes.md", test_batches=batches(30, seed=1))["labels"], images(30)[1])
+
+
+def test_kernels(run):
+    rows = torch.eye(8)
+    tensors = dict.fromkeys(("rows", "queries", "x", "means", "covariance", "w1", "w2"), rows)
+    tensors |= dict.fromkeys(("mean", "b1", "b2"), rows[0]) | dict.fromkeys(("depth", "variance"), torch.ones(1, 8))
+    tensors |= dict.fromkeys(("routes", "states"), rows.view(4, 2, 8))
+    names = run("kernels.md", k=2, classes=torch.arange(4), chunks=rows.split(3), **tensors)
+    assert names["bank"].kth_distance(rows, 2).tolist() == [2] * 8
+
+
+def test_adding_a_detector(run, monkeypatch):
+    for table in (part.KINDS, registry._DETECTORS):  # so that it is gone afterwards
+        monkeypatch.setitem(table, "feature-norm", None)
+        del table["feature-norm"]
+    run("extending.md")
+    trajkern.Scorer(TinyNet(), "feature-norm", order=1).fit(batches(300)).save("file")
+    assert trajkern.Scorer.load("file", TinyNet())(10 * outliers(4)).is_ood.all()
+
+
+@pytest.fixture
+def photos():
+    """The folders that the commands name, and their model with random weights, at 32 pixels."""
+    torch.manual_seed(0)
+    pytest.importorskip("trajkern.study")
+    samples = pytest.importorskip("samples")
+    for seed, (name, count) in enumerate({"photos/train": 40, "photos/test": 5, "weeds": 4, "trees": 4}.items()):
+        samples.write_images(Path(name), count, seed)
+    shutil.copytree("photos", "flowers")
+    Path("photos/new").mkdir()
+    shutil.copy("trees/blue/0.png", "photos/new/odd.jpg")
+    resnet18 = samples.timm.create_model("resnet18", pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    samples.timm.models._hub.save_for_hf(resnet18, "model", safe_serialization=True)
+    (study,) = blocks("study.md", "toml")
+    study = study.replace("resnet18.a1_in1k", "./model").replace("resnet50", "test_resnet").replace("20", "1")
+    Path("study.toml").write_text(f'detectors = ["msp", "knn"]\npreprocess = {{ resize = 32 }}\n{study}')
+    torch.save(samples.timm.create_model("test_resnet").state_dict(), "mine.pth")
+
+
+@pytest.mark.usefixtures("photos")
+def test_the_commands_and_the_study(run):
+    """But for the demo, which has its own test, and the measurements on real images."""
+    pages = ("README.md", "command-line.md", "study.md")
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines if line.startswith("trajkern "))
+    assert len(commands) >= 10
+    for _, *arguments in commands:
+        if arguments != ["demo"]:
+            assert main([each.replace("resnet18.a1_in1k", "model") for each in arguments]) == 0, arguments
+    assert len(run("study.md")["outcome"].results) == 2 * 2 * 2
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", PAGES[page].read_text("utf-8")):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
