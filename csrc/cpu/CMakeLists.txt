@@ -3,6 +3,9 @@ find_package(Threads REQUIRED)
 
 # Every rounding is written out, so that a result is the same wherever the compiler inlines its code.
 add_compile_options(-ffp-contract=off -fno-math-errno)
+if(TRAJKERN_SANITIZE)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)  # AddressSanitizer misses an index between a vector's size and capacity
+endif()
 
 add_library(cpu_kernels STATIC dispatch.cpp knn_bank.cpp knn_candidates.cpp knn_coder.cpp knn_scan.cpp mahalanobis.cpp
                                pooling.cpp projection.cpp surprise.cpp threads.cpp)

@@ -5,6 +5,8 @@ target_compile_options(cpu_tests PRIVATE -O1)  # quicker to build; the kernels k
 set_target_properties(cpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 if(TRAJKERN_PYTHON)
+  target_compile_options(_cpu PRIVATE -O0)  # the binding alone, which pybind11 makes slow to optimise
+
   # The product's kernel, launcher and binding sources, compiled as C++ against the emulator's headers.
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
   # Sanitizers cannot follow a switch of stacks.

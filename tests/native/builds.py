@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import trajkern
+
 ROOT = Path(__file__).parents[2]
 # The caller's compiler flags may not suit a cross compiler, and the other two would change what a nested pytest runs.
 _NOT_INHERITED = ("CXXFLAGS", "LDFLAGS", "PYTEST_ADDOPTS", "TRAJKERN_BACKEND")
@@ -20,11 +22,11 @@ def require(*tools):
         pytest.skip(f"{' and '.join(missing)} not found on PATH")
 
 
-def run(*command, cwd=None, **variables):
+def run(*command, cwd=None, timeout=900, **variables):
     """The finished process, with stdout and stderr together."""
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | variables
     return subprocess.run(
-        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout
     )
 
 
@@ -47,6 +49,23 @@ def library(name, compiler="g++"):
 def require_sanitizers():
     library("libasan.so")
     library("libubsan.so")
+
+
+def run_sanitized_pytest(*arguments, folder, **options):
+    """Runs pytest so that it can load a sanitized module, and leaves report.xml in `folder`."""
+    return run(
+        *(sys.executable, "-m", "pytest", *arguments),
+        *("-s", "-p", "no:cacheprovider"),  # without -s, a sanitizer's report would be lost with the process
+        *(f"--junitxml={folder / 'report.xml'}", f"--basetemp={folder / 'temporary'}"),
+        cwd=folder,
+        PYTHONPATH=str(Path(trajkern.__file__).parents[1]),
+        # Python links neither. AddressSanitizer must come first, and needs the C++ library to intercept exceptions.
+        LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
+        ASAN_OPTIONS="detect_leaks=0",  # Python and torch free little at exit
+        CUDA_VISIBLE_DEVICES="",
+        OMP_NUM_THREADS="1",
+        **options,
+    )
 
 
 class Build:

@@ -1,10 +1,18 @@
-"""Runs the driver in cpu/ under sanitizers, and under qemu on processors that this machine is not."""
+"""Runs the driver in cpu/ under sanitizers, and under qemu on processors that this machine is not.
 
+tests/fuzz runs from here too, so that one process builds the sanitized kernels once.
+"""
+
+import os
 import platform
+import random
 import re
+import sys
+from importlib.util import find_spec
+from xml.etree import ElementTree
 
 import pytest
-from builds import Build, library, output_of, require, require_sanitizers
+from builds import ROOT, Build, library, output_of, require, require_sanitizers, run_sanitized_pytest
 
 OPS = ("knn", "mahalanobis", "surprise")
 ARM_COMPILER = "aarch64-linux-gnu-g++"
@@ -27,12 +35,41 @@ def assert_passes(driver, expected_targets):
     assert set(passed) >= {(target, op) for target in expected_targets for op in OPS}
 
 
-def test_every_target_here_under_sanitizers(tmp_path):
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
     require_sanitizers()
-    driver = build_driver(tmp_path, TRAJKERN_SANITIZE="ON")
+    options = {"Python_EXECUTABLE": sys.executable} if find_spec("pybind11") else {"TRAJKERN_PYTHON": "OFF"}
+    return Build(tmp_path_factory.mktemp("sanitized"), TRAJKERN_SANITIZE="ON", **options)
+
+
+def test_every_target_here_under_sanitizers(sanitized):
+    sanitized.make("cpu_tests")
+    driver = sanitized.output / "cpu_tests"
     available = targets(driver)
     assert available[-1] == "portable"
     assert_passes([driver], available)
+
+
+def test_fuzzing_under_sanitizers(sanitized, tmp_path):
+    pytest.importorskip("pybind11")
+    sanitized.make("_cpu")
+    (extension,) = sanitized.output.glob("_cpu.*.so")
+    assert b"__asan_report_load" in extension.read_bytes()
+    assert b"__ubsan_handle" in extension.read_bytes()
+
+    # A sanitizer ends the process before hypothesis can print the example, so the seed is the way back to it.
+    is_long = os.environ.get("TRAJKERN_FUZZ") == "long"
+    seed = [f"--hypothesis-seed={random.SystemRandom().getrandbits(32)}"] if is_long else []
+    folder, timeout = ROOT / "tests" / "fuzz", 4 * 3600 if is_long else 900
+    result = run_sanitized_pytest(
+        folder, "-v", f"--cpu-build={sanitized.output}", *seed, folder=tmp_path, timeout=timeout
+    )
+    assert result.returncode == 0, " ".join([result.stdout, *seed])
+
+    report = ElementTree.parse(tmp_path / "report.xml")
+    assert report.find(".//property[@name='extension']").get("value") == str(extension)
+    ran = {case.get("classname").split(".")[-1] for case in report.iter("testcase") if case.find("skipped") is None}
+    assert ran == {path.stem for path in folder.glob("test_*.py")}
 
 
 @pytest.fixture(scope="module")

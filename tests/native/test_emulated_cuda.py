@@ -4,13 +4,10 @@ import re
 import shutil
 import sys
 from collections import Counter
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from builds import ROOT, Build, library, require_sanitizers, run
-
-import trajkern
+from builds import ROOT, Build, require_sanitizers, run_sanitized_pytest
 
 TESTS = ROOT / "tests" / "ops"
 # What each mutant must fail. Its sizes fit no tile.
@@ -27,18 +24,7 @@ def build(tmp_path_factory):
 def run_emulated(build, tests, folder):
     """Bring the build up to date, and run pytest on it, with a report in `folder`."""
     build.make("emulated_cuda")
-    return run(
-        *(sys.executable, "-m", "pytest", tests, "-k", "emulated", f"--emulator={build.output}"),
-        *("-s", "-p", "no:cacheprovider"),  # without -s, a sanitizer's report would be lost with the process
-        *(f"--junitxml={folder / 'report.xml'}", f"--basetemp={folder / 'temporary'}"),
-        cwd=folder,
-        PYTHONPATH=str(Path(trajkern.__file__).parents[1]),
-        # Python links neither. AddressSanitizer must come first, and needs the C++ library to intercept exceptions.
-        LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
-        ASAN_OPTIONS="detect_leaks=0",  # Python and torch free little at exit
-        CUDA_VISIBLE_DEVICES="",
-        OMP_NUM_THREADS="1",
-    )
+    return run_sanitized_pytest(tests, "-k", "emulated", f"--emulator={build.output}", folder=folder)
 
 
 def test_the_kernel_tests_pass(build, tmp_path):
