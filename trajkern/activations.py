@@ -19,9 +19,15 @@ def as_tensor(values: Any, name: str) -> Tensor:
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a tensor or an array of real numbers, not {type(values).__name__}")
-    # torch cannot share read-only memory, a foreign byte order, or a negative stride, even on an axis of length one.
-    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
-    return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
+    return from_array(array)
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """torch cannot share read-only or unaligned memory, a foreign byte order, or long doubles."""
+    array = np.require(array, np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("="), ["C", "A", "W"])
+    # NumPy lets an axis of length 1 have any stride, and torch does not.
+    has_odd_stride = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    return torch.from_numpy(array.copy() if has_odd_stride else array)
 
 
 def as_labels(values: Any) -> Labels:

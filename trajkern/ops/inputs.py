@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajkern.activations import from_array
+
 Array = Tensor | np.ndarray
 
 _KERNEL_DTYPES = (torch.float32, torch.float64)
@@ -22,12 +24,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
         raise TypeError(
             f"{name} must be a tensor or an array of real numbers, not {type(value).__name__} of {array.dtype}"
         )
-    dtype = np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("=")  # torch has no long double
-    array = np.require(array, dtype, ["C", "A", "W"])
-    # NumPy lets an axis of length 1 have any stride, and torch does not.
-    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
-        array = array.copy()
-    return torch.from_numpy(array)
+    return from_array(array)
 
 
 def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:

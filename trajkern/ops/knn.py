@@ -51,7 +51,8 @@ class KnnBank(Op):
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "KnnBank":
         """Rows of 1 GiB or more are used where they are, and not read if their index comes with them."""
         rows = as_filled(state["rows"], "the bank", ("N", "D"))
-        index = {key.removeprefix(_INDEX_PREFIX): joined([part]) for key, part in state.items() if key != "rows"}
+        parts = {key.removeprefix(_INDEX_PREFIX): as_tensor(part, key) for key, part in state.items() if key != "rows"}
+        index = {key: joined([part]) for key, part in parts.items()}
         small = rows.nbytes < storage.MAPPED_BYTES
         if small or not index:
             check_finite(rows, "the bank")

@@ -138,9 +138,7 @@ class Scorer:
         """
         with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
-            options = {
-                name: description["options"][name] for name in ("false_alarm_rate", "layers", "fit_head", "seed")
-            }
+            options = _checked_options(**description["options"])
         if check_weights and fingerprint(model) != state.model_fingerprint:
             raise ModelMismatchError(
                 f"{path} was fitted on a model with other weights: load those, or fit again. "
@@ -203,3 +201,12 @@ class Scorer:
         if state.device != device:
             state = self._state = state.to(device)
         return state
+
+
+def _checked_options(false_alarm_rate: Any, layers: Any, fit_head: Any, seed: Any, **_: Any) -> dict[str, Any]:
+    """A file's, apart from the model, so that a bad one counts as damage."""
+    check_seed(seed)
+    if not isinstance(layers, list | None) or not all(isinstance(name, str) for name in layers or ()):
+        raise TypeError(f"layers must be a list of names, not {layers!r}")
+    rate = checked_rate(false_alarm_rate)
+    return {"false_alarm_rate": rate, "layers": layers, "fit_head": checked_fit_head(fit_head), "seed": seed}
