@@ -1,7 +1,10 @@
 """The errors and warnings that a caller may want to tell apart."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class NotFittedError(RuntimeError):
@@ -59,6 +62,12 @@ def describe(error: Exception, advice: str = "") -> str:
         return f"{error.filename}: {error.strerror}"
     speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
     return str(error) if speaks_for_itself else f"{error!r}{advice}"
+
+
+def plain_text(text: str, encoding: str = "utf-8") -> str:
+    """With escapes for whatever would steer a terminal, or fail to encode."""
+    escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def hint(word: object, known: Iterable[str]) -> str:

@@ -100,6 +100,12 @@ def test_a_bad_file_is_named_with_the_reason(tmp_path, write, reason):
         read_image(tmp_path / "bad.jpg")
 
 
+def test_the_error_is_safe_to_log_whatever_the_name(tmp_path):
+    with pytest.raises(UnreadableImageError, match=r"\\x1b\[2J grün caf\\udce9.png") as caught:
+        read_image(tmp_path / "\x1b[2J grün caf\udce9.png")
+    assert str(caught.value).isprintable()
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF"])
 def test_a_damaged_file_is_read_or_refused_and_a_truncated_one_is_refused(tmp_path, form):

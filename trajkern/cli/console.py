@@ -1,7 +1,6 @@
 """What a command shows: trouble as one line on standard error and an exit status, and names as plain text."""
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -11,8 +10,7 @@ from typing import Any, TextIO
 from tqdm.auto import tqdm
 
 from trajkern.data import UnreadableImageError
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from trajkern.errors import plain_text
 
 
 class Status(IntEnum):
@@ -79,6 +77,4 @@ class _PlainStream:
 
 
 def _plain(text: str, stream: TextIO) -> str:
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+    return plain_text(text, getattr(stream, "encoding", None) or "utf-8")

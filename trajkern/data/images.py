@@ -11,6 +11,8 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
+from trajkern.errors import plain_text
+
 # HEIC needs a Pillow plug-in. It is listed so that a phone's photographs are reported, not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -43,7 +45,7 @@ def decoding(name: object) -> Iterator[None]:
         yield
     except Exception as error:  # Pillow's decoders raise many types on damaged data
         _drop_locals(error, callers)
-        raise UnreadableImageError(f"cannot read {name}: {_reason(error)}") from error
+        raise UnreadableImageError(plain_text(f"cannot read {name}: {_reason(error)}")) from error
 
 
 def check_size(width: int, height: int) -> None:
