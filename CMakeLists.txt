@@ -40,7 +40,7 @@ if(TRAJKERN_PYTHON)
   target_link_libraries(_cpu PRIVATE cpu_kernels)
 endif()
 
-set(cuda_sources knn.cu mahalanobis.cu surprise.cu)
+set(cuda_sources knn.cu mahalanobis.cu surprise.cu versions.cu)
 list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/)
 
 if(TRAJKERN_CUDA AND TRAJKERN_PYTHON)
@@ -54,6 +54,7 @@ if(TRAJKERN_CUDA AND TRAJKERN_PYTHON)
     # The static runtime loads the driver on first use, so the module imports on a machine without one.
     set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES "${TRAJKERN_CUDA_ARCHITECTURES}" CUDA_STANDARD 17
                                            CUDA_RUNTIME_LIBRARY Static)
+    target_link_libraries(_cuda PRIVATE ${CMAKE_DL_LIBS})
     list(JOIN TRAJKERN_CUDA_ARCHITECTURES "," architectures)
     target_compile_definitions(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:TRAJKERN_CUDA_ARCHITECTURES="${architectures}">)
     if(TRAJKERN_STRICT)

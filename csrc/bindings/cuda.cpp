@@ -19,6 +19,8 @@ T* at(Address address) {
 
 PYBIND11_MODULE(_cuda, module) {
   module.attr("ARCHITECTURES") = TRAJKERN_CUDA_ARCHITECTURES;
+  module.attr("TOOLKIT_VERSION") = toolkit_version();
+  module.def("driver_version", driver_version);
   module.attr("SLICE_BYTES") = kSliceBytes;
   module.attr("TILE_COUNT") = kFusedTileCount;
   module.attr("CHOOSE_TILE") = kChooseTile;

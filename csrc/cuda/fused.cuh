@@ -3,8 +3,8 @@
 
 #include <cooperative_groups.h>
 
-#include "cuda/launch.cuh"
 #include "cuda/product.cuh"
+#include "cuda/workspace.cuh"
 
 namespace trajkern::cuda {
 

@@ -3,7 +3,7 @@
 
 #include "cuda/knn_encode.cuh"
 #include "cuda/knn_filter.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/workspace.cuh"
 
 namespace trajkern::cuda {
 namespace {

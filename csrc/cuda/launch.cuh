@@ -1,4 +1,4 @@
-// Host helpers for the launchers: errors, the device, launches and workspace.
+// Host helpers for the launchers: errors, the device and launches.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/driver.h"
 #include "cuda/launchers.h"
 
 namespace trajkern::cuda {
@@ -16,19 +17,18 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error in a trajkern kernel: ") + cudaGetErrorString(status));
 }
 
+// Restores the thread's context, not its device: selecting device 0 in a thread that had no context would create one
+// there, which takes several hundred megabytes of a GPU that the program never uses.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    check(cudaSetDevice(device));  // also binds the context in a thread that has not used CUDA yet
-  }
+  explicit DeviceGuard(int device) : previous_(current_context()) { check(cudaSetDevice(device)); }
   DeviceGuard(const DeviceGuard&) = delete;
   ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (current_context() != previous_) set_current_context(previous_);
   }
 
  private:
-  int device_, previous_ = 0;
+  Context previous_;
 };
 
 struct Launch {
@@ -68,24 +68,5 @@ int reserve(Kernel kernel, int threads, int shared_bytes) {
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
   return blocks;
 }
-
-// Hands out pieces of the caller's workspace. Over a null workspace it only measures.
-class Arena {
- public:
-  explicit Arena(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    used_ = round_up(used_, 256);
-    T* piece = reinterpret_cast<T*>(base_ + used_);
-    used_ += count * sizeof(T);
-    return piece;
-  }
-  int64_t used() const { return used_; }
-
- private:
-  uintptr_t base_;
-  int64_t used_ = 0;
-};
 
 }  // namespace trajkern::cuda

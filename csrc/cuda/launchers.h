@@ -8,6 +8,10 @@ namespace trajkern::cuda {
 
 using Stream = void*;
 
+// CUDA versions, as 1000 * major + 10 * minor. The driver's is the newest that it supports, or 0 if there is none.
+int toolkit_version();
+int driver_version();
+
 // Rows of the matrices marked "padded" are zero-filled to a multiple of this.
 constexpr int kSliceBytes = 64;
 

@@ -1,9 +1,12 @@
 # Every argument is a size, a flag or a device address; csrc/bindings/cuda.cpp names them.
 ARCHITECTURES: str
+TOOLKIT_VERSION: int
 SLICE_BYTES: int
 TILE_COUNT: int
 CHOOSE_TILE: int
 MAX_KNN_WIDTH: int
+
+def driver_version() -> int: ...
 
 class _Launcher:
     def __init__(self, *arguments: int) -> None: ...

@@ -3,11 +3,13 @@
 
 #include <math.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
 #include "emulator.h"
 
+#define CUDART_VERSION 13000
 #define __global__
 #define __host__
 #define __device__
@@ -116,8 +118,25 @@ inline const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration argument";
 }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+inline cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  if (posix_memalign(memory, 256, bytes)) emulator::fail("out of memory");
+  return cudaSuccess;
+}
+inline cudaError_t cudaMemset(void* memory, int byte, size_t bytes) {
+  return std::memset(memory, byte, bytes), cudaSuccess;
+}
+inline cudaError_t cudaFree(void* memory) { return std::free(memory), cudaSuccess; }
+
+// As from CUDA 12 on, selecting a device creates its context.
+inline cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= emulator::kDevices) return cudaErrorInvalidDevice;
+  emulator::current_context = &emulator::selections[device];
+  ++*emulator::current_context;
+  return cudaSuccess;
+}
+
 inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
   return *value = emulator::kMultiprocessors, cudaSuccess;
 }

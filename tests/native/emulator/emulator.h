@@ -19,6 +19,11 @@ namespace emulator {
 // Few, so that grid-stride loops go round at small sizes.
 constexpr int kMultiprocessors = 3, kBlocksPerMultiprocessor = 1;
 
+// A device's context is its count of selections, which is 0 until the context exists.
+constexpr int kDevices = 2;
+inline int selections[kDevices];
+inline thread_local int* current_context;
+
 void run_grid(dim3 grid, int threads, int shared_bytes, bool cooperative, const std::function<void()>& kernel);
 
 void sync_block();
