@@ -32,12 +32,15 @@ class KnnBank(Op):
         rows = as_filled(given, "the bank", ("N", "D"))
         check_finite(rows, "the bank")
         # A conversion is already a copy, and a second one would double a large bank's peak memory.
-        is_large_copy = rows.dtype != given.dtype and rows.nbytes >= storage.MAPPED_BYTES
+        is_large_copy = rows.data_ptr() != given.data_ptr() and rows.nbytes >= storage.MAPPED_BYTES
         self._adopt(rows if is_large_copy else joined([rows]), {})
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Array], *, directory: str | os.PathLike[str] | None = None) -> "KnnBank":
-        """Build from (n, D) chunks, read once. From 1 GiB on, the rows stay in a temporary file under `directory`."""
+        """Build from (n, D) chunks, read once.
+
+        From 1 GiB on, the rows go to a temporary file under `directory`. A bank on the CPU leaves them there.
+        """
         collector = RowCollector(directory)
         for chunk in chunks:
             collector.add(chunk)

@@ -32,7 +32,10 @@ def joined(chunks: list[Tensor]) -> Tensor:
 
 
 class RowCollector:
-    """Gathers copies of (n, D) chunks, in the dtype and on the device of the first. Its file has no name."""
+    """Gathers copies of (n, D) chunks, in the dtype and on the device of the first. Its file has no name.
+
+    A GPU's large bank passes through the file too, since joining its chunks on the GPU would hold every row twice.
+    """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
         self._directory = directory
@@ -49,7 +52,7 @@ class RowCollector:
         check_finite(rows, "the bank", first_row=self._count)
         self._chunks.append(rows)
         self._count += len(rows)
-        if rows.is_cpu and self._count * rows.shape[1] * rows.element_size() >= storage.MAPPED_BYTES:
+        if self._count * rows.shape[1] * rows.element_size() >= storage.MAPPED_BYTES:
             self._spill()
 
     def rows(self) -> Tensor:
@@ -60,12 +63,13 @@ class RowCollector:
             chunks, self._chunks = self._chunks, []
             return joined(chunks)
         shape = (self._count, self._no_rows.shape[1])
-        return torch.from_numpy(np.memmap(self._file, self._no_rows.numpy().dtype, "r+", shape=shape))
+        mapped = np.memmap(self._file, self._no_rows.cpu().numpy().dtype, "r+", shape=shape)
+        return torch.from_numpy(mapped).to(self._no_rows.device)
 
     def _spill(self) -> None:
         if self._file is None:
             self._file = TemporaryFile(dir=self._directory)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        self._file.writelines(chunk.numpy().data for chunk in self._chunks)
+        self._file.writelines(chunk.cpu().numpy().data for chunk in self._chunks)
         self._file.flush()
         self._chunks.clear()
