@@ -25,6 +25,16 @@ def torch_knn(rows: Tensor, k: int, compile_: bool = False) -> Callable[[Tensor]
     return compiled(kth) if compile_ else kth
 
 
+def torch_topk(rows: Tensor, k: int) -> Callable[[Tensor], Tensor]:
+    norms = torch.linalg.vector_norm(rows, dim=1).square()
+
+    def nearest(queries: Tensor) -> Tensor:
+        partial = torch.addmm(norms, queries, rows.T, alpha=-2)
+        return partial.topk(k, largest=False).values + queries.square().sum(1, keepdim=True)
+
+    return nearest
+
+
 def numpy_knn(rows: Tensor, k: int) -> Callable[[Tensor], np.ndarray]:
     bank = rows.numpy()
     norms = np.einsum("nd,nd->n", bank, bank)

@@ -20,7 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("kernels")
 
-NOT_CPU_KERNELS = ("reference", "cuda", "emulated")
+NOT_CPU_KERNELS = ("reference", "fallback", "cuda", "emulated")
 
 
 def pytest_generate_tests(metafunc):
@@ -29,7 +29,8 @@ def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("backend")
     if metafunc.config.getoption("emulator"):
         names = ["emulated"]
-    names = names or ["reference", *backends.cpu_targets(), *(["cuda"] if torch.cuda.is_available() else [])]
+    gpu = ["cuda"] if torch.cuda.is_available() else []
+    names = names or ["reference", "fallback", *backends.cpu_targets(), *gpu]
     if only := metafunc.definition.get_closest_marker("only"):
         names = [name for name in names if (name if name in NOT_CPU_KERNELS else "cpu") in only.args]
     if metafunc.definition.get_closest_marker("large"):

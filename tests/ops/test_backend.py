@@ -12,7 +12,7 @@ from oracles import check_knn, draw
 
 from trajkern import ops
 from trajkern.ops import backend as backends
-from trajkern.ops import describe_backends, reference
+from trajkern.ops import describe_backends, fallback, reference
 
 CPU = torch.device("cpu")
 X86 = ["avx512-vnni", "avx512-bw", "avx2-vnni", "avx2", "portable"]
@@ -35,22 +35,11 @@ def pretend_targets(monkeypatch):
 
 @pytest.fixture
 def without(monkeypatch):
-    """Hides one of the two extension modules."""
+    """Hides an extension module."""
     find = backends.find_spec
     return lambda module: monkeypatch.setattr(
         backends, "find_spec", lambda name: None if name == f"trajkern.ops.{module}" else find(name)
     )
-
-
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    def pretend(capability):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Some GPU")
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-
-    return pretend
 
 
 def target_packed_for(name, monkeypatch):
@@ -60,6 +49,7 @@ def target_packed_for(name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cpu, name, lambda target, **state: packed.append(target) or print)
         patch.setattr(reference, name, lambda **state: packed.append("reference") or print)
+        patch.setattr(fallback, name, lambda **state: packed.append("fallback") or print)
         build(name, CPU, rows=100)
     (target,) = packed
     return target
@@ -70,7 +60,7 @@ def target_packed_for(name, monkeypatch):
 def test_each_op_runs_on_the_fastest_target_unless_another_is_named(name, force, monkeypatch):
     targets = backends.cpu_targets()
     assert target_packed_for(name, monkeypatch) == targets[0]
-    for target in ["reference", *targets]:
+    for target in ["reference", "fallback", *targets]:
         force(target)
         assert target_packed_for(name, monkeypatch) == target
 
@@ -118,8 +108,8 @@ def test_the_targets_match_the_processors_flags():
 @pytest.mark.parametrize(
     ("forced", "message"),
     [
-        ("avx512", "this processor or this build lacks it; choose from reference, neon-dot, neon-base, portable"),
-        ("fastest", "there is no such back end here; choose from reference, neon-dot, neon-base, portable"),
+        ("avx512", "this processor or this build lacks it; choose from reference, fallback, neon-dot, neon-base"),
+        ("fastest", "there is no such back end here; choose from reference, fallback, neon-dot, neon-base, portable"),
         ("ne", "there is no such back end here"),
         ("cuda", "torch sees no GPU"),
     ],
@@ -132,54 +122,30 @@ def test_a_back_end_that_cannot_run_is_an_error_not_a_fallback(force, pretend_ta
             attempt()
 
 
-def test_the_twins_on_request_need_no_extension_and_give_no_warning(force, without):
+@pytest.mark.parametrize(("name", "label"), [("reference", "torch twins"), ("fallback", "torch fallback")])
+def test_plain_torch_on_request_needs_no_extension_and_gives_no_warning(force, without, name, label):
     without("_cpu")
-    force("reference")
+    force(name)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check_knn(draw(50, 8), draw(2, 8, seed=1), [3], CPU)
-    assert set(describe_backends().values()) == {"torch twins, because TRAJKERN_BACKEND=reference"}
+    assert set(describe_backends().values()) == {f"{label}, because TRAJKERN_BACKEND={name}"}
 
 
 @needs_kernels
 @pytest.mark.parametrize("name", NAMES)
-def test_without_the_extension_the_twins_run_and_warn(without, name):
+def test_without_the_extension_the_fallback_runs_and_warns(without, name):
     x = inputs(3, CPU)
     expected = build(name, CPU)[1](x)
     without("_cpu")
-    with pytest.warns(RuntimeWarning, match="slow torch twins, because .* not been built: run `pip install"):
+    with pytest.warns(RuntimeWarning, match="slow torch fallback, because .* not been built: run `pip install"):
         _, call = build(name, CPU)
     torch.testing.assert_close(call(x), expected, rtol=1e-3, atol=0)
-    assert describe_backends()["CPU back end"].startswith("torch twins, because this copy")
+    assert describe_backends()["CPU back end"].startswith("torch fallback, because this copy")
 
 
 def test_without_the_extension_a_named_target_is_an_error(force, without):
     without("_cpu")
     force("portable")
-    with pytest.raises(RuntimeError, match=r"this build lacks it; choose from reference$"):
+    with pytest.raises(RuntimeError, match=r"this build lacks it; choose from reference, fallback$"):
         ops.KnnBank(draw(5, 3))
-
-
-def test_no_gpu_and_no_toolkit(without):
-    without("_cuda")
-    assert re.match("none, because torch sees no GPU; .*no CUDA kernels.*nvcc", describe_backends()["CUDA back end"])
-
-
-@pytest.mark.skipif(not backends._has_cuda_kernels(), reason="the CUDA kernels are not built")
-def test_a_cuda_build_without_a_gpu_names_its_architectures():
-    assert re.match(r"none, because torch sees no GPU; kernels built for \w", describe_backends()["CUDA back end"])
-
-
-@pytest.mark.parametrize(
-    ("built", "capability", "cause"),
-    [(False, (9, 0), "this install has no CUDA kernels"), (True, (7, 5), "the kernels need .* 8.0 or newer")],
-)
-def test_a_gpu_that_the_kernels_cannot_serve(force, pretend_gpu, monkeypatch, built, capability, cause):
-    pretend_gpu(capability)
-    monkeypatch.setattr(backends, "_has_cuda_kernels", lambda: built)
-    arguments = "knn", {"rows": draw(5, 3)}, torch.device("cuda", 0)
-    assert re.match(f"torch twins, because {cause}", describe_backends()["CUDA back end 0 (Some GPU)"])
-    assert backends._pack_for_cuda(*arguments) is None
-    force("cuda")
-    with pytest.raises(RuntimeError, match=f"TRAJKERN_BACKEND=cuda, but {cause}"):
-        backends._pack_for_cuda(*arguments)

@@ -58,20 +58,21 @@ def test_the_self_check_passes(device, name):
     assert self_check.failure.__wrapped__(name, device) is None
 
 
-def test_the_twin_takes_over_from_a_kernel_that_fails_its_self_check(device, monkeypatch):
+def test_the_fallback_takes_over_from_a_kernel_that_fails_its_self_check(device, monkeypatch):
     from trajkern.ops import cuda, self_check
 
     right = cuda.knn.__call__
     monkeypatch.setattr(cuda.knn, "__call__", lambda self, *call: tuple(part + 1 for part in right(self, *call)))
     monkeypatch.setattr(self_check, "failure", self_check.failure.__wrapped__)
     monkeypatch.setattr(backends, "OPS", ("knn",))
-    monkeypatch.setattr(backends, "_cuda_obstacle", lambda device: None)
+    monkeypatch.setattr(backends.cuda_support, "obstacle_on", lambda device: None)
+    monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state, _: backends._pack_for_cuda(name, state, device))
 
     monkeypatch.delenv(backends.VARIABLE, raising=False)
-    with pytest.warns(RuntimeWarning, match="failed its self-check.*twin takes over"):
+    with pytest.warns(RuntimeWarning, match="torch fallback .* failed its self-check"):
         check_knn(draw(50, 8), draw(2, 8, seed=1), [3], device)
-    assert "torch twins run for knn" in backends._describe_gpu(device)
+    assert "torch fallback runs for knn" in backends._describe_gpu(device)
 
     monkeypatch.setattr(backends, "_forced", lambda: "cuda")
     with pytest.raises(RuntimeError, match=r"TRAJKERN_BACKEND=cuda, but .* failed its self-check"):

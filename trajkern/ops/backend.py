@@ -10,24 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajkern.ops import reference
+from trajkern.ops import cuda_support, fallback, reference
+from trajkern.ops.cuda_support import Obstacle
 
 VARIABLE = "TRAJKERN_BACKEND"
-FAMILIES = ("reference", "portable", "avx2", "avx512", "neon", "cuda")
+FAMILIES = ("reference", "fallback", "portable", "avx2", "avx512", "neon", "cuda")
 OPS = ("knn", "mahalanobis", "surprise")
 
 Kernel = Callable[..., Any]
 
+_IN_TORCH = {"reference": "torch twins", "fallback": "torch fallback"}
+_REPORT = "Please report this, with the output of `trajkern info`"
+_ILL_CONDITIONED = Obstacle(
+    "a covariance is too ill-conditioned for the Mahalanobis kernel's float32, and is whitened in float64",
+    "Standardise the features, or add a small multiple of the identity to the covariance",
+)
+_warned: set[str] = set()
+
 
 def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_options: Any) -> Kernel:
     """Build op `name` for `device`, where `state` already is."""
-    kernel = None
-    if _forced() != "reference" and not _needs_float64(state):
-        if device.type == "cuda":
-            kernel = _pack_for_cuda(name, state, device)
-        elif device.type == "cpu":
-            kernel = _pack_for_cpu(name, state, cpu_options)
-    kernel = kernel or getattr(reference, name)(**state)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("call an op once on this device before capturing it in a CUDA graph")
+    forced = _forced()
+    kernel = None if forced in _IN_TORCH else _pack_native(name, state, device, cpu_options)
+    kernel = kernel or getattr(reference if forced == "reference" else fallback, name)(**state)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may come on any stream
     return kernel
@@ -36,10 +43,10 @@ def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_option
 def describe_backends() -> dict[str, str]:
     """Which back end runs on each device, and why."""
     lines = {"CPU back end": _describe_cpu()}
-    if _forced() == "reference":
-        return lines | {"CUDA back end": f"torch twins, because {VARIABLE}=reference"}
+    if _forced() in _IN_TORCH:
+        return lines | {"CUDA back end": _describe_cpu()}
     if not torch.cuda.is_available():
-        return lines | {"CUDA back end": f"none, because torch sees no GPU; {_describe_cuda_build()}"}
+        return lines | {"CUDA back end": _describe_no_gpu()}
     for index in range(torch.cuda.device_count()):
         label = f"CUDA back end {index} ({torch.cuda.get_device_name(index)})"
         lines[label] = _describe_gpu(torch.device("cuda", index))
@@ -56,7 +63,7 @@ def cpu_targets() -> list[str]:
 
 
 def cpu_target() -> str | None:
-    """The instruction set to use, or None for the twins."""
+    """The instruction set to use, or None for plain torch."""
     return next(iter(_targets_named(_forced())), None)
 
 
@@ -64,9 +71,9 @@ def _forced() -> str | None:
     name = os.environ.get(VARIABLE) or None
     if name == "cuda" and not torch.cuda.is_available():
         raise RuntimeError(f"{VARIABLE}=cuda, but torch sees no GPU")
-    if name not in (None, "reference", "cuda") and not _targets_named(name):
+    if name not in (None, "cuda", *_IN_TORCH) and not _targets_named(name):
         cause = "this processor or this build lacks it" if name in FAMILIES else "there is no such back end here"
-        raise RuntimeError(f"{VARIABLE}={name}, but {cause}; choose from {', '.join(['reference', *cpu_targets()])}")
+        raise RuntimeError(f"{VARIABLE}={name}, but {cause}; choose from {', '.join([*_IN_TORCH, *cpu_targets()])}")
     return name
 
 
@@ -83,6 +90,16 @@ def _needs_float64(state: dict[str, Tensor]) -> bool:
     return any(key.endswith("factor") and tensor.dtype is torch.float64 for key, tensor in state.items())
 
 
+def _pack_native(name: str, state: dict[str, Tensor], device: torch.device, options: dict[str, Any]) -> Kernel | None:
+    if _needs_float64(state):
+        if device.type == "cuda":
+            _warn_once(_ILL_CONDITIONED, device)
+        return None
+    if device.type == "cuda":
+        return _pack_for_cuda(name, state, device)
+    return _pack_for_cpu(name, state, options) if device.type == "cpu" else None
+
+
 def _pack_for_cpu(name: str, state: dict[str, Tensor], options: dict[str, Any]) -> Kernel | None:
     if not (target := cpu_target()):
         warnings.warn(f"trajkern runs on its slow {_describe_cpu()}", RuntimeWarning, stacklevel=2)
@@ -94,66 +111,68 @@ def _pack_for_cpu(name: str, state: dict[str, Tensor], options: dict[str, Any]) 
 
 def _describe_cpu() -> str:
     forced = _forced()
-    if forced == "reference":
-        return f"torch twins, because {VARIABLE}=reference"
+    if forced in _IN_TORCH:
+        return f"{_IN_TORCH[forced]}, because {VARIABLE}={forced}"
     if not (targets := _targets_named(forced)):
-        return "torch twins, because this copy of the source has not been built: run `pip install -e .` in it"
+        return "torch fallback, because this copy of the source has not been built: run `pip install -e .` in it"
     if forced in (None, "cuda"):
         return f"{targets[0]}, the fastest that this processor runs, of {', '.join(targets)}"
     return f"{targets[0]}, because {VARIABLE}={forced}"
 
 
-def _has_cuda_kernels() -> bool:
-    return find_spec("trajkern.ops._cuda") is not None
+def _pack_for_cuda(name: str, state: dict[str, Tensor], device: torch.device) -> Kernel | None:
+    obstacle = cuda_support.obstacle_on(device) or _width_obstacle(name, state) or _failed_check(name, device)
+    if obstacle is None:
+        from trajkern.ops import cuda
 
-
-def _describe_cuda_build() -> str:
-    if not _has_cuda_kernels():
-        return "this install has no CUDA kernels (they are built where nvcc 11.8 or newer is found)"
-    from trajkern.ops import _cuda
-
-    return f"kernels built for {_cuda.ARCHITECTURES}"
-
-
-def _cuda_obstacle(device: torch.device) -> str | None:
-    if not _has_cuda_kernels():
-        return _describe_cuda_build()
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "the kernels need an NVIDIA GPU of compute capability 8.0 or newer"
+        return getattr(cuda, name)(**state)
+    if _forced() == "cuda":
+        raise RuntimeError(f"{VARIABLE}=cuda, but {obstacle}")
+    _warn_once(obstacle, device)
     return None
 
 
-def _pack_for_cuda(name: str, state: dict[str, Tensor], device: torch.device) -> Kernel | None:
-    if obstacle := _cuda_obstacle(device):
-        if _forced() == "cuda":
-            raise RuntimeError(f"{VARIABLE}=cuda, but {obstacle}")
+def _width_obstacle(name: str, state: dict[str, Tensor]) -> Obstacle | None:
+    from trajkern.ops import _cuda
+
+    if name != "knn" or state["rows"].shape[1] <= _cuda.MAX_KNN_WIDTH:
         return None
-    from trajkern.ops import _cuda, cuda, self_check
+    return Obstacle(
+        f"the kNN kernel takes rows of at most {_cuda.MAX_KNN_WIDTH} values, and these have {state['rows'].shape[1]}",
+        "Pool or project the features to fewer columns",
+    )
+
+
+def _failed_check(name: str, device: torch.device) -> Obstacle | None:
+    from trajkern.ops import self_check
 
     if failure := self_check.failure(name, device):
-        problem = f"the CUDA {name} kernel failed its self-check on {device}: {failure}"
-        if _forced() == "cuda":
-            raise RuntimeError(f"{VARIABLE}=cuda, but {problem}")
-        warnings.warn(f"{problem}. The slower torch twin takes over.", RuntimeWarning, stacklevel=2)
-        return None
-    if name == "knn" and state["rows"].shape[1] > _cuda.MAX_KNN_WIDTH:
-        if _forced() == "cuda":
-            raise RuntimeError(
-                f"{VARIABLE}=cuda, but the kNN kernel takes rows of at most {_cuda.MAX_KNN_WIDTH} values"
-            )
-        return None
-    return getattr(cuda, name)(**state)
+        return Obstacle(f"the CUDA {name} kernel failed its self-check: {failure}", _REPORT)
+    return None
+
+
+def _warn_once(obstacle: Obstacle, device: torch.device) -> None:
+    """Python's own record of warnings will not do, as any change to the filters clears it."""
+    message = f"trajkern uses its slower torch fallback on {device}, because {obstacle}."
+    if message not in _warned:
+        warnings.warn(f"{message} {VARIABLE}=fallback selects it without this warning.", RuntimeWarning, stacklevel=2)
+        _warned.add(message)
+
+
+def _describe_no_gpu() -> str:
+    # An old driver also hides the GPU from a torch of the same CUDA version.
+    return f"none, because torch sees no GPU; {cuda_support.old_driver() or cuda_support.describe_build()}"
 
 
 def _describe_gpu(device: torch.device) -> str:
-    if obstacle := _cuda_obstacle(device):
-        return f"torch twins, because {obstacle}"
+    if obstacle := cuda_support.obstacle_on(device):
+        return f"torch fallback, because {obstacle}"
     from trajkern.ops import self_check
 
-    failures = [f"{name} ({failure})" for name in OPS if (failure := self_check.failure(name, device))]
-    if failures:
-        return f"the self-check failed, so torch twins run for {', '.join(failures)}; {_describe_cuda_build()}"
-    return f"cuda, and every op passed its self-check; {_describe_cuda_build()}"
+    build = cuda_support.describe_build()
+    if failures := [f"{name} ({failure})" for name in OPS if (failure := self_check.failure(name, device))]:
+        return f"the self-check failed, so the torch fallback runs for {', '.join(failures)}; {build}"
+    return f"cuda, and every op passed its self-check; {build}"
 
 
 if cpu_targets():  # now, since a child forked before the first op would borrow threads that stayed in its parent

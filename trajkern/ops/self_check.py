@@ -55,13 +55,28 @@ def _compare(name: str, device: torch.device) -> None:
 
 @cache
 def failure(name: str, device: torch.device) -> str | None:
-    """Why the op's kernels cannot be used on `device`, or None if they can."""
+    """Returns why the op's kernels cannot be used on `device`, or None if they can.
+
+    It raises if the check has left the device unusable, as an illegal address does, since no fallback could run there.
+    """
+    _wait_for(device)  # so that a fault in the caller's earlier work is not blamed on the kernels
     try:
         _compare(name, device)
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, so it is not remembered
     except RuntimeError as error:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("call an op once on this device before capturing it in a CUDA graph") from error
+        try:
+            _wait_for(device)
+        except RuntimeError:
+            raise RuntimeError(
+                f"the CUDA {name} kernel faulted in its self-check, and this process can no longer use {device}. "
+                f"Restart with TRAJKERN_BACKEND=fallback, and please report the fault: {error}"
+            ) from error
         return str(error)
     return None
+
+
+def _wait_for(device: torch.device) -> None:
+    """After a sticky fault this raises every time, whereas other CUDA errors are reported once."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
