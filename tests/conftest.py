@@ -3,17 +3,33 @@ import sys
 from pathlib import Path
 
 import pytest
+import stand_in
+import torch
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run the kernel tests on this back end only, or fail")
     parser.addoption("--emulator", type=Path, help="the folder of an emulated CUDA build, to run the kernel tests on")
     parser.addoption("--cpu-build", type=Path, help="the folder of a build whose _cpu replaces the installed one")
+    parser.addoption("--stand-in", action="store_true", help="use tests/stand_in as the GPU, over --emulator if given")
 
 
 def pytest_configure(config):
-    if not (folder := config.getoption("cpu_build")):
-        return
+    if folder := config.getoption("cpu_build"):
+        _use_cpu_build(folder)
+    if config.getoption("stand_in"):
+        stand_in.install(config.getoption("emulator") or stand_in.build_emulator())
+        stand_in.shrink_thresholds()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, test_without_a_gpu.py runs the tests that need one, in a process of their own."""
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def _use_cpu_build(folder):
     if "trajkern.ops._cpu" in sys.modules:
         raise pytest.UsageError("--cpu-build comes too late: a plugin or a conftest.py has imported trajkern")
     if not (path := next(folder.glob("_cpu.*.so"), None)):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trajkern
 from trajkern.models import Recorder, fingerprint
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Block(nn.Module):

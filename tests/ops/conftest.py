@@ -4,6 +4,7 @@ import importlib.util
 import sys
 
 import pytest
+import stand_in
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -27,15 +28,16 @@ def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     names = metafunc.config.getoption("backend")
-    if metafunc.config.getoption("emulator"):
+    if metafunc.config.getoption("emulator") and not stand_in.is_installed():
         names = ["emulated"]
     gpu = ["cuda"] if torch.cuda.is_available() else []
     names = names or ["reference", "fallback", *backends.cpu_targets(), *gpu]
     if only := metafunc.definition.get_closest_marker("only"):
         names = [name for name in names if (name if name in NOT_CPU_KERNELS else "cpu") in only.args]
     if metafunc.definition.get_closest_marker("large"):
-        names = [name for name in names if name != "emulated"]
-    metafunc.parametrize("backend", names)
+        names = [name for name in names if name != ("cuda" if stand_in.is_installed() else "emulated")]
+    marks = {"cuda": pytest.mark.gpu}
+    metafunc.parametrize("backend", [pytest.param(name, marks=marks.get(name, ())) for name in names])
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,13 +1,19 @@
-"""What only a real GPU can show."""
+"""Streams, host waits and graphs, on a GPU or the stand-in for one."""
 
 import pytest
+import stand_in
 import torch
 from calls import NAMES, build, inputs, same
 
 pytestmark = [pytest.mark.only("cuda"), pytest.mark.parametrize("name", NAMES)]
 
 
-@pytest.mark.parametrize("batch", [1, 200, 1100])
+@pytest.fixture(params=[1, 200, 1100])
+def batch(request, name):
+    """The emulator is slow at kNN, so there it gets 1, 4 and 18 queries."""
+    return 1 + request.param // 64 if name == "knn" and stand_in.is_installed() else request.param
+
+
 def test_scoring_never_waits_for_the_host(device, name, batch):
     _, call = build(name, device)
     x = inputs(batch, device)
@@ -34,7 +40,6 @@ def test_work_is_queued_on_the_current_stream(device, name):
     assert same(results, expected)
 
 
-@pytest.mark.parametrize("batch", [1, 200, 1100])
 def test_a_captured_graph_replays_on_new_input(device, name, batch):
     _, call = build(name, device)
     first, second = inputs(2 * batch, device).split(batch)

@@ -16,7 +16,7 @@ import trajkern
 from trajkern.detectors.serialise import dump_detector
 
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning"),
 ]
 needs_kernels = pytest.mark.skipif(
@@ -137,7 +137,7 @@ def test_a_bad_row_is_rejected_alone(detector, queries):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_detector_moves_there_and_back(name, train, queries):
-    detector = trajkern.create_detector(name).fit(train)
+    detector = trajkern.create_detector(name).fit(train, head=HEAD)
     expected = detector.score(queries)
     assert devices_of(detector.to("cuda")) <= {GPU}
     assert_close(detector.score(queries.to(GPU)), expected)
