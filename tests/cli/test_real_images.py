@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from shared_data import DATA, needs_data
 
 from trajkern import list_detectors
 from trajkern.cli import main
@@ -12,7 +13,6 @@ from trajkern.cli.commands import demo
 from trajkern.models import load_model
 
 MODEL = "resnet18.a1_in1k"
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -50,7 +50,7 @@ def test_the_demo_separates_the_sets_and_leaves_a_usable_scorer(tmp_path, capsys
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs ../shared/data")
+@needs_data
 def test_flowers_pass_at_the_rate_asked_for_and_imagenette_is_flagged(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("flowers17", "imagenette"):
