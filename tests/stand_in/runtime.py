@@ -33,6 +33,7 @@ def install(build: Path) -> None:
     vars(torch.cuda).update(_replacements())
     vars(torch.accelerator).update(_ACCELERATOR)
     torch._C._cuda_getCurrentRawStream = lambda index: streams.current_stream(index).cuda_stream
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # or a recurrent layer hands its weights to cuDNN
     torch.Generator = tensors.Generator
     torch.Tensor.record_stream = tensors.record_stream
     tensors.DeviceMode().__enter__()
