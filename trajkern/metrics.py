@@ -58,9 +58,11 @@ def bootstrap(
     return dict(zip(("auroc", "fpr95"), zip(lows, highs, strict=True), strict=True))
 
 
-def calibration_error(confidences: ArrayLike, correct: ArrayLike, bins: int = 15) -> float:
+def calibration_error(
+    confidences: ArrayLike | torch.Tensor, correct: ArrayLike | torch.Tensor, bins: int = 15
+) -> float:
     """The expected calibration error (ECE) of top-class probabilities, in bins of equal width, the last closed."""
-    confidences, correct = np.asarray(confidences, np.float64), np.asarray(correct, np.float64)
+    confidences, correct = _as_float64(confidences), _as_float64(correct)
     if confidences.ndim != 1 or confidences.shape != correct.shape or not len(correct):
         raise ValueError(
             f"confidences and correct must both have shape (N,), not {confidences.shape} and {correct.shape}"
@@ -75,10 +77,14 @@ def _auroc(inside: np.ndarray, outside: np.ndarray) -> float:
     return int(half_wins.sum()) / (2 * len(inside) * len(outside))
 
 
+def _as_float64(values: ArrayLike | torch.Tensor) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().double().numpy()
+    return np.asarray(values, dtype=np.float64)
+
+
 def _sorted(scores: ArrayLike | torch.Tensor, name: str) -> np.ndarray:
-    if isinstance(scores, torch.Tensor):
-        scores = scores.detach().cpu().double().numpy()
-    values = np.asarray(scores, dtype=np.float64)
+    values = _as_float64(scores)
     if values.size == 0:
         raise ValueError(f"there are no {name} scores")
     if values.ndim != 1:
