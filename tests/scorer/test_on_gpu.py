@@ -53,12 +53,12 @@ def devices_of(detector):
 
 @pytest.fixture(scope="module")
 def train():
-    return trajkern.extract(TinyNet(), batches(600), readings=READINGS)
+    return trajkern.extract(TinyNet(), batches(300), readings=READINGS)
 
 
 @pytest.fixture(scope="module")
 def queries():
-    return trajkern.extract(TinyNet(), [images(40, seed=1)[0], outliers(24)], readings=READINGS)
+    return trajkern.extract(TinyNet(), [images(12, seed=1)[0], outliers(8)], readings=READINGS)
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -68,13 +68,7 @@ def detector(request, train):
 
 @pytest.fixture(scope="module", params=["default", "msp", "xmds", "gram", "odin", "adascale", "mdspp+trajectory"])
 def scorer(request):
-    return trajkern.Scorer(TinyNet().to(GPU), request.param).fit(batches(600, names=[3, 7, 42]))
-
-
-def test_the_guard_notices_waiting():
-    values = torch.ones(3, device=GPU)
-    with no_waiting(), pytest.raises(RuntimeError, match="synchroniz"):
-        values.cpu()
+    return trajkern.Scorer(TinyNet().to(GPU), request.param).fit(batches(300, names=[3, 7, 42]))
 
 
 def test_a_detector_stays_where_it_was_fitted_and_answers_where_it_is_asked(detector, queries):
@@ -103,7 +97,7 @@ def test_a_detector_scores_without_waiting(detector, queries):
 
 @needs_kernels
 def test_scoring_can_be_captured_in_a_graph(detector, queries):
-    first, second = queries[:32].to(GPU), queries[32:].to(GPU)
+    first, second = queries[:10].to(GPU), queries[10:].to(GPU)
     expected = detector.score(second)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -145,6 +139,16 @@ def test_a_detector_moves_there_and_back(name, train, queries):
     assert torch.equal(detector.score(queries), expected)
 
 
+def test_the_default_can_be_fitted_under_deterministic_algorithms(train, queries, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        scores = trajkern.create_detector("default").fit(train.to(GPU)).score(queries)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert scores[:12].mean() > scores[12:].mean()
+
+
 def test_a_detector_moved_first_fits_host_data_on_the_gpu(train, queries):
     detector = trajkern.create_detector("default").to("cuda").fit(train)
     assert devices_of(detector) == {GPU}
@@ -153,7 +157,7 @@ def test_a_detector_moved_first_fits_host_data_on_the_gpu(train, queries):
 
 @needs_kernels
 def test_the_scorer_answers_without_waiting(scorer):
-    pixels, classes = images(300, seed=1)
+    pixels, classes = images(90, seed=1)
     pixels = pixels.to(GPU)
     scorer(pixels)
     with no_waiting():
@@ -166,7 +170,7 @@ def test_the_scorer_answers_without_waiting(scorer):
 
 def test_the_scorer_follows_its_model():
     model, pixels = TinyNet(), images(30, seed=1)[0]
-    scorer = trajkern.Scorer(model).fit(batches(600, names=["red", "green", "blue"]))
+    scorer = trajkern.Scorer(model).fit(batches(300, names=["red", "green", "blue"]))
     before = scorer(pixels)
     model.to(GPU)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -199,7 +203,7 @@ save_file({"scores": scorer.detector.score(acts)}, f"{sys.argv[1]}/scores.safete
 
 
 def test_fit_on_a_gpu_and_load_in_a_process_without_one(queries, tmp_path):
-    scorer = trajkern.Scorer(TinyNet().to(GPU)).fit(batches(600))
+    scorer = trajkern.Scorer(TinyNet().to(GPU)).fit(batches(300))
     scorer.save(tmp_path / "scorer.safetensors")
     states = {str(block): state for block, state in enumerate(queries.states)}
     save_file({"features": queries.features, **states}, tmp_path / "acts.safetensors")

@@ -1,4 +1,4 @@
-"""Runs a torch function on a device's tensors, and looks at its ATen operators while waits are watched."""
+"""Runs a torch function on a device's tensors, and checks its ATen operators for waits and nondeterminism."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stand_in import graphs, memory, streams, waits
 
+# From the list in the documentation of torch.use_deterministic_algorithms, those that statistics are likely to use.
+_NONDETERMINISTIC = {"aten.median.dim", "aten.nanmedian.dim", "aten.histc.default"}
+
 
 def run_on(
     device: torch.device,
@@ -19,13 +22,14 @@ def run_on(
     host_inputs: Sequence[Tensor] = (),
 ) -> Any:
     """The function's result, with its new tensors on `device`."""
+    is_watched = waits.are_watched() or torch.are_deterministic_algorithms_enabled()
     follows_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-    if follows_autocast or waits.are_watched():
+    if follows_autocast or is_watched:
         with ExitStack() as stack:
             if follows_autocast:
                 dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
                 stack.enter_context(torch.autocast("cpu", dtype, enabled))
-            if waits.are_watched():
+            if is_watched:
                 stack.enter_context(_Watcher(device, host_inputs))
             result = function(*args, **kwargs)
     else:
@@ -53,6 +57,8 @@ class _Watcher(TorchDispatchMode):
         tensors = memory.tensors_in(args)
         if tensors and all(any(memory.storage_of(tensor) is host for host in self._host) for tensor in tensors):
             return operator(*args, **kwargs)
+        if str(operator) in _NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
+            raise RuntimeError(f"{operator} does not have a deterministic implementation on CUDA")
         value_is_on_gpu = len(tensors) > 2 and memory.allocation_of(tensors[-1]) is not None
         if waits.operator_waits(operator, args, kwargs, value_is_on_gpu):
             streams.wait_for(self._device, operator.overloadpacket.__name__)

@@ -96,7 +96,8 @@ def _error_variance(predictor: Mlp, residuals: Tensor) -> Tensor:
     variance = torch.zeros_like(residuals[0, 1:])
     for part in residuals.split(_ROWS_PER_PASS):
         variance += (part[:, 1:] - predictor(part[:, :-1])).square().sum(0) / len(residuals)
-    mean, median = variance.mean(1, keepdim=True), variance.median(1, keepdim=True).values
+    # On a GPU, torch.use_deterministic_algorithms refuses a median along a dimension.
+    mean, median = variance.mean(1, keepdim=True), torch.stack([row.median() for row in variance])[:, None]
     floored = variance.maximum(torch.maximum(1e-3 * mean, 0.1 * median))
     # A channel that never moved gives no evidence about its scale, so it counts as an average one.
     silent = torch.linalg.vector_norm(residuals[:, 1:], ord=math.inf, dim=0) == 0
