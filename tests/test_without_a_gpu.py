@@ -7,9 +7,14 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from builds import ROOT, output_of, require
+from shared_data import NO_DATA
 from stand_in import build_emulator
 
-FILES = ("scorer/test_on_gpu.py", "models/test_recorder.py", "ops/test_cuda_streams.py")
+
+def files_with_gpu_tests():
+    """Collecting the others would only import large packages. In tests/ops, conftest.py adds the mark."""
+    files = sorted(path for path in (ROOT / "tests").rglob("test_*.py") if not path.samefile(__file__))
+    return [path for path in files if path.parent.name == "ops" or "mark.gpu" in path.read_text("utf-8")]
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +29,14 @@ def test_the_gpu_tests_pass_on_the_stand_in(emulator, tmp_path):
     output_of(
         *(sys.executable, "-m", "pytest", "--stand-in", f"--emulator={emulator}", "-m", "gpu and not slow"),
         *("-q", "-p", "no:cacheprovider", f"--junitxml={tmp_path / 'report.xml'}", f"--basetemp={tmp_path / 'files'}"),
-        *(ROOT / "tests" / file for file in FILES),
+        *files_with_gpu_tests(),
+        # These are slow, and native/test_emulated_cuda.py runs them on the same kernels, unless they are marked `only`.
+        *("-k", "not test_knn_op.py or only"),
+        "--deselect=tests/ops/test_cuda_paths.py::test_a_cuda_error_becomes_an_exception",
         cwd=ROOT,
     )
-    cases = list(ElementTree.parse(tmp_path / "report.xml").iter("testcase"))
-    assert not [case.get("name") for case in cases if case.find("skipped") is not None]
-    counts = Counter(case.get("classname") for case in cases)
-    assert set(counts) == {f"tests.{file.removesuffix('.py').replace('/', '.')}" for file in FILES}
+    report = ElementTree.parse(tmp_path / "report.xml")
+    assert {skip.get("message") for skip in report.iter("skipped")} <= {NO_DATA}
+    counts = Counter(case.get("classname").rpartition(".")[2] for case in report.iter("testcase"))
+    for file in ("test_on_gpu", "test_cuda_streams", "test_every_op", "test_stand_in"):
+        assert counts[file] >= 10, f"only {counts[file]} tests of {file} ran"

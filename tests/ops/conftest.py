@@ -13,7 +13,7 @@ from trajkern.ops import backend as backends
 
 settings.register_profile(
     "kernels",
-    max_examples=12,
+    max_examples=3 if stand_in.is_installed() else 12,  # the emulated back end runs all 12 on the same kernels
     derandomize=True,
     deadline=None,
     database=None,

@@ -48,7 +48,9 @@ def launcher_calls(monkeypatch):
         return lambda *args, **kwargs: calls.update([name]) or run(*args, **kwargs)
 
     for name in LAUNCHERS:
-        monkeypatch.setattr(getattr(_cuda, name), "run", counted(name, getattr(_cuda, name).run))
+        launcher = getattr(_cuda, name)
+        for method in [method for method in dir(launcher) if method.startswith("run")]:
+            monkeypatch.setattr(launcher, method, counted(name, getattr(launcher, method)))
     return calls
 
 
