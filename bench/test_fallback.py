@@ -26,7 +26,7 @@ def bank_and_queries(count, width):
 @pytest.mark.parametrize("count", [1, 256])
 @pytest.mark.parametrize("k", [50, 1000])
 @pytest.mark.parametrize("method", ["kth_distance", "topk"])
-@pytest.mark.parametrize(("rows", "width"), [(500_000, 768), (320_000, 2048)])
+@pytest.mark.parametrize(("rows", "width"), [(200_000, 768), (100_000, 2048), (1_281_167, 512)])
 def test_knn(race, rows, width, method, k, count, contender):
     bank, queries = bank_and_queries(rows, width)
     if method == "topk":

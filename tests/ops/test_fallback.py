@@ -43,15 +43,16 @@ def test_near_far_and_duplicate_queries_need_no_float64_product(device, twin_que
 def test_a_tight_cluster_is_searched_again_with_more_candidates(device, twin_queries):
     rows = draw(4000, 32)
     rows[::40] = rows[0] + 1e-5 * draw(100, 32, seed=1)
-    check_knn(rows, rows[[1, 40, 2, 80]], [5], device)
+    check_knn(rows, rows[:240:20], [5], device)
     assert twin_queries == []
 
 
-def test_only_the_query_that_ties_with_every_row_goes_to_the_twin(device, twin_queries):
-    rows, queries = normalize(draw(3000, 32)), normalize(draw(6, 32, seed=1))
-    queries[4] = 0
+@pytest.mark.parametrize(("zeros", "expected"), [(1, []), (6, [6, 6])])
+def test_queries_that_tie_with_every_row_go_to_the_twin_only_if_many(device, twin_queries, zeros, expected):
+    rows, queries = normalize(draw(3000, 32)), normalize(draw(9, 32, seed=1))
+    queries[2 : 2 + zeros] = 0
     check_knn(rows, queries, [10], device)
-    assert twin_queries == [1, 1]
+    assert twin_queries == expected
 
 
 @pytest.mark.parametrize("kind", ["few values", "nearly equal", "far from the origin", "mixed norms"])

@@ -25,8 +25,10 @@ MAX_QUERIES = 512
 # The candidates that a group of queries holds, unless one query alone needs more.
 MAX_CANDIDATES = 1 << 21
 # The differences taken at once. A CPU wants them in its cache, and a GPU wants few launches.
-CPU_DIFFERENCES, GPU_DIFFERENCES = 1 << 18, 1 << 23
+CPU_DIFFERENCES, GPU_DIFFERENCES = 1 << 17, 1 << 23
 
+# Measuring every row directly for this many queries costs about as much as one search by the twin.
+_FEW_QUERIES = 4
 # Added to each length in the error bound, so that the bound also covers products that underflow.
 _LEAST_LENGTH = 1e-15
 # Below this, no square or sum of products overflows float32.
@@ -69,9 +71,9 @@ class knn:
         # The bound grows with the width, and so does the number of rows that it cannot tell from the k-th.
         candidates = min(count, k + (k + 64) * (width + 512) // 4096)
         distances, indices, unsettled = self._search(queries, k, kth_only, candidates)
-        # With more of the bank than this in doubt, float64 products are cheaper than direct differences.
-        more_candidates = min(32 * candidates, count // 16)
-        if len(unsettled) and more_candidates > 2 * candidates:
+        # For many queries with much of the bank in doubt, float64 products are cheaper than direct differences.
+        more_candidates = count if len(unsettled) <= _FEW_QUERIES else min(32 * candidates, count // 16)
+        if len(unsettled) and more_candidates > candidates:
             found, places, left = self._search(queries[unsettled], k, kth_only, more_candidates)
             distances[unsettled], indices[unsettled] = found, places
             unsettled = unsettled[left]
@@ -153,11 +155,17 @@ class knn:
 
     def _measure(self, queries: Tensor, query_numbers: Tensor, row_numbers: Tensor) -> Tensor:
         """Returns the squared distance of each pair of query and row, by direct differences as in the twin."""
-        parts = zip(query_numbers.split(self._step), row_numbers.split(self._step), strict=True)
-        sums = [queries.index_select(0, q).sub_(self._rows.index_select(0, r)).square_().sum(1) for q, r in parts]
-        return torch.cat(sums).float()
+        sums, step = queries.new_empty(len(row_numbers)), min(self._step, len(row_numbers))
+        # The buffers are reused, since on a CPU fresh ones of this size can cost more than the arithmetic.
+        buffers = self._rows.new_empty(step, queries.shape[1]), *queries.new_empty(2, step, queries.shape[1])
+        for q, r, part in zip(*(x.split(self._step) for x in (query_numbers, row_numbers, sums)), strict=True):
+            rows, wide_rows, differences = buffers if len(part) == step else (x[: len(part)] for x in buffers)
+            wide_rows.copy_(torch.index_select(self._rows, 0, r, out=rows))
+            torch.index_select(queries, 0, q, out=differences)
+            torch.sum(differences.sub_(wide_rows).square_(), 1, out=part)
+        return sums.float()
 
     @cached_property
     def _twin(self) -> Callable[..., Any]:
-        """The float64 search, for a query with more rows in doubt than candidates, or with squares that overflow."""
+        """The float64 search, for queries with more rows in doubt than candidates, or with squares that overflow."""
         return reference.knn(self._rows)
