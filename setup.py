@@ -10,7 +10,13 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-NAMED_ARCHITECTURES = {"Ampere": "8.0 8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell": "10.0 12.0+PTX"}
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+}
 
 
 def cuda_options(arch_list: str) -> list[str]:
@@ -21,7 +27,7 @@ def cuda_options(arch_list: str) -> list[str]:
             match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
             if not match:
                 raise ValueError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; write entries such as 8.0 or 9.0+PTX")
-            if int(match[1]) >= 8:  # older GPUs lack the instructions, and use the torch twins
+            if (int(match[1]), int(match[2][0])) >= (7, 5):  # older GPUs lack the instructions, and take the fallback
                 architectures.append(match[1] + match[2] + ("" if match[3] else "-real"))
     if not arch_list.strip():
         return []

@@ -19,7 +19,8 @@ def cuda_options():
         (" 8.6  8.9 ;", "86-real;89-real"),
         ("9.0a 12.0+PTX", "90a-real;120"),
         ("Ampere;Hopper", "80-real;86;90"),
-        ("6.1 7.5+PTX 8.0", "80-real"),
+        ("6.1 7.2 7.5+PTX 8.0", "75;80-real"),
+        ("Turing", "75"),
     ],
 )
 def test_torchs_list_becomes_cmakes(cuda_options, arch_list, architectures):
@@ -32,7 +33,7 @@ def test_an_empty_list_keeps_the_default(cuda_options, arch_list):
 
 
 def test_a_list_of_only_older_gpus_builds_no_kernels(cuda_options):
-    assert cuda_options("7.0;7.5+PTX") == ["-DTRAJKERN_CUDA=OFF"]
+    assert cuda_options("6.1;7.0+PTX") == ["-DTRAJKERN_CUDA=OFF"]
 
 
 @pytest.mark.parametrize("entry", ["sm_80", "80", "8.0,9.0", "9.0+ptx"])

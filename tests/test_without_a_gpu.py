@@ -32,7 +32,6 @@ def test_the_gpu_tests_pass_on_the_stand_in(emulator, tmp_path):
         *files_with_gpu_tests(),
         # These are slow, and native/test_emulated_cuda.py runs them on the same kernels, unless they are marked `only`.
         *("-k", "not test_knn_op.py or only"),
-        "--deselect=tests/ops/test_cuda_paths.py::test_a_cuda_error_becomes_an_exception",
         cwd=ROOT,
     )
     report = ElementTree.parse(tmp_path / "report.xml")

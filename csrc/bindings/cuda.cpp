@@ -23,6 +23,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("driver_version", driver_version);
   module.attr("SLICE_BYTES") = kSliceBytes;
   module.attr("TILE_COUNT") = kFusedTileCount;
+  module.attr("FILTER_TILE_COUNT") = kFilterTileCount;
   module.attr("CHOOSE_TILE") = kChooseTile;
   module.attr("MAX_KNN_WIDTH") = kMaxKnnWidth;
   // A launch blocks when the stream's queue is full.
@@ -74,7 +75,8 @@ PYBIND11_MODULE(_cuda, module) {
   py::class_<Mahalanobis>(module, "Mahalanobis", py::module_local())
       .def(py::init([](int device, int classes, int width, int rank, int background_rank, Address means, bool wide,
                        Address centre, Address exact_weights, Address exact_offsets, Address weights, Address offsets,
-                       Address weight_norms, Address factor, Address background_factor) {
+                       Address weight_norms, Address factor, Address background_factor, Address whitened_means,
+                       Address column_norms) {
         return Mahalanobis(device, {classes,
                                     width,
                                     rank,
@@ -87,7 +89,9 @@ PYBIND11_MODULE(_cuda, module) {
                                     at<float>(offsets),
                                     at<float>(weight_norms),
                                     at<float>(factor),
-                                    at<float>(background_factor)});
+                                    at<float>(background_factor),
+                                    at<float>(whitened_means),
+                                    at<float>(column_norms)});
       }))
       .def("workspace_bytes", &Mahalanobis::workspace_bytes)
       .def(
@@ -96,6 +100,15 @@ PYBIND11_MODULE(_cuda, module) {
              Address background, Address workspace, int tile, Address stream) {
             op.run({at(x), wide}, batch, at<float>(distances), at<int64_t>(classes), at<float>(background),
                    at(workspace), tile, at(stream));
+          },
+          release_gil)
+      .def("max_small_batch", &Mahalanobis::max_small_batch)
+      .def(
+          "run_small",
+          [](const Mahalanobis& op, Address x, bool wide, int batch, Address distances, Address classes,
+             Address background, Address workspace, Address stream) {
+            op.run_small({at(x), wide}, batch, at<float>(distances), at<int64_t>(classes), at<float>(background),
+                         at(workspace), at(stream));
           },
           release_gil);
 
@@ -114,9 +127,18 @@ PYBIND11_MODULE(_cuda, module) {
       .def("workspace_bytes", &Knn::workspace_bytes)
       .def(
           "run",
-          [](const Knn& op, Address queries, bool wide, int count, int k, int capacity, int first_segment, Address kth,
-             Address nearest, Address workspace, Address stream) {
-            op.run({{at(queries), wide}, count, k, capacity, first_segment, at<float>(kth), at<uint64_t>(nearest)},
+          [](const Knn& op, Address queries, bool wide, int count, int k, int capacity, int first_segment, int growth,
+             int tile, Address overflows, Address kth, Address nearest, Address workspace, Address stream) {
+            op.run({{at(queries), wide},
+                    count,
+                    k,
+                    capacity,
+                    first_segment,
+                    growth,
+                    tile,
+                    at<unsigned>(overflows),
+                    at<float>(kth),
+                    at<uint64_t>(nearest)},
                    at(workspace), at(stream));
           },
           release_gil);

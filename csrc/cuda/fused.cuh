@@ -1,20 +1,30 @@
 // What the two single-launch float32 ops share: tile shapes, a grid-wide product with a fused epilogue, and the launch.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/product.cuh"
 #include "cuda/workspace.cuh"
 
 namespace trajkern::cuda {
 
 // From the smallest batch to the largest. Small tiles split each row over their warps, so that a few rows still fill
-// the GPU. Each fits the 99 KB of shared memory that a block gets on every GPU from sm_80 on.
+// the GPU. Each fits the 99 KB of shared memory that a block gets on every GPU from sm_80 on, and Turing's 64 KB.
 using FusedTile0 = Tile<1, 1, 8, 1, 2, 5>;  // 16 x 16
 using FusedTile1 = Tile<1, 2, 4, 2, 2, 5>;  // 32 x 32
 using FusedTile2 = Tile<2, 4, 1, 2, 2, 4>;  // 64 x 64
 using FusedTile3 = Tile<4, 2, 1, 2, 4, 4>;  // 128 x 64
 constexpr int kFusedThreads = 256, kLeastTileColumns = FusedTile0::kColumns;
+
+// Turing's copies pass through registers, so there a block needs more than half of them.
+#define TRAJKERN_FUSED_BOUNDS __launch_bounds__(kFusedThreads, is_turing() ? 1 : 2)
+
+template <class Shape>
+constexpr int kResultPitch = Shape::kColumns + 8;
+
+// The results of a tile take the place of its stages.
+template <class Shape>
+int fused_shared_bytes(bool turing) {
+  return greater(Shape::ring_bytes(turing), Shape::kWarpsK * Shape::kRows * kResultPitch<Shape> * 4);
+}
 
 template <class Function>
 void with_fused_tile(int tile, Function function) {
@@ -56,19 +66,23 @@ inline int choose_tile(const Residency& residency, int rows, int columns) {
 template <class KernelFor>
 Residency measure_residency(int device, KernelFor kernel_for) {
   DeviceGuard guard(device);
-  Residency residency{multiprocessor_count(device), {}};
+  Residency residency{is_turing_code(kernel_for(FusedTile0{})), multiprocessor_count(device), {}};
   for (int tile = 0; tile < kFusedTileCount; ++tile) {
     with_fused_tile(tile, [&](auto shape) {
       using Shape = decltype(shape);
       static_assert(Shape::kThreads == kFusedThreads);
-      residency.blocks[tile] =
-          residency.multiprocessors * reserve(kernel_for(shape), kFusedThreads, Shape::kSharedBytes);
+      const int bytes = fused_shared_bytes<Shape>(residency.turing);
+      residency.blocks[tile] = residency.multiprocessors * reserve(kernel_for(shape), kFusedThreads, bytes);
     });
   }
   return residency;
 }
 
-__device__ inline void sync_grid() { cooperative_groups::this_grid().sync(); }
+template <class Shape>
+Launch fused_launch(const Residency& residency, int tile, int tasks, Stream stream) {
+  return {dim3(lesser(tasks, residency.blocks[tile])), kFusedThreads, fused_shared_bytes<Shape>(residency.turing),
+          stream, true};
+}
 
 struct Product {
   const float* a;
@@ -78,6 +92,37 @@ struct Product {
   int padded_width;
   bool triangular = false;  // row j of b is zero before column j
 };
+
+// Leaves one tile of a * b^T in shared memory, for `tile_result`.
+template <class Shape>
+__device__ void compute_tile(const Product& product, int first_row, int first_column) {
+  float sums[Shape::kFragsM][Shape::kFragsN][4] = {};
+  __syncthreads();  // the last tile's results are still being read
+  multiply_tile<Shape>(sums, {product.a, product.rows, product.padded_width, first_row},
+                       {product.b, product.columns, product.padded_width, first_column},
+                       product.triangular ? 4 * first_column : 0);
+  __syncthreads();  // the results overwrite the stages
+  float* results = reinterpret_cast<float*>(shared_memory()) + Shape::warp_column() +
+                   (Shape::warp_slice() * Shape::kRows + Shape::warp_row()) * kResultPitch<Shape>;
+#pragma unroll
+  for (int pair = 0; pair < 2 * Shape::kFragsM * Shape::kFragsN; ++pair) {
+    const int m = pair / 2 / Shape::kFragsN, n = pair / 2 % Shape::kFragsN, i = pair % 2 * 2;
+    *reinterpret_cast<float2*>(results + result_row(m, i) * kResultPitch<Shape> + result_column(n, i)) = {
+        sums[m][n][i], sums[m][n][i + 1]};
+  }
+  __syncthreads();
+}
+
+template <class Shape>
+__device__ float tile_result(int row, int column) {
+  const float* results = reinterpret_cast<const float*>(shared_memory());
+  float sum = 0;
+#pragma unroll
+  for (int slice = 0; slice < Shape::kWarpsK; ++slice) {
+    sum += results[(slice * Shape::kRows + row) * kResultPitch<Shape> + column];
+  }
+  return sum;
+}
 
 // Calls epilogue(row, column, value) on each element of a * b^T, with tiles spread over the grid. Unless `row_sums` is
 // null, what it returns is added up along each tile's rows, for `add_row_sums`.
@@ -91,9 +136,7 @@ __device__ void for_each_element(const Product& product, float* row_sums, Epilog
     const int tile = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (tile >= tiles) break;
     const int first_row = tile % row_tiles * Shape::kRows, first_column = tile / row_tiles * Shape::kColumns;
-    multiply_tile<Shape, Float32>({product.a, product.rows, product.padded_width, first_row},
-                                  {product.b, product.columns, product.padded_width, first_column},
-                                  product.triangular ? 4 * first_column : 0);
+    compute_tile<Shape>(product, first_row, first_column);
 #pragma unroll 4
     for (int pass = 0; pass < Shape::kRows; pass += kFusedThreads / kLanesPerRow) {
       const int row = pass + threadIdx.x / kLanesPerRow;
@@ -103,7 +146,7 @@ __device__ void for_each_element(const Product& product, float* row_sums, Epilog
       for (int part = 0; part < Shape::kColumns; part += kLanesPerRow) {
         const int column = part + threadIdx.x % kLanesPerRow;
         if (row_exists && first_column + column < product.columns) {
-          sum += epilogue(first_row + row, first_column + column, tile_result<Shape, Float32>(row, column));
+          sum += epilogue(first_row + row, first_column + column, tile_result<Shape>(row, column));
         }
       }
       if (!row_sums) continue;

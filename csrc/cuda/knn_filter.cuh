@@ -2,21 +2,33 @@
 // threshold.
 #pragma once
 
+#include <stdexcept>
+#include <string>
+
 #include "cuda/knn_candidates.cuh"
 #include "cuda/product.cuh"
 
 namespace trajkern::cuda {
 
-using FilterTile = Tile<2, 2, 1, 4, 8, 4>;  // 128 queries x 128 rows
-constexpr int kTileRows = FilterTile::kColumns;
+using FilterTile0 = Tile<1, 4, 1, 2, 4, 4>;  // 32 queries x 128 rows
+using FilterTile1 = Tile<2, 2, 1, 4, 8, 4>;  // 128 x 128
+using FilterTile2 = Tile<4, 2, 1, 4, 8, 4>;  // 256 x 128
+constexpr int kTileRows = 128;
 
-struct Queries {
-  int count;
-  int8_t* codes;
-  CodeStats<float>* stats;
-  Progress* progress;
-  Candidates candidates;
-};
+template <class Function>
+void with_filter_tile(int tile, Function function) {
+  static_assert(kFilterTileCount == 3);
+  switch (tile) {
+    case 0:
+      return function(FilterTile0{});
+    case 1:
+      return function(FilterTile1{});
+    case 2:
+      return function(FilterTile2{});
+    default:
+      throw std::invalid_argument("there is no tile shape " + std::to_string(tile));
+  }
+}
 
 // Tiles are visited with a stride, so that the early ones are a fair sample even of a bank sorted by class.
 struct Segment {
@@ -25,60 +37,69 @@ struct Segment {
   __device__ int64_t first_row(int64_t position) const { return (first + position) * stride % tiles * kTileRows; }
 };
 
-// For many queries, where multiplies are the limit. Blocks that share a tile of the bank run together, so it is read
-// once.
-__global__ void __launch_bounds__(FilterTile::kThreads, 2)
-    filter_mma_kernel(KnnBank bank, Queries queries, Segment segment) {
-  const int query_tiles = (queries.count + FilterTile::kRows - 1) / FilterTile::kRows;
-  const int first_query = blockIdx.x % query_tiles * FilterTile::kRows, lane = lane_index();
-  const int64_t first_row = segment.first_row(blockIdx.x / query_tiles);
-  const int pitch = padded<int8_t>(bank.width);
-  multiply_tile<FilterTile, Int8>({queries.codes, queries.count, pitch, first_query},
-                                  {bank.codes, bank.count, pitch, first_row});
-
-  // Each warp takes 32 queries, whose state its lanes hold, against every row of the tile.
-  constexpr int kParts = kTileRows / 32;
-  CodeStats<float> row_stats[kParts];
-#pragma unroll
-  for (int part = 0; part < kParts; ++part)
-    row_stats[part] = bank.stats[lesser(first_row + 32 * part + lane, bank.count - 1)];
-  const int warp_query = first_query + 32 * warp_index(), own_query = lesser(warp_query + lane, queries.count - 1);
-  const CodeStats<float> own_stats = queries.stats[own_query];
-  const float own_threshold = queries.progress[own_query].threshold;
-
-  const auto for_each_part = [&](int q, auto visit) {
-    const auto from_owner = [q](float value) { return __shfl_sync(kAllLanes, value, q); };
-    const CodeStats<float> stats{from_owner(own_stats.norm2), from_owner(own_stats.scale), from_owner(own_stats.error),
-                                 from_owner(own_stats.reach)};
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const int dot = tile_result<FilterTile, Int8>(32 * warp_index() + q, 32 * part + lane);
-      visit(part, distance_interval(stats, row_stats[part], static_cast<float>(dot)));
-    }
-  };
-
-  // Counting first lets the 32 atomics be in flight together.
-  unsigned own_masks[kParts] = {}, own_count = 0;
-  for (int q = 0; q < lesser(32, queries.count - warp_query); ++q) {
-    const float threshold = __shfl_sync(kAllLanes, own_threshold, q);
-    if (threshold == kClosed) continue;
-    for_each_part(q, [&](int part, Interval<float> bounds) {
-      const unsigned mask =
-          __ballot_sync(kAllLanes, first_row + 32 * part + lane < bank.count && bounds.lower <= threshold);
-      if (lane == q) own_masks[part] = mask, own_count += __popc(mask);
-    });
+// Returns value(index) by a tree of selections, since an index that is not a constant would move registers to memory.
+template <int Count, int First = 0, class Value>
+__device__ int pick(int index, Value value) {
+  if constexpr (Count == 1) {
+    return value(First);
+  } else {
+    const int low = pick<Count / 2, First>(index, value), high = pick<Count / 2, First + Count / 2>(index, value);
+    return index & Count / 2 ? high : low;
   }
-  const unsigned own_slot = own_count ? atomicAdd(&queries.progress[own_query].count, own_count) : 0;
+}
 
-  for (unsigned left = __ballot_sync(kAllLanes, own_count); left; left &= left - 1) {
-    const int q = __ffs(left) - 1;
-    const Candidates list = queries.candidates.of(warp_query + q);
-    unsigned slot = __shfl_sync(kAllLanes, own_slot, q);
-    for_each_part(q, [&](int part, Interval<float> bounds) {
-      const unsigned mask = __shfl_sync(kAllLanes, own_masks[part], q);
-      if (mask >> lane & 1) list.put(slot + rank_in(mask), bounds.lower, bounds.upper, first_row + 32 * part + lane);
-      slot += __popc(mask);
-    });
+// For many queries, where multiplies are the limit. Blocks that share a tile of the bank run together, so it is read
+// once. The dot products never leave the registers.
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 256 / Shape::kThreads)
+    filter_mma_kernel(KnnBank bank, Queries queries, Segment segment) {
+  static_assert(Shape::kColumns == kTileRows);
+  const int query_tiles = (queries.count + Shape::kRows - 1) / Shape::kRows;
+  const int first_query = blockIdx.x % query_tiles * Shape::kRows, pitch = padded<int8_t>(bank.width);
+  const unsigned first_row = segment.first_row(blockIdx.x / query_tiles), last_row = bank.count - 1;
+  int dots[Shape::kFragsM][Shape::kFragsN][4] = {};
+  multiply_tile<Shape>(dots, {queries.codes, queries.count, pitch, first_query},
+                       {bank.codes, bank.count, pitch, first_row});
+
+  // This thread has the dot products of its queries q with its rows r.
+  constexpr int kOwnQueries = 2 * Shape::kFragsM, kOwnRows = 2 * Shape::kFragsN;
+  const auto query_of = [&](int q) { return first_query + Shape::warp_row() + result_row(q / 2, q % 2 * 2); };
+  const auto row_of = [&](unsigned r) { return first_row + Shape::warp_column() + result_column(r / 2, r % 2); };
+  const auto dot_of = [&](int q, int r) { return dots[q / 2][r / 2][q % 2 * 2 + r % 2]; };
+  CodeStats<float> stats[kOwnQueries];
+  float thresholds[kOwnQueries];
+#pragma unroll
+  for (int q = 0; q < kOwnQueries; ++q) {
+    const int query = lesser(query_of(q), queries.count - 1);
+    stats[q] = queries.stats[query];
+    thresholds[q] = query == query_of(q) ? queries.progress[query].threshold : kClosed;
+  }
+
+  unsigned passing[kOwnQueries] = {}, existing = 0, slots[kOwnQueries];
+#pragma unroll
+  for (int r = 0; r < kOwnRows; ++r) {
+    const CodeStats<float> row_stats = bank.stats[lesser(row_of(r), last_row)];
+    if (row_of(r) <= last_row) existing |= 1u << r;
+#pragma unroll
+    for (int q = 0; q < kOwnQueries; ++q) {
+      if (distance_interval(stats[q], row_stats, static_cast<float>(dot_of(q, r))).lower <= thresholds[q])
+        passing[q] |= 1u << r;
+    }
+  }
+  // A loop of their own lets the atomics be in flight together.
+#pragma unroll
+  for (int q = 0; q < kOwnQueries; ++q) {
+    passing[q] &= thresholds[q] == kClosed ? 0 : existing;
+    slots[q] = passing[q] ? atomicAdd(&queries.progress[query_of(q)].count, __popc(passing[q])) : 0;
+  }
+#pragma unroll
+  for (int q = 0; q < kOwnQueries; ++q) {
+    for (unsigned left = passing[q]; left; left &= left - 1) {
+      const int r = __ffs(left) - 1;
+      const float dot = pick<kOwnRows>(r, [&](int i) { return dot_of(q, i); });
+      const Interval<float> bounds = distance_interval(stats[q], bank.stats[row_of(r)], dot);
+      queries.candidates.of(query_of(q)).put(slots[q]++, bounds.lower, bounds.upper, row_of(r));
+    }
   }
 }
 
@@ -87,6 +108,11 @@ template <int Count>
 __global__ void __launch_bounds__(kTileRows) filter_dp4a_kernel(KnnBank bank, Queries queries, Segment segment) {
   const int64_t row = segment.first_row(blockIdx.x) + threadIdx.x;
   const int member = threadIdx.x % 8, pitch = padded<int8_t>(bank.width);
+  bool any_open = false;
+#pragma unroll
+  for (int q = 0; q < Count; ++q) any_open |= queries.progress[lesser(q, queries.count - 1)].threshold != kClosed;
+  if (!any_open) return;
+
   int sums[Count][8] = {};
 #pragma unroll 2
   for (int byte = 16 * member; byte < pitch; byte += 16 * 8) {
@@ -112,12 +138,7 @@ __global__ void __launch_bounds__(kTileRows) filter_dp4a_kernel(KnnBank bank, Qu
 #pragma unroll
   for (int q = 0; q < Count; ++q) {
     if (q >= queries.count) break;
-    int dot = 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const int total = warp_reduce<8>(sums[q][j], Sum{});
-      if (j == member) dot = total;
-    }
+    const int dot = warp_sums<8>(sums[q]);
     const Interval<float> bounds = distance_interval(queries.stats[q], row_stats, static_cast<float>(dot));
     const float threshold = queries.progress[q].threshold;
     const bool passes = row < bank.count && threshold != kClosed && bounds.lower <= threshold;

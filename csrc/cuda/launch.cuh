@@ -60,6 +60,14 @@ inline int multiprocessor_count(int device) {
   return count;
 }
 
+// Whether the current device runs the form of `kernel` that was compiled for Turing, as a newer one can.
+template <class Kernel>
+bool is_turing_code(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion < 80;
+}
+
 // Lets `kernel` use `shared_bytes` on the current device, and returns how many of its blocks fit on a multiprocessor.
 template <class Kernel>
 int reserve(Kernel kernel, int threads, int shared_bytes) {

@@ -20,9 +20,10 @@ TRAJKERN_INLINE int padded(int width) {
   return static_cast<int>(round_up(width, kSliceBytes / sizeof(T)));
 }
 
-constexpr int kFusedTileCount = 4, kChooseTile = -1;
+constexpr int kFusedTileCount = 4, kFilterTileCount = 3, kChooseTile = -1;
 
 struct Residency {
+  bool turing;
   int multiprocessors;
   int blocks[kFusedTileCount];
 };
@@ -70,6 +71,8 @@ struct MahalanobisModel {
   const float* weight_norms;       // (classes)
   const float* factor;             // (rank, width), padded, upper triangular
   const float* background_factor;  // (background_rank, width), likewise
+  const float* whitened_means;     // (classes, rank): factor * (mean - centre)
+  const float* column_norms;       // (width): of the factor
 };
 
 class Mahalanobis {
@@ -80,10 +83,16 @@ class Mahalanobis {
   void run(Values x, int64_t batch, float* distances, int64_t* classes, float* background, void* workspace, int tile,
            Stream stream) const;
 
+  // The same with one grid barrier in place of four, for at most `max_small_batch` samples, which can be 0.
+  int max_small_batch() const;
+  void run_small(Values x, int batch, float* distances, int64_t* classes, float* background, void* workspace,
+                 Stream stream) const;
+
  private:
   int device_;
   MahalanobisModel model_;
   Residency residency_;
+  int small_batch_blocks_;
 };
 
 // A row must fit a block's default shared memory while it is rotated.
@@ -102,10 +111,13 @@ struct KnnSearch {
   Values queries;
   int count;
   int k;
-  int capacity;       // candidates held for a query: more than k + 128, or the whole bank
+  int capacity;       // candidates held for a query: more than k, or the whole bank
   int first_segment;  // rows scanned before there is a threshold
-  float* kth;         // (count), or null to ask for the next
-  uint64_t* nearest;  // (count, k), in no order: a distance's bits above its row
+  int growth;         // how many times more rows have been scanned after each further segment
+  int tile;
+  unsigned* overflows;  // null, or a counter of the queries that needed the full scan
+  float* kth;           // (count), or null to ask for the next
+  uint64_t* nearest;    // (count, k), in no order: a distance's bits above its row
 };
 
 class Knn {
@@ -117,6 +129,7 @@ class Knn {
 
  private:
   int device_, multiprocessors_;
+  bool turing_;
   KnnBank bank_;
 };
 

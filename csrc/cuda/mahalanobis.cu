@@ -1,6 +1,5 @@
 // Mahalanobis in one launch: linear class scores pick the winner, and only x - mean is whitened.
-#include "common/class_bound.h"
-#include "cuda/fused.cuh"
+#include "cuda/mahalanobis_small.cuh"
 
 namespace trajkern::cuda {
 namespace {
@@ -24,72 +23,9 @@ struct Workspace {
   }
 };
 
-struct Outputs {
-  float* distances;
-  int64_t* classes;
-  float* background;
-};
-
-// The block writes one padded row of x - mean. Returns this thread's share of its squared norm.
-__device__ double subtract(Values x, Values mean, int width, float* row) {
-  constexpr int kInFlight = 8;
-  double norm2 = 0;
-  for (int first = threadIdx.x; first < padded<float>(width); first += kInFlight * kFusedThreads) {
-    float values[kInFlight];
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const int i = first + j * kFusedThreads;
-      values[j] = i < width ? difference(x, mean, i) : 0;
-    }
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j) {
-      const int i = first + j * kFusedThreads;
-      if (i < padded<float>(width)) row[i] = values[j];
-      norm2 += double{values[j]} * values[j];
-    }
-  }
-  return norm2;
-}
-
-// The block finds one sample's class. Classes that float32 cannot tell apart are scored again in float64.
-// Inlined, it would make the largest tile spill registers.
-__device__ __noinline__ int nearest_class(const MahalanobisModel& model, Values x, const float* dots, float norm) {
-  const auto interval = [&](int c) {
-    return class_interval(dots[c], __ldg(model.offsets + c), __ldg(model.weight_norms + c), norm, model.width);
-  };
-  float limit = kInfinity;
-#pragma unroll 4
-  for (int c = threadIdx.x; c < model.classes; c += kFusedThreads) limit = fminf(limit, interval(c).upper);
-  limit = block_reduce(limit, Min{});
-  const auto contends = [&](int c) { return c < model.classes && !(interval(c).lower > limit); };
-
-  // Counts the contenders in the high word; if there is one, the low word is its class.
-  unsigned long long tally = 0;
-#pragma unroll 4
-  for (int c = threadIdx.x; c < model.classes; c += kFusedThreads) tally += contends(c) ? (1ull << 32) + c : 0;
-  tally = block_reduce(tally, Sum{});
-  if (tally >> 32 == 1) return static_cast<int>(tally & 0xffffffffu);
-
-  double best = kInfinity;
-  int winner = 0;
-  for (int first = 32 * warp_index(); first < model.classes; first += kFusedThreads) {
-    for (unsigned left = __ballot_sync(kAllLanes, contends(first + lane_index())); left; left &= left - 1) {
-      const int c = first + __ffs(left) - 1;
-      const double* weights = model.exact_weights + int64_t{c} * model.width;
-      double score = 0;
-#pragma unroll 8
-      for (int i = lane_index(); i < model.width; i += 32) score += weights[i] * (x[i] - model.centre[i]);
-      score = warp_reduce(score, Sum{}) + model.exact_offsets[c];
-      if (score < best) best = score, winner = c;
-    }
-  }
-  return block_reduce(best == block_reduce(best, Min{}) ? winner : model.classes - 1, Min{});
-}
-
 template <class Shape>
-__global__ void __launch_bounds__(kFusedThreads, 2)
-    mahalanobis_kernel(const __grid_constant__ MahalanobisModel model, Values x, int batch, Outputs out,
-                       Workspace work) {
+__global__ void TRAJKERN_FUSED_BOUNDS mahalanobis_kernel(const __grid_constant__ MahalanobisModel model, Values x,
+                                                         int batch, Outputs out, Workspace work) {
   const int pitch = padded<float>(model.width);
   const auto square = [](int, int, float value) { return value * value; };
 
@@ -112,21 +48,24 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
   for (int64_t row = blockIdx.x; row < batch; row += gridDim.x) {
     const Values sample = x + row * model.width;
     const float norm = work.norms[row];
-    const int winner = norm == norm ? nearest_class(model, sample, work.dots + row * model.classes, norm) : 0;
+    const int additions = pitch / 16 + Shape::kWarpsK;
+    const int winner =
+        norm == norm ? nearest_class(model, sample, work.dots + row * model.classes, norm, additions) : 0;
     subtract(sample, model.means + int64_t{winner} * model.width, model.width, work.differences + row * pitch);
     if (threadIdx.x == 0) out.classes[row] = winner;
   }
   sync_grid();
 
-  // A sample that is not finite needs no care here: splitting an infinity for the tensor cores gives NaN.
   const Product whitening{work.differences, batch, model.factor, model.rank, pitch, true};
   for_each_element<Shape>(whitening, work.row_sums, square);
   sync_grid();
 
-  add_row_sums<Shape>(whitening, work.row_sums, [&](int row, float total) { out.distances[row] = total; });
-  if (out.background) {
-    add_row_sums<Shape>(background, work.background_sums, [&](int row, float total) { out.background[row] = total; });
-  }
+  const auto store_in = [&](float* totals) {
+    return
+        [totals, norms = work.norms](int row, float total) { totals[row] = norms[row] == norms[row] ? total : kNan; };
+  };
+  add_row_sums<Shape>(whitening, work.row_sums, store_in(out.distances));
+  if (out.background) add_row_sums<Shape>(background, work.background_sums, store_in(out.background));
 }
 
 }  // namespace
@@ -134,12 +73,16 @@ __global__ void __launch_bounds__(kFusedThreads, 2)
 Mahalanobis::Mahalanobis(int device, const MahalanobisModel& model)
     : device_(device),
       model_(model),
-      residency_(measure_residency(device, [](auto shape) { return mahalanobis_kernel<decltype(shape)>; })) {}
+      residency_(measure_residency(device, [](auto shape) { return mahalanobis_kernel<decltype(shape)>; })) {
+  DeviceGuard guard(device);
+  small_batch_blocks_ = residency_.multiprocessors * reserve(small_batch_kernel, kFusedThreads, kSmallBatchSharedBytes);
+}
 
 int64_t Mahalanobis::workspace_bytes(int64_t batch) const {
-  Arena arena(nullptr);
-  Workspace(arena, model_, lesser(batch, kMaxBatch));
-  return arena.used();
+  Arena general(nullptr), small(nullptr);
+  Workspace(general, model_, lesser(batch, kMaxBatch));
+  if (batch <= max_small_batch()) SmallBatchWorkspace(small, model_, batch);
+  return greater(general.used(), small.used());
 }
 
 void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classes, float* background, void* workspace,
@@ -155,11 +98,25 @@ void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classe
     with_fused_tile(chosen, [&](auto shape) {
       using Shape = decltype(shape);
       const int tasks = greater(count, tile_count<Shape>(count, greater(model_.classes, model_.rank)));
-      launch(mahalanobis_kernel<Shape>,
-             {dim3(lesser(tasks, residency_.blocks[chosen])), kFusedThreads, Shape::kSharedBytes, stream, true}, model_,
+      launch(mahalanobis_kernel<Shape>, fused_launch<Shape>(residency_, chosen, tasks, stream), model_,
              x + first * model_.width, count, out, work);
     });
   }
+}
+
+int Mahalanobis::max_small_batch() const { return residency_.turing ? 0 : kMaxSmallBatch; }
+
+void Mahalanobis::run_small(Values x, int batch, float* distances, int64_t* classes, float* background, void* workspace,
+                            Stream stream) const {
+  if (batch > max_small_batch()) throw std::invalid_argument("the batch is too large for the small-batch kernel");
+  if (batch == 0) return;
+  DeviceGuard guard(device_);
+  Arena arena(workspace);
+  const SmallBatchWorkspace work(arena, model_, batch);
+  const int tasks = greater(batch, small_batch_tasks(model_, background != nullptr));
+  launch(small_batch_kernel,
+         {dim3(lesser(tasks, small_batch_blocks_)), kFusedThreads, kSmallBatchSharedBytes, stream, true}, model_, x,
+         batch, Outputs{distances, classes, background}, work);
 }
 
 }  // namespace trajkern::cuda

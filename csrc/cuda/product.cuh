@@ -1,75 +1,28 @@
-// One block's tile of A * B^T on the tensor cores, for int8 and for float32. All three ops are built on it.
+// One block's tile of A * B^T, for int8 and for float32. All three ops are built on it.
 //
-// Both operands are row-major, with rows zero-padded to a multiple of 64 bytes. A dot product may take its terms in any
-// order, so each lane reads 16 adjacent bytes of a row in place of the scattered words that mma names. That needs no
-// packing, no ldmatrix and no swizzle, and is free of bank conflicts.
+// Both operands are row-major, with rows zero-padded to a multiple of 64 bytes. They pass through a ring of stages in
+// shared memory, so that copies overlap multiplies.
 #pragma once
 
-#include "cuda/collectives.cuh"
-#include "cuda/launchers.h"
+#include "cuda/slice.cuh"
 
 namespace trajkern::cuda {
 
 // Warps are laid out WarpsM x WarpsN over the tile and WarpsK along the rows; each holds FragsM x FragsN mma results.
 template <int WarpsM, int WarpsN, int WarpsK, int FragsM, int FragsN, int Stages>
 struct Tile {
-  static constexpr int kWarpsM = WarpsM, kWarpsN = WarpsN, kWarpsK = WarpsK;
-  static constexpr int kFragsM = FragsM, kFragsN = FragsN, kStages = Stages;
+  static constexpr int kWarpsK = WarpsK, kFragsM = FragsM, kFragsN = FragsN, kStages = Stages;
   static constexpr int kRows = WarpsM * FragsM * 16, kColumns = WarpsN * FragsN * 8;
   static constexpr int kThreads = WarpsM * WarpsN * WarpsK * 32;
   // The odd row keeps the copies of neighbouring slices on different banks.
   static constexpr int kSliceSpan = (kRows + kColumns + (WarpsK > 1)) * kSliceBytes;
   static constexpr int kStageBytes = WarpsK * kSliceSpan;
-  static constexpr int kResultPitch = kColumns + 8;
-  static constexpr int kSharedBytes = greater(Stages * kStageBytes, WarpsK * kRows * kResultPitch * 4);
-};
 
-struct Int8 {
-  using Result = int;
-  using Fragment = uint4;
+  static constexpr int ring_bytes(bool turing) { return (turing ? 2 : Stages) * kStageBytes; }
 
-  static __device__ Fragment prepare(uint4 words) { return words; }
-  static __device__ void accumulate(int (&sum)[4], const uint4& top, const uint4& bottom, const uint4& b) {
-    mma_int8(sum, {top.x, bottom.x, top.y, bottom.y}, {b.x, b.y});
-    mma_int8(sum, {top.z, bottom.z, top.w, bottom.w}, {b.z, b.w});
-  }
-};
-
-// Float32 accuracy from three TF32 products: with x = high + low, only about 2^-21 of a term is left out.
-struct Float32 {
-  using Result = float;
-  struct Fragment {
-    uint4 high, low;
-  };
-
-  static __device__ Fragment prepare(uint4 words) {
-    Fragment parts;
-    split(words.x, parts.high.x, parts.low.x);
-    split(words.y, parts.high.y, parts.low.y);
-    split(words.z, parts.high.z, parts.low.z);
-    split(words.w, parts.high.w, parts.low.w);
-    return parts;
-  }
-
-  static __device__ void accumulate(float (&sum)[4], const Fragment& top, const Fragment& bottom, const Fragment& b) {
-    // Tensor cores truncate as they add, a bias that grows with the sum, so the long sum is kept outside them.
-    float slice[4] = {};
-    multiply(slice, top.low, bottom.low, b.high);
-    multiply(slice, top.high, bottom.high, b.low);
-    multiply(slice, top.high, bottom.high, b.high);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sum[i] += slice[i];
-  }
-
- private:
-  static __device__ void split(unsigned bits, unsigned& high, unsigned& low) {
-    high = (bits + 0x1000u) & 0xffffe000u;
-    low = __float_as_uint(__uint_as_float(bits) - __uint_as_float(high));
-  }
-  static __device__ void multiply(float (&sum)[4], const uint4& top, const uint4& bottom, const uint4& b) {
-    mma_tf32(sum, {top.x, bottom.x, top.y, bottom.y}, {b.x, b.y});
-    mma_tf32(sum, {top.z, bottom.z, top.w, bottom.w}, {b.z, b.w});
-  }
+  static __device__ int warp_row() { return warp_index() % WarpsM * FragsM * 16; }
+  static __device__ int warp_column() { return warp_index() / WarpsM % WarpsN * FragsN * 8; }
+  static __device__ int warp_slice() { return WarpsK > 1 ? warp_index() / (WarpsM * WarpsN) : 0; }
 };
 
 // The rows of a matrix from `first` on.
@@ -85,89 +38,103 @@ struct Operand {
         rows(static_cast<int>(row_count - first)) {}
 };
 
-// Starts copying one stage of `Rows` rows. Rows past the operand's end are skipped: their results are never used.
+// This thread's share of copying one stage of `Rows` rows. Rows past the operand's end are skipped: their results are
+// never used.
 template <class Shape, int Rows>
-__device__ void copy_stage(char* stage, const Operand& operand, int first_byte) {
-  constexpr int kThreadsPerRow = 4 * Shape::kWarpsK, kRowsPerPass = Shape::kThreads / kThreadsPerRow;
-  const int piece = threadIdx.x % kThreadsPerRow, byte = first_byte + 16 * piece;
-  if (byte >= operand.pitch) return;
-  char* target = stage + piece / 4 * Shape::kSliceSpan + piece % 4 * 16;
-#pragma unroll
-  for (int pass = 0; pass < Rows; pass += kRowsPerPass) {
-    const int row = pass + threadIdx.x / kThreadsPerRow;
-    if (row < Rows && row < operand.rows) {
-      copy16_async(target + row * kSliceBytes, operand.data + row * operand.pitch + byte);
-    }
+class StageCopy {
+ public:
+  __device__ StageCopy(const Operand& operand, int first_byte, int first_stage_row) {
+    const int piece = threadIdx.x % kThreadsPerRow, row = threadIdx.x / kThreadsPerRow;
+    source_ = operand.data + row * operand.pitch + first_byte + 16 * piece;
+    target_ = piece / 4 * Shape::kSliceSpan + piece_offset(first_stage_row + row, piece % 4);
+    pass_bytes_ = kRowsPerPass * operand.pitch;
+    rows_left_ = lesser(operand.rows, Rows) - row;
+    bytes_left_ = operand.pitch - first_byte - 16 * piece;
   }
-}
 
-// Leaves the tile in shared memory, for `tile_result`. Bytes before `first_byte`, a multiple of 64, count as zero.
-template <class Shape, class Type>
-__device__ void multiply_tile(const Operand& a, const Operand& b, int first_byte = 0) {
+  __device__ void start(int step, char* stage) const {
+    for_each_pass(step,
+                  [&](int pass, bool exists) { copy16_async_if(exists, target(stage, pass), source(step, pass)); });
+  }
+
+  // Without asynchronous copies, the data waits in registers between these two.
+  __device__ void load(int step) {
+    for_each_pass(step, [&](int pass, bool exists) {
+      if (exists) held_[pass] = __ldg(source(step, pass));
+    });
+  }
+  __device__ void store(int step, char* stage) const {
+    for_each_pass(step, [&](int pass, bool exists) {
+      if (exists) *target(stage, pass) = held_[pass];
+    });
+  }
+
+ private:
+  static constexpr int kThreadsPerRow = 4 * Shape::kWarpsK, kRowsPerPass = Shape::kThreads / kThreadsPerRow;
+  static constexpr int kPasses = ceil_div(Rows, kRowsPerPass), kStepBytes = Shape::kWarpsK * kSliceBytes;
+  static_assert(kRowsPerPass % 8 == 0, "every pass must have the same swizzle");
+
+  template <class Visit>
+  __device__ void for_each_pass(int step, Visit visit) const {
+    const int rows = step * kStepBytes < bytes_left_ ? rows_left_ : 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) visit(pass, pass * kRowsPerPass < rows);
+  }
+  __device__ const uint4* source(int step, int pass) const {
+    return reinterpret_cast<const uint4*>(source_ + (step * kStepBytes + pass * pass_bytes_));
+  }
+  __device__ uint4* target(char* stage, int pass) const {
+    return reinterpret_cast<uint4*>(stage + target_ + pass * kRowsPerPass * kSliceBytes);
+  }
+
+  const char* source_;
+  int target_, pass_bytes_, rows_left_, bytes_left_;
+  uint4 held_[kPasses] = {};
+};
+
+// Adds this warp's part of the tile to `sums`, whose type chooses between int8 and float32. Bytes before `first_byte`,
+// a multiple of 64, count as zero. No thread may still be using shared memory.
+template <class Shape, class Sum>
+__device__ void multiply_tile(Sum (&sums)[Shape::kFragsM][Shape::kFragsN][4], const Operand& a, const Operand& b,
+                              int first_byte = 0) {
   constexpr int kStepBytes = Shape::kWarpsK * kSliceBytes;
-  char* shared = shared_memory();
-  const int lane = lane_index(), warp = warp_index();
-  const int first_row = warp % Shape::kWarpsM * Shape::kFragsM * 16;
-  const int first_column = warp / Shape::kWarpsM % Shape::kWarpsN * Shape::kFragsN * 8;
-  const int slice = warp / (Shape::kWarpsM * Shape::kWarpsN);
   const int steps = (a.pitch - first_byte + kStepBytes - 1) / kStepBytes;
+  StageCopy<Shape, Shape::kRows> left(a, first_byte, 0);
+  StageCopy<Shape, Shape::kColumns> right(b, first_byte, Shape::kRows);
 
-  const auto start_copies = [&](int step) {
-    char* stage = shared + step % Shape::kStages * Shape::kStageBytes;
-    copy_stage<Shape, Shape::kRows>(stage, a, first_byte + step * kStepBytes);
-    copy_stage<Shape, Shape::kColumns>(stage + Shape::kRows * kSliceBytes, b, first_byte + step * kStepBytes);
-    commit_copies();
+  const auto stage = [](unsigned step) {
+    return shared_memory() + step % (is_turing() ? 2 : Shape::kStages) * Shape::kStageBytes;
+  };
+  const auto accumulate = [&](int step) {
+    if (Shape::kWarpsK > 1 && first_byte + step * kStepBytes + Shape::warp_slice() * kSliceBytes >= a.pitch) return;
+    const char* slice = stage(step) + Shape::warp_slice() * Shape::kSliceSpan;
+    accumulate_slice(sums, slice + Shape::warp_row() * kSliceBytes,
+                     slice + (Shape::kRows + Shape::warp_column()) * kSliceBytes);
   };
 
-  __syncthreads();  // the last tile's results are still being read
+  if (is_turing()) {
+    left.load(0), right.load(0);
+    for (int step = 0; step < steps; ++step) {
+      left.store(step, stage(step)), right.store(step, stage(step));
+      __syncthreads();  // this stage is full, and every thread has left the other one
+      left.load(step + 1), right.load(step + 1);
+      accumulate(step);
+    }
+    return;
+  }
+
+  const auto start_copies = [&](int step) {
+    left.start(step, stage(step)), right.start(step, stage(step));
+    commit_copies();
+  };
 #pragma unroll
   for (int step = 0; step < Shape::kStages - 1; ++step) start_copies(step);
-
-  typename Type::Result sums[Shape::kFragsM][Shape::kFragsN][4] = {};
   for (int step = 0; step < steps; ++step) {
     wait_for_copies<Shape::kStages - 2>();
     __syncthreads();  // this stage has landed, and the last one is free
     start_copies(step + Shape::kStages - 1);
-    if (Shape::kWarpsK > 1 && first_byte + step * kStepBytes + slice * kSliceBytes >= a.pitch) continue;
-
-    const char* rows = shared + step % Shape::kStages * Shape::kStageBytes + slice * Shape::kSliceSpan + 16 * lane;
-    const auto eight_rows = [&](int row) {
-      return Type::prepare(*reinterpret_cast<const uint4*>(rows + row * kSliceBytes));
-    };
-    typename Type::Fragment right[Shape::kFragsN];
-#pragma unroll
-    for (int n = 0; n < Shape::kFragsN; ++n) right[n] = eight_rows(Shape::kRows + first_column + 8 * n);
-#pragma unroll
-    for (int m = 0; m < Shape::kFragsM; ++m) {
-      const auto top = eight_rows(first_row + 16 * m), bottom = eight_rows(first_row + 16 * m + 8);
-#pragma unroll
-      for (int n = 0; n < Shape::kFragsN; ++n) Type::accumulate(sums[m][n], top, bottom, right[n]);
-    }
+    accumulate(step);
   }
-
-  __syncthreads();  // the results overwrite the stages
-  struct alignas(8) Pair {
-    typename Type::Result first, second;
-  };
-#pragma unroll
-  for (int m = 0; m < 2 * Shape::kFragsM; ++m) {
-    const int row = slice * Shape::kRows + first_row + 8 * m + lane / 4;
-    Pair* pairs = reinterpret_cast<Pair*>(shared) + (row * Shape::kResultPitch + first_column) / 2 + lane % 4;
-#pragma unroll
-    for (int n = 0; n < Shape::kFragsN; ++n) pairs[4 * n] = {sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]};
-  }
-  __syncthreads();
-}
-
-template <class Shape, class Type>
-__device__ typename Type::Result tile_result(int row, int column) {
-  const auto* results = reinterpret_cast<const typename Type::Result*>(shared_memory());
-  typename Type::Result sum = 0;
-#pragma unroll
-  for (int slice = 0; slice < Shape::kWarpsK; ++slice) {
-    sum += results[(slice * Shape::kRows + row) * Shape::kResultPitch + column];
-  }
-  return sum;
 }
 
 }  // namespace trajkern::cuda

@@ -53,9 +53,8 @@ __device__ float squared_error(const SurpriseModel& model, int layer, int column
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(kFusedThreads, 2)
-    surprise_kernel(SurpriseModel model, Values states, const int64_t* classes, int batch, float* terms,
-                    Workspace work) {
+__global__ void TRAJKERN_FUSED_BOUNDS surprise_kernel(SurpriseModel model, Values states, const int64_t* classes,
+                                                      int batch, float* terms, Workspace work) {
   const int transitions = model.layers - 1, rows = transitions * batch;
   const int pitch = padded<float>(model.width), hidden_pitch = padded<float>(model.hidden);
 
@@ -143,8 +142,7 @@ void Surprise::run(Values states, const int64_t* classes, int64_t batch, float* 
     with_fused_tile(chosen, [&](auto shape) {
       using Shape = decltype(shape);
       const int tiles = tile_count<Shape>(rows, greater(model_.hidden, model_.width));
-      launch(surprise_kernel<Shape>,
-             {dim3(lesser(tiles, residency_.blocks[chosen])), kFusedThreads, Shape::kSharedBytes, stream, true}, model_,
+      launch(surprise_kernel<Shape>, fused_launch<Shape>(residency_, chosen, tiles, stream), model_,
              states + first * model_.layers * model_.width, classes + first, count, terms + first * (model_.layers - 1),
              work);
     });

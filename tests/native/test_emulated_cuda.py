@@ -37,7 +37,7 @@ def test_the_kernel_tests_pass(build, tmp_path):
     assert len(passed) == len(cases), "some tests were skipped"
     assert (PROBE_FILE, PROBE_NAME) in passed
     counts = Counter(file for file, _ in passed)
-    for file in ("test_knn_op", "test_mahalanobis_op", "test_surprise_op", "test_every_op"):
+    for file in ("test_knn_op", "test_mahalanobis_op", "test_surprise_op", "test_every_op", "test_cuda_counts"):
         assert counts[file] >= 10, f"only {counts[file]} tests of {file} ran"
 
 
@@ -72,3 +72,11 @@ def test_a_missing_barrier_is_caught(probe_mutant):
     result = probe_mutant("product.cuh", r"(wait_for_copies<.*>\(\);\s*)__syncthreads\(\);", r"\1")
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout
     assert "AssertionError: Tensor-likes are not close" in result.stdout, result.stdout
+
+
+def test_an_overrun_into_the_next_part_of_the_workspace_is_caught(probe_mutant):
+    result = probe_mutant(
+        "surprise.cu", r"(hidden = arena.take<float>\(rows \* padded<float>\(model.hidden\))", r"\1 - 1"
+    )
+    assert result.returncode != 0
+    assert "AddressSanitizer: heap-buffer-overflow" in result.stdout, result.stdout

@@ -1,8 +1,22 @@
 """The paths that only the CUDA kernels have, on a GPU and under emulation."""
 
+import math
+
 import pytest
 import torch
-from oracles import DATA, check_knn, check_mahalanobis, check_surprise, draw, gaussian, predictor, surprise_on
+from oracles import (
+    DATA,
+    assert_relative,
+    check_knn,
+    check_mahalanobis,
+    check_surprise,
+    draw,
+    gaussian,
+    mahalanobis_distances,
+    predictor,
+    squared_distances,
+    surprise_on,
+)
 
 from trajkern import ops
 from trajkern.ops import backend as backends
@@ -39,6 +53,62 @@ def test_every_tile_shape_of_mahalanobis(device):
     op = ops.Mahalanobis(means, covariance).to(device)
     for op._kernel(device).tile in range(_cuda.TILE_COUNT):
         check_mahalanobis(means, covariance, draw(131, 150, seed=1), device, op)
+
+
+@pytest.mark.parametrize(("classes", "width", "batch"), [(130, 270, 9), (3, 530, 32)])
+def test_small_batches_of_mahalanobis_over_several_parts(device, classes, width, batch):
+    rows = draw(1500, width)
+    (means, covariance), x = gaussian(rows, classes), draw(batch, width, seed=1)
+    op = ops.Mahalanobis(means, covariance, background=(means[1], 2 * covariance)).to(device)
+    distances, _, background = op.nearest_and_background(x.to(device))
+    exact = mahalanobis_distances(means, covariance, x)
+    assert_relative(distances, exact.amin(1), 1e-5)
+    assert_relative(background, exact[:, 1] / 2, 1e-5)
+
+
+@pytest.mark.parametrize("decades", [0, 3])
+def test_small_batches_of_mahalanobis_stay_accurate_near_a_mean(device, decades):
+    rotation = torch.linalg.qr(draw(40, 40, dtype=torch.float64)).Q
+    shape = torch.logspace(0, -decades, 40)[:, None] * rotation
+    means = 30 * draw(5, 40, dtype=torch.float64) @ shape
+    x = means[torch.arange(14) % 5] + torch.logspace(1, -5.5, 14)[:, None] * draw(14, 40, dtype=torch.float64) @ shape
+    op = ops.Mahalanobis(means, shape.T @ shape).to(device)
+    assert op._kernel(device)._max_small_batch or torch.cuda.get_device_capability(device) < (8, 0)
+    assert_relative(op.nearest(x.to(device))[0], mahalanobis_distances(means, shape.T @ shape, x).amin(1), 3e-4)
+
+
+def test_every_tile_shape_of_knn(device):
+    rows, queries = draw(300, 150).to(device), draw(21, 150, seed=1).to(device)
+    bank = ops.KnnBank(rows)
+    kernel = bank._kernel(device)
+    for tile in kernel.tiles:
+        kernel.tile = tile
+        assert_relative(bank.kth_distance(queries, 7), squared_distances(rows, queries).kthvalue(7).values, 2e-5)
+
+
+def test_more_queries_than_the_largest_tile_holds(device):
+    rows, queries = draw(140, 5), draw(261, 5, seed=1)
+    bank = ops.KnnBank(rows.to(device))
+    kernel = bank._kernel(device)
+    queries[:125] = queries[131:250] = math.nan  # which the emulator is done with quickly
+    kernel.tile = kernel.tiles[-1]
+    distances, expected = bank.kth_distance(queries.to(device), 2), squared_distances(rows, queries).kthvalue(2)
+    torch.testing.assert_close(distances.cpu().double(), expected.values, rtol=2e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("bank_type", [torch.float32, torch.float64])
+@pytest.mark.parametrize("query_type", [torch.float32, torch.float64])
+def test_the_full_scan_gives_the_same_bits_as_the_filter(device, monkeypatch, bank_type, query_type):
+    from trajkern.ops import cuda
+
+    bank = ops.KnnBank(draw(333, 36, dtype=bank_type).to(device))
+    queries = draw(6, 36, seed=1, dtype=query_type).to(device)
+    queries[2, 0] = math.inf
+    filtered = bank.topk(queries, 9)
+    monkeypatch.setattr(cuda.knn, "plan", lambda self, queries, k: (queries, 100))
+    counter = bank._kernel(device).overflowed = torch.zeros(1, dtype=torch.int32, device=device)
+    torch.testing.assert_close(bank.topk(queries, 9), filtered, rtol=0, atol=0, equal_nan=True)
+    assert counter.item() == 5
 
 
 @pytest.mark.parametrize("kind", ["normal", "two tight groups", "few values"])
@@ -84,7 +154,9 @@ def test_a_cuda_error_becomes_an_exception(device, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(cuda, "device_index", lambda tensor: 99)
-        with pytest.raises(RuntimeError, match=r"CUDA error .* invalid device ordinal"):
+        # Only the launcher may see that index: torch checks it too, in some versions by a failed assertion.
+        patch.setattr(cuda, "current_stream", lambda index: 0)
+        with pytest.raises(RuntimeError, match=r"CUDA error in a trajkern kernel: invalid device ordinal"):
             cuda.knn(draw(50, 8).to(device))
     assert torch.ones(2, device=device).sum() == 2
     check_knn(draw(50, 8), draw(2, 8, seed=1), [3], device)

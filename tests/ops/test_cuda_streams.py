@@ -1,5 +1,7 @@
 """Streams, host waits and graphs, on a GPU or the stand-in for one."""
 
+import types
+
 import pytest
 import stand_in
 import torch
@@ -50,6 +52,43 @@ def test_a_captured_graph_replays_on_new_input(device, name, batch):
         slot.copy_(x)
         graph.replay()
         assert same(results, call(x))
+
+
+@pytest.mark.parametrize("kernels", ["cuda", "fallback", "reference"])
+def test_the_allocator_is_told_once_of_each_stream_that_reads_the_packed_tensors(device, name, kernels, monkeypatch):
+    monkeypatch.setenv("TRAJKERN_BACKEND", kernels)
+    op, call = build(name, device)
+    x, stream, recorded = inputs(2, device), torch.cuda.Stream(), []
+    call(x)
+    torch.cuda.synchronize()
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, on: recorded.append((tensor.data_ptr(), on)))
+    with torch.cuda.stream(stream):
+        call(x)
+        first = list(recorded)
+        call(x)
+    torch.cuda.synchronize()
+    assert recorded == first
+    assert {on for _, on in recorded} == {stream}
+    assert {address for address, _ in recorded} >= {tensor.data_ptr() for tensor in tensors_of(op._kernel(device))}
+
+
+def tensors_of(kernel):
+    """Every CUDA tensor that a kernel keeps, found without the help of its own list."""
+    found, seen, left = [], set(), [kernel]
+    while left:
+        if id(value := left.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            found += [value] if value.is_cuda else []
+        elif isinstance(value, types.FunctionType):
+            left += [cell.cell_contents for cell in value.__closure__ or ()]
+        elif isinstance(value, list | tuple):
+            left += value
+        elif type(value).__module__.startswith("trajkern"):
+            left += getattr(value, "__dict__", {}).values()
+    assert found
+    return found
 
 
 def test_an_op_follows_its_input_and_moves(device, name, monkeypatch):

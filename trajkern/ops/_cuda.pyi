@@ -3,6 +3,7 @@ ARCHITECTURES: str
 TOOLKIT_VERSION: int
 SLICE_BYTES: int
 TILE_COUNT: int
+FILTER_TILE_COUNT: int
 CHOOSE_TILE: int
 MAX_KNN_WIDTH: int
 
@@ -14,7 +15,10 @@ class _Launcher:
     def run(self, *arguments: int) -> None: ...
 
 class Knn(_Launcher): ...
-class Mahalanobis(_Launcher): ...
+
+class Mahalanobis(_Launcher):
+    def max_small_batch(self) -> int: ...
+    def run_small(self, *arguments: int) -> None: ...
 
 class Surprise(_Launcher):
     def max_batch(self) -> int: ...

@@ -16,6 +16,7 @@ from torch.linalg import vector_norm
 from trajkern.ops import reference
 from trajkern.ops.precision import full_precision
 from trajkern.ops.reference import mahalanobis, surprise, wide
+from trajkern.ops.streams import HeldTensors, current_stream
 
 __all__ = ["knn", "mahalanobis", "surprise"]
 
@@ -60,6 +61,7 @@ class knn:
         self._offsets = radii.square() * (1 - error)
         self._margins = radii.square() * (2 * error + _TIE_MARGIN)
         self._longest_query = _GREATEST_LENGTH - torch.maximum(self._lengths, radii).max()
+        self._held = HeldTensors(rows, self._centre, self._lengths, self._offsets, self._margins, self._longest_query)
 
     def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
         if queries.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -67,6 +69,8 @@ class knn:
                 "kNN cannot be captured in a CUDA graph here, because it runs on the torch fallback, which waits for "
                 "the GPU. Score outside the graph, or run `trajkern info` to see why the CUDA kernels do not run"
             )
+        if queries.is_cuda:
+            self._held.use_on(current_stream(queries.device.index))
         count, width = self._rows.shape
         # The bound grows with the width, and so does the number of rows that it cannot tell from the k-th.
         candidates = min(count, k + (k + 64) * (width + 512) // 4096)

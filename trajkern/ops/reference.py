@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear
 
+from trajkern.ops.streams import reading
 from trajkern.ops.whitening import discriminants
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -59,7 +60,7 @@ def knn(rows: Tensor) -> Callable[..., Any]:
         distances, indices = zip(*((d[:, first:].clone(), i[:, first:].clone()) for d, i in found), strict=True)
         return torch.cat(distances).where(finite, math.nan), torch.cat(indices).where(finite, -1)
 
-    return search
+    return reading(search, rows, centre, norms)
 
 
 def mahalanobis(
@@ -81,7 +82,7 @@ def mahalanobis(
             return distance(means[classes], factor), classes, distance(centre, background_factor)
         return distance(means[classes], factor), classes
 
-    return nearest
+    return reading(nearest, means, factor, background_factor, centre, weights, offsets)
 
 
 def surprise(
@@ -103,4 +104,4 @@ def surprise(
         parts = map(terms, _chunks(states, size), _chunks(classes.where(known, 0), size))
         return torch.cat(list(parts)).where(known[:, None], math.nan)
 
-    return run
+    return reading(run, routes, depth, w1, b1, w2, b2, variance)

@@ -3,7 +3,7 @@
 The emulated tests share our reading of the hardware manual; this does not.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -19,15 +19,16 @@ Case = tuple[dict[str, Tensor], list[tuple[Any, ...]]]
 
 
 def _case(name: str, draw: Callable[..., Tensor]) -> Case:
-    """An op's state, and calls that between them reach each of its kernels."""
+    """Returns an op's state, and calls that between them reach each of its kernels."""
     if name == "knn":
         return {"rows": draw(cuda.FIRST_SEGMENT + 300, _WIDTH // 2)}, [
             (draw(count, _WIDTH // 2), 5, False) for count in (1, 3, 18)
         ]
     if name == "mahalanobis":
-        state = {"means": draw(70, _WIDTH), "factor": draw(40, _WIDTH).triu()}
+        state = {"means": draw(70, _WIDTH), "factor": draw(40, _WIDTH).triu() / _WIDTH**0.5}
         state |= {"background_mean": draw(_WIDTH), "background_factor": draw(33, _WIDTH).triu()}
-        return state, [(draw(18, _WIDTH), True)]
+        # The small-batch kernel has another way for a sample that is close to its mean.
+        return state, [(torch.cat([draw(17, _WIDTH), state["means"][:1] + 1e-3 * draw(_WIDTH)]), True)]
     shapes = {"routes": (3, 3, _WIDTH), "depth": (2, _WIDTH), "w1": (24, _WIDTH), "b1": (24,), "w2": (_WIDTH, 24)}
     state = {key: draw(*shape) for key, shape in shapes.items()} | {
         "b2": draw(_WIDTH),
@@ -44,13 +45,22 @@ def _compare(name: str, device: torch.device) -> None:
     )
     twin = getattr(reference, name)(**state)
     kernel = getattr(cuda, name)(**{key: tensor.to(device) for key, tensor in state.items()})
-    for arguments in calls:
+
+    def check(arguments: tuple[Any, ...], tiles: Iterable[int]) -> None:
         on_device = [value.to(device) if isinstance(value, Tensor) else value for value in arguments]
-        for kernel.tile in range(1 if name == "knn" else _cuda.TILE_COUNT):
-            results = kernel(*on_device), twin(*arguments)
+        right = twin(*arguments)
+        for kernel.tile in tiles:
+            results = kernel(*on_device), right
             for actual, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
                 if not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
                     raise RuntimeError("its results differ from the torch twin's")
+
+    for arguments in calls:
+        check(arguments, [_cuda.CHOOSE_TILE])
+    check(calls[-1] if name == "knn" else calls[0], kernel.tiles)
+    if name == "knn":
+        kernel.plan = lambda queries, k: (queries, cuda.FIRST_SEGMENT // 2)  # too little room, for the full scan
+        check(calls[1], [_cuda.CHOOSE_TILE])
 
 
 @cache

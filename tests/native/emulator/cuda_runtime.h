@@ -20,6 +20,9 @@
 struct alignas(8) uint2 {
   unsigned x, y;
 };
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
@@ -76,6 +79,7 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
 
 // Fibers switch only at barriers, so this is atomic; their shuffled order varies who comes first.
 inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
+inline void atomicMax(unsigned* address, unsigned value) { *address = *address < value ? value : *address; }
 
 inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
@@ -84,10 +88,7 @@ inline int __dp4a(int a, int b, int sum) {
 
 template <class T>
 T __ldg(const T* address) {
-  return *address;
-}
-template <class T>
-T __ldcs(const T* address) {
+  emulator::count_read(address, sizeof(T));
   return *address;
 }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -132,18 +133,29 @@ inline cudaError_t cudaFree(void* memory) { return std::free(memory), cudaSucces
 // As from CUDA 12 on, selecting a device creates its context.
 inline cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= emulator::kDevices) return cudaErrorInvalidDevice;
-  emulator::current_context = &emulator::selections[device];
+  emulator::current_context = &emulator::emulated_gpu.selections[device];
   ++*emulator::current_context;
   return cudaSuccess;
 }
 
-inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int device) {
+  if (device < 0 || device >= emulator::kDevices) return cudaErrorInvalidDevice;
   return *value = emulator::kMultiprocessors, cudaSuccess;
+}
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+  return attributes->ptxVersion = emulator::emulated_gpu.compute_capability, cudaSuccess;
 }
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel kernel, int, int bytes) {
-  if (bytes > 99 * 1024) return cudaErrorInvalidConfiguration;  // the limit of sm_86, the lowest that we support
+  // After Turing, sm_86 has the least.
+  if (bytes > (emulator::is_turing() ? 64 : 99) * 1024) return cudaErrorInvalidConfiguration;
   emulator::shared_limits[reinterpret_cast<void*>(kernel)] = bytes;
   return cudaSuccess;
 }

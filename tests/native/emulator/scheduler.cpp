@@ -2,13 +2,13 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -17,6 +17,9 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+Gpu emulated_gpu;
+
 namespace {
 
 enum class Wait { kWarp, kBlock, kGrid, kFinished };
@@ -41,6 +44,7 @@ struct Fiber {
 struct Warp {
   LaneData slots[2][32];  // lanes fill one while slower lanes still read the other
   int parity = 0;
+  void (*once)(LaneData*) = nullptr;
 };
 
 struct Block {
@@ -48,6 +52,7 @@ struct Block {
   std::vector<char> shared;
   std::vector<Warp> warps;
   std::unique_ptr<Fiber>* fibers;
+  int64_t bytes_read[kWatchedRanges] = {};
 };
 
 std::vector<std::unique_ptr<Fiber>> fiber_pool;
@@ -97,15 +102,18 @@ void fiber_main() {
 // Runs members 0 to count - 1 in shuffled order, again and again while they all stop at this level's barrier.
 template <class RunMember, class Release>
 Wait run_group(unsigned count, Wait barrier, RunMember run_member, Release release) {
-  std::array<unsigned, 32> order;
-  std::iota(order.begin(), order.end(), 0);
   for (;; release()) {
-    std::shuffle(order.begin(), order.begin() + count, random_order);
-    const Wait wait = run_member(order[0]);
-    for (unsigned i = 1; i < count; ++i) {
-      if (run_member(order[i]) != wait) fail("threads disagree about which barrier comes next");
+    // An odd stride permutes 0 to 31. It costs one random number, where a full shuffle would outweigh the kernel.
+    const unsigned bits = random_order() >> 8, stride = bits | 1, flip = bits >> 5;
+    std::optional<Wait> wait;
+    for (unsigned i = 0; i < 32; ++i) {
+      const unsigned member = ((i * stride + (bits >> 10)) ^ flip) % 32;
+      if (member >= count) continue;
+      const Wait reached = run_member(member);
+      if (reached != wait.value_or(reached)) fail("threads disagree about which barrier comes next");
+      wait = reached;
     }
-    if (wait != barrier) return wait;
+    if (wait != barrier) return *wait;
   }
 }
 
@@ -115,7 +123,10 @@ Wait run_block(Block& block) {
   const auto run_warp = [&](unsigned warp) {
     return run_group(
         32, Wait::kWarp, [&](unsigned lane) { return resume(32 * warp + lane); },
-        [&] { block.warps[warp].parity ^= 1; });
+        [&own = block.warps[warp]] {
+          if (own.once) own.once(own.slots[own.parity]);
+          own.parity ^= 1;
+        });
   };
   return run_group(block.warps.size(), Wait::kBlock, run_warp, [] {});
 }
@@ -125,6 +136,7 @@ Wait run_block(Block& block) {
 void run_grid(dim3 grid, int threads, int shared_bytes, bool cooperative, const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
+  ++emulated_gpu.launches;
   gridDim = grid, blockDim = dim3(threads), current_kernel = &kernel, is_cooperative = cooperative;
   std::vector<unsigned> order(grid.x * grid.y);
   std::iota(order.begin(), order.end(), 0);
@@ -152,8 +164,18 @@ void sync_grid() {
 
 char* shared_memory() { return current_block->shared.data(); }
 
-const LaneData* exchange(const LaneData& own) {
+void count_read(const void* address, int bytes) {
+  for (int i = 0; i < kWatchedRanges; ++i) {
+    WatchedRange& range = emulated_gpu.watched[i];
+    if (reinterpret_cast<uintptr_t>(address) - range.start >= range.size) continue;
+    range.bytes += bytes;
+    range.most_by_one_block = std::max(range.most_by_one_block, current_block->bytes_read[i] += bytes);
+  }
+}
+
+const LaneData* exchange(const LaneData& own, void (*once)(LaneData*)) {
   Warp& warp = current_block->warps[threadIdx.x / 32];
+  warp.once = once;
   LaneData* slots = warp.slots[warp.parity];
   slots[threadIdx.x % 32] = own;
   suspend(Wait::kWarp);

@@ -1,0 +1,73 @@
+// What a block does for one sample, in both Mahalanobis kernels.
+#pragma once
+
+#include "common/class_bound.h"
+#include "cuda/fused.cuh"
+
+namespace trajkern::cuda {
+
+struct Outputs {
+  float* distances;
+  int64_t* classes;
+  float* background;
+};
+
+// The block writes one padded row of x - mean. Returns this thread's share of its squared norm.
+__device__ inline double subtract(Values x, Values mean, int width, float* row) {
+  constexpr int kInFlight = 8;
+  double norm2 = 0;
+  for (int first = threadIdx.x; first < padded<float>(width); first += kInFlight * kFusedThreads) {
+    float values[kInFlight];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const int i = first + j * kFusedThreads;
+      values[j] = i < width ? difference(x, mean, i) : 0;
+    }
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      const int i = first + j * kFusedThreads;
+      if (i < padded<float>(width)) row[i] = values[j];
+      norm2 += double{values[j]} * values[j];
+    }
+  }
+  return norm2;
+}
+
+// The block finds one sample's class. Classes that float32 cannot tell apart are scored again in float64.
+// `additions` is the longest chain of float32 additions behind a dot product, beyond those within a slice.
+// Inlined, it would make the largest tile spill registers.
+static __device__ __noinline__ int nearest_class(const MahalanobisModel& model, Values x, const float* dots, float norm,
+                                                 int additions) {
+  const auto interval = [&](int c) {
+    return class_interval(dots[c], __ldg(model.offsets + c), __ldg(model.weight_norms + c), norm, additions);
+  };
+  float limit = kInfinity;
+#pragma unroll 4
+  for (int c = threadIdx.x; c < model.classes; c += kFusedThreads) limit = fminf(limit, interval(c).upper);
+  limit = block_reduce(limit, Min{});
+  const auto contends = [&](int c) { return c < model.classes && !(interval(c).lower > limit); };
+
+  // Counts the contenders in the high word; if there is one, the low word is its class.
+  unsigned long long tally = 0;
+#pragma unroll 4
+  for (int c = threadIdx.x; c < model.classes; c += kFusedThreads) tally += contends(c) ? (1ull << 32) + c : 0;
+  tally = block_reduce(tally, Sum{});
+  if (tally >> 32 == 1) return static_cast<int>(tally & 0xffffffffu);
+
+  double best = kInfinity;
+  int winner = 0;
+  for (int first = 32 * warp_index(); first < model.classes; first += kFusedThreads) {
+    for (unsigned left = __ballot_sync(kAllLanes, contends(first + lane_index())); left; left &= left - 1) {
+      const int c = first + __ffs(left) - 1;
+      const double* weights = model.exact_weights + int64_t{c} * model.width;
+      double score = 0;
+#pragma unroll 8
+      for (int i = lane_index(); i < model.width; i += 32) score += weights[i] * (x[i] - model.centre[i]);
+      score = warp_reduce(score, Sum{}) + model.exact_offsets[c];
+      if (score < best) best = score, winner = c;
+    }
+  }
+  return block_reduce(best == block_reduce(best, Min{}) ? winner : model.classes - 1, Min{});
+}
+
+}  // namespace trajkern::cuda
