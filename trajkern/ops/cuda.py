@@ -39,13 +39,11 @@ def _address(tensor: Tensor | None) -> int:
 
 
 class _Kernel:
-    tiles = range(_cuda.TILE_COUNT)
-    """The shapes that `tile` can force, for tests and for tuning."""
-
     def __init__(self, like: Tensor) -> None:
         self._device, self._index = like.device, device_index(like)
         self._held = HeldTensors()
-        self.tile = _cuda.CHOOSE_TILE
+        # Tests and benchmarks set `tile` to one of `tiles`, to force that shape.
+        self.tile, self.tiles = _cuda.CHOOSE_TILE, range(_cuda.TILE_COUNT)
 
     def _hold(self, *tensors: Tensor) -> list[int]:
         """Keep the tensors alive for the launcher, which only has their addresses."""
@@ -141,12 +139,12 @@ class mahalanobis(_Kernel):
 
 
 class knn(_Kernel):
-    tiles = range(_cuda.FILTER_TILE_COUNT)
     overflowed: Tensor | None = None
     """If set to one int32 on the device, it counts the queries that need the full scan."""
 
     def __init__(self, rows: Tensor) -> None:
         super().__init__(rows)
+        self.tiles = range(_cuda.FILTER_TILE_COUNT)
         self._count, width = rows.shape
         codes = rows.new_empty(self._count, width + -width % _cuda.SLICE_BYTES, dtype=torch.int8)
         stats = rows.new_empty(self._count, 4, dtype=float32)
