@@ -4,18 +4,18 @@ import os
 import platform
 import subprocess
 import time
-from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
+from gpu_sizes import FULL, TINY
+from results import OURS, Results
 
 import trajkern
 
-OURS = "trajkern"
-seconds = defaultdict(dict)
-notes = []
-shares = defaultdict(dict)
+RESULTS = pytest.StashKey[Results]()
 
 
 def pytest_addoption(parser):
@@ -25,21 +25,52 @@ def pytest_addoption(parser):
         "--activations", type=Path, help="the cache of cifar_suite.py --bf16, for the rows on real features"
     )
     parser.addoption("--data", type=Path, help="the images of cifar_suite.py, for the time of a fit")
+    parser.addoption("--results", type=Path, help="add to the results in this JSON file, which earlier runs share")
+    parser.addoption(
+        "--tiny", action="store_true", help="run each GPU benchmark once, at sizes that the emulator takes"
+    )
+    parser.addoption(
+        "--sweep", action="append", default=[], metavar="NAME=1,2", help="try these values of a constant in ops/cuda.py"
+    )
 
 
-@pytest.fixture
-def note():
-    return notes.append
+def pytest_configure(config):
+    path = config.getoption("results")
+    config.stash[RESULTS] = Results.load(path) if path else Results()
 
 
-@pytest.fixture
-def record():
-    """Seconds by work and contender, for a benchmark that does its own timing."""
-    return seconds
+@pytest.fixture(autouse=True)
+def results(pytestconfig):
+    """What has been measured so far. It is saved after each benchmark, in case the run is cut short."""
+    yield pytestconfig.stash[RESULTS]
+    pytestconfig.stash[RESULTS].save(pytestconfig.getoption("results"), pytestconfig.getoption("table"))
 
 
 @pytest.fixture(scope="session")
-def limits(tmp_path_factory):
+def sizes(pytestconfig):
+    return TINY if pytestconfig.getoption("tiny") else FULL
+
+
+@pytest.fixture(scope="session")
+def cases(sizes):
+    from gpu_cases import Cases
+
+    return Cases(sizes)
+
+
+@pytest.fixture
+def note(results):
+    return results.notes.append
+
+
+@pytest.fixture
+def record(results):
+    """Seconds by work and contender, for a benchmark that does its own timing."""
+    return results.seconds
+
+
+@pytest.fixture(scope="session")
+def limits(tmp_path_factory, pytestconfig):
     """Operations or bytes a second, at best. They are measured for x86 vector units only."""
     flags = {"avx512": "-march=native", "avx2": "-march=haswell"}
     family = (trajkern.ops.backend.cpu_target() or "").split("-")[0]
@@ -52,78 +83,89 @@ def limits(tmp_path_factory):
     )
     lines = subprocess.check_output([program, str(torch.get_num_threads())], text=True).splitlines()
     rates = {name: float(rate) for name, rate in map(str.split, lines)}
-    notes.append(
+    pytestconfig.stash[RESULTS].notes.append(
         "Limits, in 10⁹ operations or bytes a second: " + ", ".join(f"{k} {v / 1e9:.0f}" for k, v in rates.items())
     )
     return rates
 
 
 @pytest.fixture
-def race(benchmark, request):
-    """Times `run` over each of `calls` in turn, and records the median time of one call.
+def measure(pytestconfig):
+    """Runs `run` over each of `calls` in turn for about `budget` seconds, and returns the median time of one call."""
 
-    `cost` is what one of our calls would use of each limit, if it pruned nothing.
-    """
-
-    def time_calls(work, contender, run, calls, expected=None, tolerance=1e-3, budget=1.5, cost=None):
-        wait = torch.cuda.synchronize if torch.is_tensor(calls[0][0]) and calls[0][0].is_cuda else lambda: None
+    def seconds_per_call(run, calls, budget, benchmark=None):
+        wait = torch.cuda.synchronize if is_on_gpu(calls) else lambda: None
 
         def one_round():
+            start = time.perf_counter()
             for arguments in calls:
                 run(*arguments)
             wait()
+            return time.perf_counter() - start
 
-        time.sleep(0.2)  # the last contender's threads spin for a while
+        wait()
         with torch.no_grad():
-            if expected is not None:
-                torch.testing.assert_close(torch.as_tensor(run(*calls[0])), expected, rtol=tolerance, atol=0)
-            start = time.perf_counter()
-            one_round()
-            rounds = min(2000, max(3, int(budget / (time.perf_counter() - start))))
-            benchmark.group = work
+            first = one_round()
+            if pytestconfig.getoption("tiny"):
+                return first / len(calls)
+            rounds = min(2000, max(3, int(budget / first)))
+            if benchmark is None:
+                return median(one_round() for _ in range(rounds)) / len(calls)
             benchmark.pedantic(one_round, rounds=rounds)
-        seconds[work][contender] = benchmark.stats.stats.median / len(calls)
+        return benchmark.stats.stats.median / len(calls)
+
+    return seconds_per_call
+
+
+@pytest.fixture
+def race(measure, results, request):
+    """Checks the answer to the first of `calls`, and records the median time of one call.
+
+    `cost` is what one of our calls would use of each limit, if it pruned nothing.
+    """
+    benchmark = request.getfixturevalue("benchmark") if request.config.pluginmanager.hasplugin("benchmark") else None
+
+    def time_calls(work, contender, run, calls, expected=None, tolerance=1e-3, budget=1.5, cost=None):
+        if not is_on_gpu(calls):
+            time.sleep(0.2)  # the last contender's threads spin for a while
+        if expected is not None:
+            with torch.no_grad():
+                torch.testing.assert_close(torch.as_tensor(run(*calls[0])), expected, rtol=tolerance, atol=0)
+        if benchmark is not None:
+            benchmark.group = work
+        seconds = measure(run, calls, budget, benchmark)
+        results.add_time(work, contender, seconds)
         if cost and contender.startswith(OURS) and cost.keys() <= (rates := request.getfixturevalue("limits")).keys():
             least = sum(amount / rates[name] for name, amount in cost.items())
-            shares[work][contender] = f"{least / seconds[work][contender]:.0%} of {' + '.join(cost)}"
+            results.add_detail("Share of the limit", work, contender, f"{least / seconds:.0%} of {' + '.join(cost)}")
 
     return time_calls
 
 
-def duration(time):
-    return f"{time * 1e6:.3g} µs" if time < 0.9995e-3 else f"{time * 1e3:.3g} ms" if time < 0.9995 else f"{time:.3g} s"
+def is_on_gpu(calls):
+    return torch.is_tensor(calls[0][0]) and calls[0][0].is_cuda
 
 
 def hardware():
-    from cpuinfo import get_cpu_info  # comes with pytest-benchmark
+    processor = platform.machine()
+    if find_spec("cpuinfo"):  # comes with pytest-benchmark
+        from cpuinfo import get_cpu_info
 
-    lines = {"CPU": f"{get_cpu_info().get('brand_raw', platform.machine())}, {torch.get_num_threads()} threads"}
+        processor = get_cpu_info().get("brand_raw", processor)
+    lines = {"CPU": f"{processor}, {torch.get_num_threads()} threads"}
     lines |= trajkern.ops.describe_backends() | {"torch": torch.__version__}
     return [f"- {name}: {value}" for name, value in lines.items()]
 
 
-def table():
-    lines = ["| Work | trajkern | Fastest peer | Ratio | Share of the limit | Other peers |", "|---" * 6 + "|"]
-    for work, times in seconds.items():
-        peers = sorted((time, name) for name, time in times.items() if not name.startswith(OURS))
-        listed = [f"{name} {duration(time)}" for time, name in peers] or [""]
-        for name in (name for name in times if name.startswith(OURS)):
-            ratio = f"{peers[0][0] / times[name]:.2f}×" if peers else ""
-            label, others = (
-                (work, "; ".join(listed[1:])) if name == OURS else (f"the same,{name.removeprefix(OURS)}", "")
-            )
-            cells = label, duration(times[name]), listed[0], ratio, shares[work].get(name, ""), others
-            lines.append(f"| {' | '.join(cells)} |")
-    return lines
-
-
 def pytest_terminal_summary(terminalreporter, config):
-    if seconds or notes:
-        text = "\n".join([*hardware(), "", *table(), "", *(f"- {line}" for line in notes), ""])
-        terminalreporter.write("\n" + text)
-        if path := config.getoption("table"):
-            path.write_text(text, encoding="utf-8")
-        if path := config.getoption("plot"):
-            import plot
+    results = config.stash[RESULTS]
+    # Whoever shares the results between runs describes the machine and prints the table.
+    if results == Results() or config.getoption("results"):
+        return
+    results.heading = hardware()
+    terminalreporter.write("\n" + results.markdown())
+    results.save(None, config.getoption("table"))
+    if path := config.getoption("plot"):
+        import plot
 
-            plot.draw(seconds, OURS, path)
+        plot.draw(results.seconds, OURS, path)

@@ -3,54 +3,48 @@
 import peers
 import pytest
 import torch
-import workloads
+from gpu_cases import BUDGET, run_once
 
-from trajkern import ops
+from trajkern.ops import fallback
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-BANK_ROWS, WIDTH = 1_281_167, 2048
-BATCHES = [1, 8, 32, 1024]
+BATCHES = ["b1", "b8", "b32", "b1024"]
 FUSED_CONTENDERS = ["trajkern", "trajkern in a graph", "eager", "torch.compile", "torch.compile with graphs"]
-BUDGET = 0.3
+FALLBACK = "trajkern on the fallback"
 
 
-@pytest.fixture(scope="module")
-def features():
-    return workloads.Features(WIDTH, "cuda")
+def knn_contender(name, case, rows, k):
+    if name == FALLBACK:
+        search = fallback.knn(rows)
+        return lambda queries: search(queries, k, True)[0][:, 0]
+    if name == "faiss":
+        if not hasattr(pytest.importorskip("faiss"), "StandardGpuResources"):
+            pytest.skip("this faiss has no GPU support")
+        return peers.faiss_knn(rows, k)
+    if name == "cuVS":
+        pytest.importorskip("cuvs")
+        return peers.cuvs_knn(rows, k)
+    return case.run if name == "trajkern" else peers.torch_knn(rows, k, name == "torch.compile")
 
 
-@pytest.fixture(scope="module")
-def bank(features):
-    room = (torch.cuda.mem_get_info()[0] - (8 << 30)) // (10 * WIDTH)
-    if room <= 0:
-        pytest.skip("too little free GPU memory")
-    return ops.KnnBank(features.rows(min(BANK_ROWS, room)))
+@pytest.fixture
+def race_knn(race, results, cases, sizes):
+    def run(k, count, kind, contender):
+        case = cases.knn(sizes.ks[k], sizes.batches[count], kind)
+        search = knn_contender(contender, case, cases.bank.rows, sizes.ks[k])
+        expected, full_scans = run_once(case)
+        results.add_detail("Full scans", case.work, "trajkern", full_scans)
+        race(case.work, contender, search, case.calls, expected, budget=BUDGET)
 
-
-@pytest.fixture(scope="module")
-def queries(features):
-    return features.queries(1024)
+    return run
 
 
 @pytest.mark.parametrize("contender", ["trajkern", "eager", "torch.compile", "faiss", "cuVS"])
-@pytest.mark.parametrize("count", [1, 1024])
-@pytest.mark.parametrize("k", [50, 1000])
-def test_knn(race, bank, queries, k, count, contender):
-    if contender == "trajkern":
-        run = lambda part: bank.kth_distance(part, k)  # noqa: E731
-    elif contender == "faiss":
-        if not hasattr(pytest.importorskip("faiss"), "StandardGpuResources"):
-            pytest.skip("this faiss has no GPU support")
-        run = peers.faiss_knn(bank.rows, k)
-    elif contender == "cuVS":
-        pytest.importorskip("cuvs")
-        run = peers.cuvs_knn(bank.rows, k)
-    else:
-        run = peers.torch_knn(bank.rows, k, contender == "torch.compile")
-    calls = [(part,) for part in queries.split(count)[:16]]
-    work = f"kNN, {len(bank):,} × {WIDTH:,}, k = {k:,}, {count:,} {'query' if count == 1 else 'queries'}"
-    race(work, contender, run, calls, bank.kth_distance(*calls[0], k), budget=BUDGET)
+@pytest.mark.parametrize("count", ["b1", "b1024"])
+@pytest.mark.parametrize("k", ["k50", "k1000"])
+def test_knn(race_knn, k, count, contender):
+    race_knn(k, count, "half far", contender)
 
 
 def graphed(run, arguments):
@@ -61,34 +55,30 @@ def graphed(run, arguments):
     return lambda *_: graph.replay() or result
 
 
-def race_fused(race, work, contender, ours, eager, arguments):
+@pytest.mark.parametrize("contender", FUSED_CONTENDERS)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("op", ["mahalanobis", "surprise"])
+def test_fused(race, cases, sizes, op, batch, contender):
+    case = getattr(cases, op)(sizes.batches[batch])
+    expected = case.run(*case.calls[0])
     run = {
-        "trajkern": lambda: ours,
-        "trajkern in a graph": lambda: graphed(ours, arguments),
-        "eager": lambda: eager,
-        "torch.compile": lambda: peers.compiled(eager),
-        "torch.compile with graphs": lambda: peers.compiled(eager, "reduce-overhead"),
+        "trajkern": lambda: case.run,
+        "trajkern in a graph": lambda: graphed(case.run, case.calls[0]),
+        "eager": lambda: case.eager,
+        "torch.compile": lambda: peers.compiled(case.eager),
+        "torch.compile with graphs": lambda: peers.compiled(case.eager, "reduce-overhead"),
     }[contender]()
-    race(work, contender, run, 50 * [arguments], ours(*arguments), budget=BUDGET)
+    race(case.work, contender, run, case.calls, expected, budget=BUDGET)
 
 
-@pytest.fixture(scope="module")
-def mahalanobis(features):
-    gaussian = features.gaussian()
-    op = ops.Mahalanobis(*gaussian)
-    return lambda x: op.nearest(x)[0], peers.torch_mahalanobis(*gaussian)
+@pytest.mark.parametrize("contender", ["trajkern", "eager"])
+@pytest.mark.parametrize("count", ["b1", "b1024"])
+@pytest.mark.parametrize("kind", ["ID", "far", "one all-zero"])
+def test_knn_by_kind_of_query(race_knn, kind, count, contender):
+    race_knn("k1000", count, kind, contender)
 
 
-@pytest.mark.parametrize("contender", FUSED_CONTENDERS)
-@pytest.mark.parametrize("batch", BATCHES)
-def test_mahalanobis(race, mahalanobis, queries, batch, contender):
-    work = f"Mahalanobis, 1,000 classes, D = {WIDTH:,}, batch {batch:,}"
-    race_fused(race, work, contender, *mahalanobis, (queries[:batch],))
-
-
-@pytest.mark.parametrize("contender", FUSED_CONTENDERS)
-@pytest.mark.parametrize("batch", BATCHES)
-def test_surprise(race, batch, contender):
-    model = workloads.predictor("cuda")
-    work = f"Surprise, L = 12, D = 768, H = 512, batch {batch:,}"
-    race_fused(race, work, contender, ops.Surprise(**model), peers.torch_surprise(model), workloads.paths(model, batch))
+@pytest.mark.parametrize("count", ["b1", "b1024"])
+@pytest.mark.parametrize("k", ["k50", "k1000"])
+def test_knn_on_the_fallback(race_knn, k, count):
+    race_knn(k, count, "half far", FALLBACK)

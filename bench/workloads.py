@@ -22,6 +22,11 @@ class Features:
         self._basis = normalize(spectrum, dim=0)[:, None] * self._normal(rank, width)
         self._centres = self._normal(clusters, rank)
 
+    def reseeded(self, seed: int) -> "Features":
+        """Draws other rows from now on, around the same centres."""
+        self._generator.manual_seed(seed)
+        return self
+
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device)
 
