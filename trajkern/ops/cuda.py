@@ -13,7 +13,7 @@ from trajkern.ops.streams import HeldTensors, current_stream
 from trajkern.ops.whitening import discriminants
 
 # A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
-CANDIDATE_BUDGET = 1 << 26
+CANDIDATE_BUDGET = 80 << 20
 # Rows scanned before the first threshold. Fewer would not fill the GPU.
 FIRST_SEGMENT = 1 << 14
 # How many times more rows have been scanned after each further segment. Lists of candidates grow in proportion.
@@ -155,8 +155,8 @@ class knn(_Kernel):
 
     def plan(self, queries: int, k: int) -> tuple[int, int]:
         """How many queries to search together, and how many candidates each may hold."""
-        # A far query's list reaches a few hundredths of a large bank, and running out of room costs a full scan.
-        least_capacity = min(self._count, max(self._count // 20, SEGMENT_GROWTH * max(8 * k, FIRST_SEGMENT)))
+        # A far query's list can reach a twentieth of a large bank, and running out of room costs a full scan.
+        least_capacity = min(self._count, max(self._count // 16, SEGMENT_GROWTH * max(8 * k, FIRST_SEGMENT)))
         together = max(1, min(CANDIDATE_BUDGET // least_capacity, MAX_QUERIES))
         if together > QUERY_TILE:
             together -= together % QUERY_TILE
