@@ -8,7 +8,7 @@ import torch
 from backbones import Backbone
 
 from trajkern import Activations
-from trajkern.detectors.sampling import stratified_split
+from trajkern.core.sampling import stratified_split
 
 _SMALL_FAR = ("synthetic~32", "digits~32", "flowers17/train~32", "pacs/sketch~32", "pacs/cartoon~32")
 _SMALL_FAR += ("imagenette/train~patch", "pacs/cartoon~negative")

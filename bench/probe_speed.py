@@ -15,7 +15,7 @@ from tables import print_table
 from threadpoolctl import threadpool_limits
 
 from trajkern import Activations
-from trajkern.detectors.sampling import stratified_split
+from trajkern.core.sampling import stratified_split
 from trajkern.probes.logistic import Design, Regression, fit_logistic
 from trajkern.probes.training import COSTS, sources_of
 

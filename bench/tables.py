@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from trajkern.tables import write_csv
+from trajkern.io.tables import write_csv
 
 Row = Mapping[str, Any]
 

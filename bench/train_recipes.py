@@ -19,7 +19,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torchvision.transforms import v2
 
 import trajkern
-from trajkern.detectors.sampling import stratified_split
+from trajkern.core.sampling import stratified_split
 
 RECIPES = ("plain", "label-smoothing", "mixup", "cutmix", "strong-ema", "adversarial")
 NORMALISE = v2.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))

@@ -11,7 +11,8 @@ from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
 from trajkern.cli import main
-from trajkern.detectors import part, registry
+from trajkern.detectors.framework import component as part
+from trajkern.detectors.framework import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

@@ -17,7 +17,7 @@ INSTALLS = {
     "import trajkern.integrations.sklearn": "scikit-learn",
     "import trajkern.integrations.pytorch_ood": "pytorch-ood",
     "import trajkern.study": "'trajkern[study]'",
-    "from trajkern.plotting import new_figure; new_figure(1, 1)": "matplotlib",
+    "from trajkern.core.plotting import new_figure; new_figure(1, 1)": "matplotlib",
     "trajkern.models.load_model('resnet18')": "timm",
     "trajkern.models.load_model('torchvision/resnet18')": "torchvision",
     "trajkern.models.load_model('saved')": "transformers torchvision",

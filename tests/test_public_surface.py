@@ -47,10 +47,11 @@ def class_lines(name, kind):
 
 def library_lines():
     first_names = {}
-    for module in (importlib.import_module(f"trajkern{suffix}") for suffix in MODULES):
+    for module_path in (f"trajkern{suffix}" for suffix in MODULES):
+        module = importlib.import_module(module_path)
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         for name in sorted(getattr(module, "__all__", [name for name in own if name[0] != "_"])):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            value, path = getattr(module, name), f"{module_path}.{name}"
             if not callable(value) or not is_ours(value):
                 yield path
             elif first_names.setdefault(value, path) != path:

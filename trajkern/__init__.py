@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
-from trajkern import analysis, errors, metrics, ops, probes
-from trajkern.activations import Activations
+from trajkern import _compat, analysis, ops, probes
+from trajkern.core import errors, metrics
+from trajkern.core.activations import Activations
+from trajkern.core.errors import NotFittedError
 from trajkern.detectors import Detector, create_detector, fit_together, list_detectors, score_together
-from trajkern.errors import NotFittedError
 from trajkern.models import extract
 from trajkern.probes import PathClassifier
 from trajkern.scorer import Explanation, Scorer, ScorerOutput
@@ -35,6 +36,8 @@ __all__ = [
     "score_together",
     "tune",
 ]
+
+_compat.install()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -13,8 +13,8 @@ from synthetic_paths import assert_close, classified, create, head, mapped, piec
 
 import trajkern
 from trajkern import Activations
-from trajkern.detectors.batch import tensors_of
-from trajkern.detectors.serialise import dump_detector, restore_detector
+from trajkern.detectors.framework.batch import tensors_of
+from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.errors import MissingInputError, NotFittedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")

@@ -9,9 +9,14 @@ from synthetic_paths import assert_close, create, pieces, sample
 from torch import Tensor
 
 import trajkern
-from trajkern import ops, progress
-from trajkern.detectors import Detector, moments, part, register, registry, stored, surprise
-from trajkern.detectors.serialise import dump_detector, restore_detector
+from trajkern import ops
+from trajkern.core import progress
+from trajkern.detectors import Detector, register, stored
+from trajkern.detectors.framework import component as part
+from trajkern.detectors.framework import registry
+from trajkern.detectors.framework.serialise import dump_detector, restore_detector
+from trajkern.detectors.methods import surprise
+from trajkern.detectors.statistics import moments
 from trajkern.errors import MissingInputError
 
 TRAIN, VAL, TEST = sample(300, 0), sample(80, 1), sample(40, 2)

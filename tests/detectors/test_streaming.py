@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import trajkern
 from trajkern import Activations
-from trajkern.detectors import chunks, spool, surprise
-from trajkern.detectors.sampling import HoldOut, Reservoir
+from trajkern.core.sampling import HoldOut, Reservoir
+from trajkern.detectors.framework import chunks, spool
+from trajkern.detectors.methods import surprise
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 class_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=8)

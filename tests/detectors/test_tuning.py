@@ -8,7 +8,8 @@ from synthetic_paths import classified, create, head, pieces, with_readings
 
 import trajkern
 from trajkern import rank_detectors, tune
-from trajkern.detectors import gaussians, surprise
+from trajkern.detectors.methods import surprise
+from trajkern.detectors.statistics import gaussians
 from trajkern.errors import MissingInputError, TooLittleDataError
 from trajkern.ops import KnnBank
 

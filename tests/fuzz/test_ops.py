@@ -28,7 +28,7 @@ from expectations import assert_classes, assert_exact_neighbours, assert_form, a
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trajkern import storage
+from trajkern.io import storage
 from trajkern.ops import KnnBank, Mahalanobis, Surprise, backend, reference
 from trajkern.ops.paths import MeanOver, PathProjector, project_path, unit
 

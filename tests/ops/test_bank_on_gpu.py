@@ -6,8 +6,8 @@ from oracles import check_knn, draw
 from torch.nn.functional import normalize
 
 import trajkern
-from trajkern import storage
-from trajkern.detectors import chunks
+from trajkern.detectors.framework import chunks
+from trajkern.io import storage
 from trajkern.ops import KnnBank
 
 pytestmark = pytest.mark.only("cuda")

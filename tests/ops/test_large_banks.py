@@ -9,8 +9,8 @@ from editing import rewrite
 from oracles import DATA, draw
 
 import trajkern
-from trajkern import storage
 from trajkern.errors import FileFormatError
+from trajkern.io import storage
 from trajkern.ops import KnnBank, backend, cpu
 
 ROWS = DATA["clustered"](4500, 130)

@@ -9,8 +9,9 @@ import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
-from trajkern import Activations, NotFittedError, PathClassifier, storage
+from trajkern import Activations, NotFittedError, PathClassifier
 from trajkern.errors import FileFormatError, MissingInputError, TooLittleDataError
+from trajkern.io import storage
 from trajkern.probes import Interval, compare
 from trajkern.probes.mixing import Mixing
 

@@ -5,7 +5,7 @@ import json
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from trajkern import checksums
+from trajkern.io import checksums
 
 
 def contents(path):

@@ -12,9 +12,10 @@ import torch
 from children import in_a_child, needs_linux
 from tiny_net import TinyNet, batches
 
-from trajkern import Scorer, tensor_file
-from trajkern.atomic import replacing
+from trajkern import Scorer
 from trajkern.cli import main
+from trajkern.io import tensor_file
+from trajkern.io.atomic import replacing
 from trajkern.ops import KnnBank
 
 pytestmark = [needs_linux, pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")]

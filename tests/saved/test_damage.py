@@ -12,8 +12,9 @@ from children import cap, in_a_child, needs_linux
 from editing import flip, layout, rewrite, write_hollow
 from tiny_net import TinyNet, batches, images
 
-from trajkern import PathClassifier, Scorer, checksums, extract, storage
+from trajkern import PathClassifier, Scorer, extract
 from trajkern.errors import FileFormatError
+from trajkern.io import checksums, storage
 from trajkern.ops import KnnBank, backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")

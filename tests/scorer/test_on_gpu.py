@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
-from trajkern.detectors.serialise import dump_detector
+from trajkern.detectors.framework.serialise import dump_detector
 
 pytestmark = [
     pytest.mark.gpu,

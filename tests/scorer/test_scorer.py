@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trajkern
 from trajkern import Scorer
-from trajkern.detectors import surprise
+from trajkern.detectors.methods import surprise
 from trajkern.errors import MissingInputError, NotFittedError
 from trajkern.ops import backend
 from trajkern.scorer import head

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
-from trajkern import Scorer, storage
+from trajkern import Scorer
 from trajkern.errors import FileFormatError, ModelMismatchError
+from trajkern.io import storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 

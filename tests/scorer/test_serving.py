@@ -13,7 +13,7 @@ from tiny_net import TinyNet, batches, images
 
 import trajkern
 from trajkern import Scorer
-from trajkern.forking import fork_safe_lock
+from trajkern.core.forking import fork_safe_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 

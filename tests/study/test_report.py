@@ -13,8 +13,8 @@ from tables_of_results import results
 from trajkern import study
 from trajkern.cli import main
 from trajkern.errors import StudyError
+from trajkern.io.tables import original, write_csv
 from trajkern.study.results import write_results
-from trajkern.tables import original, write_csv
 
 HOSTILE = {
     "m0": "<img src=x onerror=alert(1)>",

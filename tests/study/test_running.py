@@ -19,7 +19,8 @@ from tiny_study import FILE, IMAGES, KILL_AT, SEEN, write
 import trajkern
 from trajkern import study
 from trajkern.cli import main
-from trajkern.detectors import Detector, registry
+from trajkern.detectors import Detector
+from trajkern.detectors.framework import registry
 from trajkern.study import stages
 
 DETECTORS = '"msp", "ebo", "knn", "mds"'

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from trajkern.activations import Activations
-from trajkern.detectors.checks import check_depth
-from trajkern.detectors.chunks import Data, checked_whole
-from trajkern.detectors.moments import ClassMeans
-from trajkern.errors import TooLittleDataError
-from trajkern.labels import classes_of, columns_of
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_depth
+from trajkern.core.errors import TooLittleDataError
+from trajkern.core.labels import classes_of, columns_of
+from trajkern.detectors.framework.chunks import Data, checked_whole
+from trajkern.detectors.statistics.moments import ClassMeans
 
 
 def labelled_states(data: Data) -> tuple[Activations, list[Tensor], Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from trajkern.analysis.prediction import Continuity
 from trajkern.analysis.profiles import Profile
-from trajkern.plotting import literal, new_figure
+from trajkern.core.plotting import literal, new_figure
 
 MEASUREMENTS = {
     "movement": "Movement",

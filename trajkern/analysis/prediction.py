@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from trajkern.activations import Activations
 from trajkern.analysis.paths import class_means, labelled_states
-from trajkern.detectors.checks import check_count, check_seed
-from trajkern.detectors.chunks import Data
-from trajkern.detectors.fitting import fitting_arithmetic
-from trajkern.detectors.sampling import stratified_split
-from trajkern.errors import TooLittleDataError
-from trajkern.progress import progress_bar
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_count, check_seed
+from trajkern.core.errors import TooLittleDataError
+from trajkern.core.progress import progress_bar
+from trajkern.core.sampling import stratified_split
+from trajkern.detectors.framework.chunks import Data
+from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.trajectory import project_path, random_projections
 from trajkern.trajectory.predictor import fit_mlp, train, unit_rms_scale
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from trajkern.analysis.paths import class_means, labelled_states
 from trajkern.analysis.updates import Update, updates_of
-from trajkern.detectors.checks import check_seed
-from trajkern.detectors.chunks import Data
+from trajkern.core.checks import check_seed
+from trajkern.detectors.framework.chunks import Data
 
 _GEOMETRY_ROWS = 1000
 

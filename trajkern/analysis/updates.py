@@ -7,8 +7,8 @@ from itertools import pairwise
 from torch import Tensor
 
 from trajkern.analysis.paths import class_means, labelled_states
-from trajkern.detectors.checks import check_seed
-from trajkern.detectors.chunks import Data
+from trajkern.core.checks import check_seed
+from trajkern.detectors.framework.chunks import Data
 from trajkern.ops import full_precision
 from trajkern.trajectory import random_projections
 

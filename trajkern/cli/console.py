@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from tqdm.auto import tqdm
 
+from trajkern.core.errors import plain_text
 from trajkern.data import UnreadableImageError
-from trajkern.errors import plain_text
 
 
 class Status(IntEnum):

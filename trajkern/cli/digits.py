@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trajkern.atomic import replacing
-from trajkern.optional import import_optional
+from trajkern.core.optional import import_optional
+from trajkern.io.atomic import replacing
 
 TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
 OOD_VAL = "ood-val"

@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from trajkern.atomic import replacing
-from trajkern.tables import write_csv
+from trajkern.io.atomic import replacing
+from trajkern.io.tables import write_csv
 
 __all__ = ["check_output", "write_csv", "write_figure"]
 

@@ -12,8 +12,8 @@ from PIL import Image
 from trajkern import __version__
 from trajkern.cli import commands
 from trajkern.cli.console import Status, complain, plain_output
+from trajkern.core.errors import describe
 from trajkern.data.images import MAX_PIXELS
-from trajkern.errors import describe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from trajkern import storage
-from trajkern.errors import ModelMismatchError
+from trajkern.core.errors import ModelMismatchError
+from trajkern.io import storage
 from trajkern.models import LoadedModel, load_model
 from trajkern.scorer import Scorer
 

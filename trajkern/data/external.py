@@ -6,11 +6,11 @@ from typing import Any
 
 from PIL import Image
 
+from trajkern.core.errors import hint
+from trajkern.core.optional import import_optional
 from trajkern.data.files import check_listed, read_lines
 from trajkern.data.images import check_size, decoding, read_image, to_rgb
 from trajkern.data.sets import ImageSet
-from trajkern.errors import hint
-from trajkern.optional import import_optional
 
 
 def open_imglist(path: Path, root: Path) -> ImageSet:

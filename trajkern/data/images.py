@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from trajkern.errors import plain_text
+from trajkern.core.errors import plain_text
 
 # HEIC needs a Pillow plug-in. It is listed so that a phone's photographs are reported, not passed over.
 IMAGE_SUFFIXES = (

@@ -1,32 +1,18 @@
 """Detectors: each maps activations to one score for each row, higher for in-distribution."""
 
-from trajkern.detectors import (  # noqa: F401 (they register)
-    adascale,
-    ats,
-    default,
-    geometry,
-    gram,
-    klm,
-    knn,
-    logits,
-    mahalanobis,
-    nnguide,
-    odin,
-    shaping,
-    she,
-    surprise,
-    tempscale,
-    vim,
-    xmds,
-)
-from trajkern.detectors.base import Detector, fit_together, score_together
-from trajkern.detectors.batch import Batch
-from trajkern.detectors.fitting import Fitting
-from trajkern.detectors.part import Part, stored, uses
-from trajkern.detectors.registry import create_detector, list_detectors, register
+from trajkern.detectors import methods  # noqa: F401 (they register)
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.detector import Detector, fit_together, score_together
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import create_detector, list_detectors, register
+
+Part = Component
+"""An earlier name."""
 
 __all__ = [
     "Batch",
+    "Component",
     "Detector",
     "Fitting",
     "Part",

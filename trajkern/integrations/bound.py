@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trajkern.core.errors import NotFittedError
 from trajkern.detectors import Detector
-from trajkern.errors import NotFittedError
 from trajkern.scorer.fit import Fit
 from trajkern.scorer.head import FitHead, Head
 from trajkern.scorer.run import recorder_for, score_images

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from trajkern import tuning
+from trajkern.core.errors import MissingInputError, NotFittedError
+from trajkern.core.optional import import_optional
+from trajkern.core.progress import progress_bar
 from trajkern.detectors import Detector
-from trajkern.detectors.registry import as_detector
-from trajkern.errors import MissingInputError, NotFittedError
+from trajkern.detectors.framework.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
-from trajkern.optional import import_optional
-from trajkern.progress import progress_bar
 
 if not TYPE_CHECKING:
     import_optional("openood", "git+https://github.com/Jingkang50/OpenOOD")

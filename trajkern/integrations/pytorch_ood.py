@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
-from trajkern.activations import as_tensor
+from trajkern.core.activations import as_tensor
+from trajkern.core.optional import import_optional
 from trajkern.detectors import Detector
-from trajkern.detectors.registry import as_detector
+from trajkern.detectors.framework.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
 from trajkern.models import split_batch
-from trajkern.optional import import_optional
 
 if not TYPE_CHECKING:
     import_optional("pytorch_ood", "pytorch-ood")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trajkern.activations import Activations, as_head
+from trajkern.core.activations import Activations, as_head
+from trajkern.core.errors import SmallDataWarning
+from trajkern.core.optional import import_optional
+from trajkern.core.sampling import Reservoir
 from trajkern.detectors import Detector
-from trajkern.detectors.registry import as_detector
-from trajkern.detectors.sampling import Reservoir
-from trajkern.errors import SmallDataWarning
-from trajkern.optional import import_optional
+from trajkern.detectors.framework.registry import as_detector
 from trajkern.scorer.calibration import Calibration, checked_rate, samples_needed
 from trajkern.scorer.head import Head
 from trajkern.scorer.splits import calibration_rows, warn_of_lone_rows

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trajkern.activations import Activations, Labels, as_head, as_labels, as_tensor
+from trajkern.core.activations import Activations, Labels, as_head, as_labels, as_tensor
+from trajkern.core.progress import progress_bar
 from trajkern.models.head import head_logits
 from trajkern.models.readings import Reading
 from trajkern.models.recorder import Recorder
-from trajkern.progress import progress_bar
 
 # Hugging Face's keys, OpenOOD's, and the usual hand-written ones.
 _INPUT_KEYS = ("pixel_values", "data", "image", "images", "inputs")

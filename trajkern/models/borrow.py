@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trajkern.forking import fork_safe_lock
+from trajkern.core.forking import fork_safe_lock
 
 Hooks = Mapping[nn.Module, Callable[..., None]]
 

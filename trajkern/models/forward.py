@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trajkern.activations import Activations
-from trajkern.errors import MissingInputError
+from trajkern.core.activations import Activations
+from trajkern.core.errors import MissingInputError
 from trajkern.models.borrow import borrowed
 from trajkern.models.head import head_logits
 from trajkern.models.outputs import block_output, model_output, tensors_in

@@ -11,8 +11,8 @@ from typing import Any
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from trajkern.core.optional import import_optional
 from trajkern.models.checkpoints import load_checkpoint
-from trajkern.optional import import_optional
 
 Preprocess = Callable[[Image], Tensor]
 Loader = Callable[[Path | None], tuple[nn.Module, Preprocess]]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trajkern.activations import Activations, as_tensor
-from trajkern.forking import fork_safe_lock
+from trajkern.core.activations import Activations, as_tensor
+from trajkern.core.forking import fork_safe_lock
 from trajkern.models.borrow import unwrap
 from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, from_numpy, get_num_threads
 
-from trajkern.forking import torchs_openmp
+from trajkern.core.forking import torchs_openmp
 from trajkern.ops import _cpu
 from trajkern.ops.folding import first_bias_and_scale
 from trajkern.ops.knn_index import KnnIndex, build_index

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.activations import from_array
+from trajkern.core.activations import from_array
 
 Array = Tensor | np.ndarray
 

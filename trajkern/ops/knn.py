@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from trajkern import storage
+from trajkern.io import storage
 from trajkern.ops import custom
 from trajkern.ops.base import Op, lend
 from trajkern.ops.inputs import Array, as_batch, as_filled, as_tensor, check_finite

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trajkern.forking import fork_safe_lock
+from trajkern.core.forking import fork_safe_lock
 
 # torch keeps the matmul mode per process, so the last thread to leave restores it.
 _lock = fork_safe_lock()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern import storage
+from trajkern.io import storage
 from trajkern.ops.inputs import Array, as_floats, check_finite
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern import storage
-from trajkern.activations import Activations, Labels
-from trajkern.detectors.batch import Layout, check_layout, layout_of
-from trajkern.detectors.checks import check_choice, check_positive, check_seed
-from trajkern.detectors.chunks import Data, checked_whole
-from trajkern.detectors.fitting import fitting_arithmetic
-from trajkern.errors import NotFittedError, TooLittleDataError
-from trajkern.labels import classes_of, columns_of, dump_labels, labels_at, restore_labels
+from trajkern.core.activations import Activations, Labels
+from trajkern.core.checks import check_choice, check_positive, check_seed
+from trajkern.core.errors import NotFittedError, TooLittleDataError
+from trajkern.core.labels import classes_of, columns_of, dump_labels, labels_at, restore_labels
+from trajkern.detectors.framework.batch import Layout, check_layout, layout_of
+from trajkern.detectors.framework.chunks import Data, checked_whole
+from trajkern.detectors.framework.fitting import fitting_arithmetic
+from trajkern.io import storage
 from trajkern.probes.fused import FusedProbes
 from trajkern.probes.training import COSTS, INPUTS, Training, sources_of
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from trajkern.activations import Activations
-from trajkern.detectors.batch import check_layout, layout_of
-from trajkern.optional import import_optional
+from trajkern.core.activations import Activations
+from trajkern.core.optional import import_optional
+from trajkern.detectors.framework.batch import check_layout, layout_of
 from trajkern.probes.classifier import PathClassifier, check_labels_meet, fit_classifiers
 from trajkern.probes.training import INPUTS
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
 from trajkern.ops import full_precision
 from trajkern.probes.mixing import Mixing
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.activations import Activations
-from trajkern.detectors.sampling import stratified_split
-from trajkern.errors import MissingInputError, TooLittleDataError
+from trajkern.core.activations import Activations
+from trajkern.core.errors import MissingInputError, TooLittleDataError
+from trajkern.core.progress import progress_bar
+from trajkern.core.sampling import stratified_split
 from trajkern.probes.fused import FINAL, STATE, UPDATE, FusedProbes, Probe, Source
 from trajkern.probes.logistic import Design, Regression, fit_logistic
 from trajkern.probes.mixing import calibrate, learn_mixing
-from trajkern.progress import progress_bar
 
 INPUTS = ("updates", "states", "ensemble")
 COSTS = (0.001, 0.01, 0.1, 1.0, 10.0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajkern.errors import CalibrationError
+from trajkern.core.errors import CalibrationError
 from trajkern.ops.select import count_at_most
 
 

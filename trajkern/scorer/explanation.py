@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from PIL.Image import Image
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
+from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
-from trajkern.detectors.knn import FeatureBank
-from trajkern.detectors.surprise import Transitions
-from trajkern.plotting import literal, new_figure
+from trajkern.detectors.methods.knn import FeatureBank
+from trajkern.detectors.methods.surprise import Transitions
 from trajkern.scorer.calibration import Calibration
 from trajkern.scorer.witness import Evidence, part_of, surprise_terms
 

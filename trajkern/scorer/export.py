@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from trajkern.atomic import FilePath, replacing
+from trajkern.core.errors import ExportError
+from trajkern.core.optional import import_optional
 from trajkern.detectors import Detector
-from trajkern.detectors.part import walk
-from trajkern.errors import ExportError
+from trajkern.detectors.framework.component import walk
+from trajkern.io.atomic import FilePath, replacing
 from trajkern.models import Recorder
 from trajkern.ops.base import Op
 from trajkern.ops.exportable import exportable
-from trajkern.optional import import_optional
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images
 from trajkern.scorer.state import State

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
+from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector
-from trajkern.detectors.chunks import checked_chunks
-from trajkern.detectors.spool import Spool
-from trajkern.errors import MissingInputError
+from trajkern.detectors.framework.chunks import checked_chunks
+from trajkern.detectors.framework.spool import Spool
 from trajkern.models import Recorder, stream
 from trajkern.models.readings import MapReading
 from trajkern.scorer.head import FitHead, Head, HeadChooser

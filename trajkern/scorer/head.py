@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.activations import Activations, Labels, as_labels
-from trajkern.detectors.checks import check_choice
-from trajkern.detectors.fitting import fitting_arithmetic
-from trajkern.detectors.sampling import Reservoir
-from trajkern.errors import MissingInputError
-from trajkern.labels import columns_of, sorted_labels
+from trajkern.core.activations import Activations, Labels, as_labels
+from trajkern.core.checks import check_choice
+from trajkern.core.errors import MissingInputError
+from trajkern.core.labels import columns_of, sorted_labels
+from trajkern.core.sampling import Reservoir
+from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.models.head import head_logits
 from trajkern.probes import PathClassifier
 from trajkern.probes.fused import FusedProbes

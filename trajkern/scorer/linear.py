@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from trajkern.progress import progress_bar
+from trajkern.core.progress import progress_bar
 
 _MAX_STEPS = 200
 

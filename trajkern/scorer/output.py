@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from trajkern.activations import Labels
-from trajkern.labels import labels_at
+from trajkern.core.activations import Labels
+from trajkern.core.labels import labels_at
 
 
 @dataclass(frozen=True, eq=False)

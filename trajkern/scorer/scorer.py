@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from trajkern import storage
-from trajkern.activations import Labels
+from trajkern.core.activations import Labels
+from trajkern.core.checks import check_count, check_seed
+from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
 from trajkern.detectors import Detector
-from trajkern.detectors.checks import check_count, check_seed
-from trajkern.detectors.registry import as_detector
-from trajkern.errors import MissingInputError, ModelMismatchError, NotFittedError
+from trajkern.detectors.framework.registry import as_detector
+from trajkern.io import storage
 from trajkern.models import fingerprint, split_batch
 from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
 from trajkern.scorer.explanation import Explanation, neighbours_of, transitions_of

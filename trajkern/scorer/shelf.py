@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
 from trajkern.models import Recorder
 
 TICKET = "ticket"

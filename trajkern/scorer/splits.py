@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from trajkern.activations import Activations
-from trajkern.detectors.fitting import MAX_VAL_ROWS, val_hold_out
-from trajkern.detectors.sampling import HoldOut
-from trajkern.detectors.spool import Spool
-from trajkern.errors import SmallDataWarning
+from trajkern.core.activations import Activations
+from trajkern.core.errors import SmallDataWarning
+from trajkern.core.sampling import HoldOut
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
+from trajkern.detectors.framework.spool import Spool
 from trajkern.scorer.calibration import check_sample_count, samples_needed
 
 _CALIBRATION_SHARE = 0.2

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.detectors import Detector
-from trajkern.detectors.serialise import dump_detector, restore_detector
-from trajkern.labels import dump_labels, restore_labels
+from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.calibration import Calibration
 from trajkern.scorer.head import Head

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.activations import Activations, Labels
+from trajkern.core.activations import Activations, Labels
+from trajkern.core.labels import classes_of, columns_of, dump_labels, restore_labels
 from trajkern.detectors import Batch, Detector
-from trajkern.detectors.knn import FeatureBank
-from trajkern.detectors.part import PartType, walk
-from trajkern.detectors.surprise import Transitions
-from trajkern.labels import classes_of, columns_of, dump_labels, restore_labels
+from trajkern.detectors.framework.component import ComponentType, walk
+from trajkern.detectors.methods.knn import FeatureBank
+from trajkern.detectors.methods.surprise import Transitions
 from trajkern.ops import full_precision
 
 POSITION = "position"
 _PREFIX = "explanation."
 
 
-def part_of(detector: Detector, kind: type[PartType]) -> PartType | None:
+def part_of(detector: Detector, kind: type[ComponentType]) -> ComponentType | None:
     return next((part for part in walk([detector]) if isinstance(part, kind)), None)
 
 

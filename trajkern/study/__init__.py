@@ -1,6 +1,7 @@
 """The benchmark study: many models, detectors and OOD sets, with statistics and a report."""
 
-from trajkern.optional import import_optional
+from trajkern import _compat
+from trajkern.core.optional import import_optional
 
 for _package in ("pydantic", "pandas", "scipy", "matplotlib", "jinja2"):
     import_optional(_package, "'trajkern[study]'")
@@ -11,3 +12,5 @@ from trajkern.study.results import merge, read_results  # noqa: E402
 from trajkern.study.running import Outcome, dry_run, run  # noqa: E402
 
 __all__ = ["Outcome", "best_detectors", "dry_run", "merge", "read_results", "run", "statistics", "write_report"]
+
+_compat.install(study=True)

@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
 from trajkern.data import ImageSet
+from trajkern.io.storage import write_tensors
 from trajkern.models.readings import Perturbation, Reading
-from trajkern.storage import write_tensors
 from trajkern.study.digests import digest
 from trajkern.study.splits import Split
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkern.atomic import replacing
+from trajkern.core.progress import progress_bar
 from trajkern.data import ImageSet, UnreadableImageError
-from trajkern.progress import progress_bar
+from trajkern.io.atomic import replacing
 
 _DIGEST_BYTES = 8
 _SETTLED_NANOSECONDS = 2 * 10**9

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from trajkern.core.errors import hint
 from trajkern.detectors import Detector, create_detector, list_detectors
-from trajkern.detectors.base import readings_of
-from trajkern.detectors.batch import tensor_names
-from trajkern.detectors.part import walk
-from trajkern.errors import hint
+from trajkern.detectors.framework.batch import tensor_names
+from trajkern.detectors.framework.component import walk
+from trajkern.detectors.framework.detector import readings_of
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.study.problems import Problems
 from trajkern.study.spec import DetectorSpec, Study

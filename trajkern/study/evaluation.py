@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from trajkern import metrics
+from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
-from trajkern.detectors.base import fit_each, readings_of
+from trajkern.detectors.framework.detector import fit_each, readings_of
 from trajkern.models.readings import MapReading
 from trajkern.study.entries import Entry
 from trajkern.study.splits import Split

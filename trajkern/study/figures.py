@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from trajkern.plotting import literal, new_figure
+from trajkern.core.plotting import literal, new_figure
 
 _WIDTH = 10
 _MOST_NAMED_POINTS = 12

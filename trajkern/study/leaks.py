@@ -4,8 +4,8 @@ from itertools import combinations
 
 import numpy as np
 
-from trajkern.errors import StudyError
-from trajkern.labels import sorted_labels
+from trajkern.core.errors import StudyError
+from trajkern.core.labels import sorted_labels
 from trajkern.study.splits import Splits
 
 _MOST_OVERLAP = 0.02

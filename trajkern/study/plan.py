@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trajkern import __version__
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
 from trajkern.models.readings import MapReading
 from trajkern.study.cache import Field, ModelCache, shards_of
 from trajkern.study.digests import digest

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trajkern.errors import StudyError, describe
+from trajkern.core.errors import StudyError, describe
 
 
 class Problems:

@@ -13,7 +13,7 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from trajkern.atomic import FilePath, replacing
+from trajkern.io.atomic import FilePath, replacing
 from trajkern.study import figures, statistics
 from trajkern.study.results import CELL
 

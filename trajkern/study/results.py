@@ -9,12 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from trajkern.atomic import FilePath
+from trajkern.core.errors import StudyError
 from trajkern.data.files import composed
 from trajkern.data.text import read_text
-from trajkern.errors import StudyError
+from trajkern.io.atomic import FilePath
+from trajkern.io.tables import original, write_csv
 from trajkern.study.digests import file_hash
-from trajkern.tables import original, write_csv
 
 CELL = ["model", "detector", "dataset"]
 METRICS = (

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from trajkern.atomic import FilePath, replacing
-from trajkern.detectors.checks import check_count
-from trajkern.errors import StudyError
+from trajkern.core.checks import check_count
+from trajkern.core.errors import StudyError
+from trajkern.io.atomic import FilePath, replacing
+from trajkern.io.tables import write_csv
 from trajkern.study.digests import digest
 from trajkern.study.environment import versions
 from trajkern.study.plan import Plan, Source, checked_plan
@@ -19,7 +20,6 @@ from trajkern.study.results import COLUMNS, RECORD, file_digest, write_results
 from trajkern.study.stages import Failures, Stages
 from trajkern.study.subjects import Subject
 from trajkern.study.team import assembled
-from trajkern.tables import write_csv
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
+from trajkern.core.errors import StudyError, hint
 from trajkern.data.synthetic import UNIT_TESTS
 from trajkern.detectors import list_detectors
-from trajkern.errors import StudyError, hint
 from trajkern.study.presets import PAPER_DETECTORS, Benchmark, openood_sets
 from trajkern.study.toml import BACKSLASH_ADVICE, read_toml
 

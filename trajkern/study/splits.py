@@ -9,14 +9,14 @@ import numpy as np
 from PIL import Image
 
 from trajkern import __version__
+from trajkern.core.errors import hint
+from trajkern.core.labels import sorted_labels
+from trajkern.core.sampling import split_by_label
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
 from trajkern.data.files import check_listed, composed, respelt
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
-from trajkern.detectors.fitting import MAX_VAL_ROWS, VAL_SHARE
-from trajkern.detectors.sampling import split_by_label
-from trajkern.errors import hint
-from trajkern.labels import sorted_labels
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
 from trajkern.study.digests import digest, image_digests
 from trajkern.study.problems import Problems
 from trajkern.study.spec import DataSpec, Study

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from trajkern.atomic import replacing
+from trajkern.core.errors import describe
 from trajkern.detectors import Detector
-from trajkern.detectors.base import readings_of
-from trajkern.errors import describe
+from trajkern.detectors.framework.detector import readings_of
+from trajkern.io.atomic import replacing
 from trajkern.models.readings import Perturbation, Reading
 from trajkern.study.cache import Field, Shard, shards_of
 from trajkern.study.entries import Entry

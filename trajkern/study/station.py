@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trajkern import storage
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
+from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.data import ImageBatches, UnreadableImageError
-from trajkern.detectors.chunks import checked_chunks
-from trajkern.labels import dump_labels, restore_labels
+from trajkern.detectors.framework.chunks import checked_chunks
+from trajkern.io import storage
 from trajkern.models import Recorder
 from trajkern.models.loading import Preprocess
 from trajkern.models.readings import Reading

@@ -16,9 +16,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from trajkern.activations import Activations
-from trajkern.atomic import replacing
-from trajkern.errors import describe, hint
+from trajkern.core.activations import Activations
+from trajkern.core.errors import describe, hint
+from trajkern.io.atomic import replacing
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import load_weights
 from trajkern.models.loading import Preprocess, is_published

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern import metrics
-from trajkern.activations import Activations
-from trajkern.detectors.moments import ClassMoments
+from trajkern.core import metrics
+from trajkern.core.activations import Activations
+from trajkern.detectors.statistics.moments import ClassMoments
 from trajkern.scorer.head import has_columns_as_labels
 from trajkern.study.splits import Split
 from trajkern.study.station import Station

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from trajkern.core.errors import StudyError
 from trajkern.data.text import read_text
-from trajkern.errors import StudyError
 
 if sys.version_info >= (3, 11):
     import tomllib

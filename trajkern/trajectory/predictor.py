@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, mse_loss
 
+from trajkern.core.progress import progress_bar
 from trajkern.ops import Surprise
-from trajkern.progress import progress_bar
 
 _LEARNING_RATE = 2e-3
 _WEIGHT_DECAY = 1e-2

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from trajkern.detectors import Detector
-from trajkern.detectors.registry import as_detector
+from trajkern.detectors.framework.registry import as_detector
 from trajkern.tuning.result import label
 
 Grid = Mapping[str, Iterable[Any]]

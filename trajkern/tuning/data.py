@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trajkern.activations import Activations
+from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
-from trajkern.detectors.base import readings_of
-from trajkern.detectors.batch import tensor_names, tensors_of
-from trajkern.detectors.chunks import Data, checked_chunks, peek
-from trajkern.detectors.spool import Spool
+from trajkern.detectors.framework.batch import tensor_names, tensors_of
+from trajkern.detectors.framework.chunks import Data, checked_chunks, peek
+from trajkern.detectors.framework.detector import readings_of
+from trajkern.detectors.framework.spool import Spool
 from trajkern.models import stream
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.scorer.head import HeadChooser

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from trajkern.core.metrics import Metrics
 from trajkern.detectors import Detector
-from trajkern.metrics import Metrics
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from trajkern.core.checks import check_choice, check_seed
+from trajkern.core.errors import MissingInputError
+from trajkern.core.metrics import Metrics, evaluate
+from trajkern.core.sampling import Reservoir
 from trajkern.detectors import Detector, list_detectors, score_together
-from trajkern.detectors.base import fit_each
-from trajkern.detectors.checks import check_choice, check_seed
-from trajkern.detectors.sampling import Reservoir
-from trajkern.errors import MissingInputError
-from trajkern.metrics import Metrics, evaluate
+from trajkern.detectors.framework.detector import fit_each
 from trajkern.scorer.head import HeadChooser
 from trajkern.tuning.candidates import Candidate, Grid, candidates_of, contenders
 from trajkern.tuning.data import from_activations, from_images

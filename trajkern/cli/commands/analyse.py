@@ -4,17 +4,17 @@ import argparse
 from pathlib import Path
 
 from trajkern import analysis
-from trajkern.activations import Activations
 from trajkern.analysis.plots import CONDITIONS, MEASUREMENTS
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options, positive
 from trajkern.cli.outputs import check_output, write_figure
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_seed
+from trajkern.core.optional import import_optional
+from trajkern.core.sampling import split_by_label
 from trajkern.data import open_images
-from trajkern.detectors.checks import check_seed
-from trajkern.detectors.sampling import split_by_label
+from trajkern.io.tables import write_csv
 from trajkern.models import Recorder, load_model, stream
-from trajkern.optional import import_optional
-from trajkern.tables import write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trajkern import Scorer, ops
-from trajkern.atomic import replacing
 from trajkern.cli.console import Status, report_failures
 from trajkern.cli.digits import HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
 from trajkern.cli.options import add_run_options
 from trajkern.cli.saved import save_scorer
+from trajkern.core.errors import SmallDataWarning
 from trajkern.data import ImageBatches, find_images, open_images
-from trajkern.errors import SmallDataWarning
+from trajkern.io.atomic import replacing
 from trajkern.models import load_model
 
 MODEL = "resnet18.a1_in1k"

@@ -9,8 +9,8 @@ from trajkern.cli.console import Status, complain
 from trajkern.cli.options import add_device_option, add_saved_model_options, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.cli.saved import open_scorer
+from trajkern.core.optional import import_optional
 from trajkern.data import UnreadableImageError, read_image
-from trajkern.optional import import_optional
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,20 +5,20 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from trajkern.activations import Activations
 from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_seed
+from trajkern.core.labels import sorted_labels
+from trajkern.core.optional import import_optional
+from trajkern.core.sampling import split_by_label
 from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
 from trajkern.data.files import check_apart, respelt
-from trajkern.detectors.checks import check_seed
-from trajkern.detectors.sampling import split_by_label
-from trajkern.labels import sorted_labels
+from trajkern.io.tables import write_csv
 from trajkern.models import extract, load_model
-from trajkern.optional import import_optional
 from trajkern.probes import Comparison, compare
 from trajkern.probes.training import sources_of
-from trajkern.tables import write_csv
 
 _TEST_SHARE = 0.2
 _FIRST_IMAGES = 8

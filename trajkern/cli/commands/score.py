@@ -10,10 +10,10 @@ from trajkern.cli.console import SkippedImages, Status
 from trajkern.cli.options import add_run_options, add_saved_model_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_scorer
+from trajkern.core.progress import progress_bar
 from trajkern.data import ImageBatch, ImageBatches, find_images
-from trajkern.progress import progress_bar
+from trajkern.io.tables import write_csv
 from trajkern.scorer import Scorer
-from trajkern.tables import write_csv
 
 
 class Row(NamedTuple):

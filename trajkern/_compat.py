@@ -1,0 +1,58 @@
+"""Keeps the import paths and names of earlier releases working. Nothing else in the package uses them."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+
+def _into(package: str, names: str, out_of: str = "") -> dict[str, str]:
+    return {f"{out_of}.{name}".lstrip("."): f"{package}.{name}" for name in names.split()}
+
+
+# Each old module, and the module that it became. Paths leave out the leading "trajkern.".
+MODULES = {
+    **_into("core", "activations errors forking labels metrics optional plotting progress"),
+    **_into("io", "atomic checksums storage tables tensor_file"),
+    "models.optional": "core.optional",
+    # detectors
+    **_into("core", "checks sampling", "detectors"),
+    **_into("detectors.framework", "batch chunks fitting fusion registry serialise spool standardise", "detectors"),
+    **_into("detectors.statistics", "gaussians head moments shortfall", "detectors"),
+    **_into("detectors.methods", "adascale ats default geometry gram klm knn logits mahalanobis", "detectors"),
+    **_into("detectors.methods", "maps nnguide odin shaping she softmax surprise tempscale vim xmds", "detectors"),
+    "detectors.base": "detectors.framework.detector",
+    "detectors.part": "detectors.framework.component",
+    # scorer and tuning
+    # ops
+    # study
+}
+
+# Each class or function that has a new name, or that its module no longer has, and where it is now.
+NAMES = {
+    "detectors.part.Part": "detectors.framework.component.Component",
+    # scorer and tuning
+    # models and probes
+    # ops
+    # study
+}
+
+
+def install(*, study: bool = False) -> None:
+    """Make the old paths point to today's modules. The study needs optional packages, so it installs its own."""
+    for old, new in MODULES.items():
+        if old.startswith("study.") == study:
+            sys.modules[f"trajkern.{old}"] = _module(new)
+            _define(old, _module(new))
+    for old, new in NAMES.items():
+        if old.startswith("study.") == study:
+            module, _, name = new.rpartition(".")
+            _define(old, getattr(_module(module), name))
+
+
+def _module(path: str) -> ModuleType:
+    return import_module(f"trajkern.{path}".rstrip("."))
+
+
+def _define(path: str, value: object) -> None:
+    module, _, name = path.rpartition(".")
+    setattr(_module(module), name, value)

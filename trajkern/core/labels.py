@@ -1,0 +1,56 @@
+"""Between a user's labels, of any type, and the columns of a classifier."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Labels, as_labels
+
+MAX_LABEL_BYTES = 1 << 30
+"""In memory, where NumPy pads each name to the width that a file declares."""
+
+
+def check_labels(labels: Iterable[Any]) -> None:
+    if any(label != label for label in labels):
+        raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
+
+
+def sorted_labels(labels: Iterable[Any]) -> list[Any]:
+    return sorted(set(labels), key=lambda label: (type(label).__name__, label))
+
+
+def classes_of(labels: Labels) -> Labels:
+    """The distinct labels, sorted."""
+    check_labels(values := labels.tolist())
+    return as_labels(np.array(sorted_labels(values), dtype=object if labels.dtype == object else None))
+
+
+def columns_of(labels: Labels, classes: list[Any]) -> Tensor:
+    """Each label's place in `classes`, or −1."""
+    column_of = {label: column for column, label in enumerate(classes)}
+    return torch.tensor([column_of.get(label, -1) for label in labels.tolist()], dtype=torch.int64)
+
+
+def labels_at(classes: Labels, columns: Tensor) -> Labels:
+    return classes.to(columns.device)[columns] if isinstance(classes, Tensor) else classes[columns.cpu().numpy()]
+
+
+def dump_labels(labels: Labels) -> dict[str, Any]:
+    """For JSON."""
+    labels = labels.cpu().numpy() if isinstance(labels, Tensor) else labels
+    # Latin-1 gives every byte a character.
+    values = (np.char.decode(labels, "latin-1") if labels.dtype.kind == "S" else labels).tolist()
+    if unknown := [value for value in values if not isinstance(value, str | int | float | None)]:
+        raise TypeError(f"a file holds labels that are numbers, strings or bytes, not {unknown[0]!r}")
+    return {"values": values, "dtype": labels.dtype.str}
+
+
+def restore_labels(dumped: dict[str, Any]) -> Labels:
+    dtype = np.dtype(dumped["dtype"])
+    if (size := dtype.itemsize * max(1, len(dumped["values"]))) > MAX_LABEL_BYTES:
+        raise ValueError(f"its labels would take {size:,} bytes, over the limit of {MAX_LABEL_BYTES:,}")
+    values = [value.encode("latin-1") if dtype.kind == "S" else value for value in dumped["values"]]
+    return as_labels(np.array(values, dtype))

@@ -1,0 +1,176 @@
+"""Seeded, stratified samples of a stream that is read once, in memory that does not grow with its length."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Activations
+from trajkern.core.labels import check_labels
+
+
+class ClassIndex:
+    """Numbers labels of any type from 0, in order of first appearance."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Any, int] = {}
+
+    def __call__(self, acts: Activations) -> np.ndarray:
+        labels = [None] * len(acts) if acts.labels is None else acts.labels.tolist()
+        check_labels(labels)
+        return np.array([self.numbers.setdefault(label, len(self.numbers)) for label in labels], dtype=np.int64)
+
+
+class Reservoir:
+    """Keeps a random sample of about `capacity` rows, in which each class has its share of all rows seen.
+
+    With `cover`, every class has a row in the sample before any has two. Without it, the sample never takes
+    a class's last row, so the rest covers every class. `take_lone` makes an exception of a class's only row,
+    which is then as likely to be taken as any other.
+    """
+
+    def __init__(
+        self, capacity: int, seed: int | tuple[int, ...], *, cover: bool = False, take_lone: bool = False
+    ) -> None:
+        self._capacity = capacity
+        self._cover = cover
+        self._take_lone = take_lone
+        self._random = np.random.default_rng(seed)
+        self._class_index = ClassIndex()
+        self._class_sizes = np.zeros(0, np.int64)
+        self._class_offsets = np.zeros(0)
+        self._chunks: list[Activations] = []
+        self._classes = np.zeros(0, np.int64)
+        self._priorities = np.zeros(0)
+
+    @property
+    def rows_seen(self) -> int:
+        return int(self._class_sizes.sum())
+
+    @property
+    def lone_rows(self) -> int:
+        """How many of the rows seen are the only one of their class."""
+        return int((self._class_sizes == 1).sum())
+
+    def add(self, chunk: Activations) -> Activations | None:
+        """Take in a chunk, and return the rows that this pushes out, if any."""
+        classes = self._class_index(chunk)
+        new_classes = len(self._class_index.numbers) - len(self._class_sizes)
+        self._class_sizes = np.pad(self._class_sizes, (0, new_classes))
+        self._class_sizes += np.bincount(classes, minlength=len(self._class_sizes))
+        self._class_offsets = np.r_[self._class_offsets, self._random.random(new_classes)]
+        self._chunks.append(chunk)
+        self._classes = np.r_[self._classes, classes]
+        self._priorities = np.r_[self._priorities, self._random.random(len(chunk))]
+        # Trimming copies the sample, so it waits until there is a good deal to trim.
+        return self._trim(self._capacity) if len(self._classes) > 1.5 * self._capacity else None
+
+    def split(self, size: int | None = None) -> tuple[Activations, Activations]:
+        """The final sample, of at most `size` rows, and the other rows that were still held."""
+        rest = self._trim(self._capacity if size is None else min(size, self._capacity))
+        return self._chunks.pop(), rest
+
+    def _trim(self, size: int) -> Activations:
+        order = np.lexsort((self._priorities, self._classes))
+        classes = self._classes[order]
+        rank = np.arange(len(order)) - np.searchsorted(classes, classes)
+        # Systematic sampling: a class's next row is due each time the sampled fraction grows by one row of it.
+        due = (rank + self._class_offsets[classes]) / self._class_sizes[classes]
+        if self._cover:
+            due[rank == 0] -= 1
+        else:
+            spared = rank == self._class_sizes[classes] - 1
+            if self._take_lone:
+                spared &= rank > 0
+            size = min(size, int((~spared).sum()))
+            due[spared] = np.inf
+        kept = np.zeros(len(order), bool)
+        kept[order[np.argsort(due, kind="stable")[:size]]] = True
+
+        rows = Activations.concatenate(self._chunks)
+        self._chunks = [rows[torch.from_numpy(np.flatnonzero(kept))]]
+        self._classes, self._priorities = self._classes[kept], self._priorities[kept]
+        return rows[torch.from_numpy(np.flatnonzero(~kept))]
+
+
+class Thinning:
+    """Keeps `fraction` of a stream of unknown length, with every class in it if that many rows allow."""
+
+    def __init__(self, fraction: float, seed: int | tuple[int, ...]) -> None:
+        self._fraction, self._seed = fraction, seed
+        self._random = np.random.default_rng(seed)
+        self._class_index = ClassIndex()
+        self._seen: Counter[int] = Counter()
+        self._lowest_draws: dict[tuple[int, int], float] = {}
+        self._places: dict[tuple[int, int], int] = {}
+        self._chunks: list[Activations] = []
+
+    def add(self, chunk: Activations) -> None:
+        # A random row from each run of 1 / fraction rows of a class: a few too many, which `result` trims.
+        leaders = {}
+        draws = self._random.random(len(chunk)).tolist()
+        for row, (number, draw) in enumerate(zip(self._class_index(chunk).tolist(), draws, strict=True)):
+            self._seen[number] += 1
+            run = number, math.ceil(self._seen[number] * self._fraction * (1 - 1e-12))
+            if draw < self._lowest_draws.get(run, 1):
+                self._lowest_draws[run], leaders[run] = draw, row
+        self._places |= {run: place for place, run in enumerate(leaders, sum(map(len, self._chunks)))}
+        self._chunks.append(chunk[np.array(list(leaders.values()), np.int64)])
+
+    def result(self) -> Activations:
+        rows = Activations.concatenate(self._chunks)[list(self._places.values())]
+        size = max(1, round(self._fraction * self._seen.total()))
+        self._chunks = []
+        if len(rows) <= size:
+            return rows
+        sample = Reservoir(len(rows), self._seed, cover=True)
+        sample.add(rows)
+        return sample.split(size)[0]
+
+
+class HoldOut:
+    """Splits a stream in two. `size` maps the number of rows, known only at the end, to the number held out."""
+
+    def __init__(
+        self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...], *, take_lone: bool = False
+    ) -> None:
+        self._size = size
+        self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
+        self.held: Activations
+        """Set when `rest` reaches the end of its stream."""
+
+    @property
+    def lone_share(self) -> float:
+        """The share of the stream's rows that are the only one of their class."""
+        return self._reservoir.lone_rows / self._reservoir.rows_seen
+
+    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        """The rows that are not held out, among which is every class, unless `take_lone` took its only row."""
+        for chunk in chunks:
+            pushed_out = self._reservoir.add(chunk)
+            if pushed_out is not None:
+                yield pushed_out
+        self.held, rest = self._reservoir.split(self._size(self._reservoir.rows_seen))
+        if len(rest):
+            yield rest
+
+
+def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The numbers of the rows kept, among which is every class, and of up to `size` rows held out."""
+    numbered = Activations(features=torch.arange(len(acts), dtype=torch.float64)[:, None], labels=acts.labels)
+    reservoir = Reservoir(len(acts), seed)
+    reservoir.add(numbered)
+    held, kept = (part.features for part in reservoir.split(size))
+    assert held is not None
+    assert kept is not None
+    return kept[:, 0].long(), held[:, 0].long()
+
+
+def split_by_label(labels: Sequence[Any], size: int, seed: int | tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """`stratified_split`, before there are any activations."""
+    kept, held = stratified_split(Activations(labels=labels), size, seed)
+    return kept.tolist(), held.tolist()

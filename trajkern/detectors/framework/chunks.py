@@ -1,0 +1,112 @@
+"""Reads fitting data once, checks it, and cuts it into chunks that do not depend on how it was batched."""
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+
+from torch import Tensor
+
+from trajkern.core.activations import Activations
+from trajkern.core.errors import MissingInputError
+from trajkern.detectors.framework.batch import (
+    TENSOR_FIELDS,
+    advice_on,
+    check_layout,
+    first_bad_row,
+    layout_of,
+    tensor_names,
+    tensors_of,
+)
+
+Data = Activations | Iterable[Activations]
+
+CHUNK_ROWS = 2048
+"""Enough for efficient matrix products; few enough that a chunk of ResNet-50 states is about 120 MB."""
+_CHUNK_VALUES = 40_000_000
+"""Wider rows, such as GRAM's, come in shorter chunks."""
+
+
+def peek(data: Data, name: str) -> tuple[Activations, Data]:
+    """The first batch that has rows, and what to read in place of `data`. `name` is what errors call the data."""
+    batches = _batches(data, name)
+    if (first := next(batches, None)) is None:
+        raise ValueError(f"{name} is empty")
+    return first, data if isinstance(data, Activations) else chain([first], batches)
+
+
+def checked_chunks(
+    data: Data, name: str, needs: Collection[str], optional: Collection[str] = ()
+) -> Iterator[Activations]:
+    """Yield the labels, and the fields and readings in `needs` or `optional`."""
+    row = 0
+    # A generator may fill the same buffer again.
+    for chunk in _rechunk(_selected(data, name, needs, optional), copy=not isinstance(data, Activations)):
+        _check_finite(chunk, name, row)
+        row += len(chunk)
+        yield chunk
+    if row == 0:
+        raise ValueError(f"{name} is empty")
+
+
+def checked_whole(data: Data, name: str, needs: Collection[str], reader: str = "this detector") -> Activations:
+    """All that `checked_chunks` would yield, in one piece, which may be empty."""
+    pieces = _selected(data, name, needs, (), reader)
+    parts = list(pieces if isinstance(data, Activations) else _rechunk(pieces, copy=True))
+    if not parts:
+        return Activations()
+    _check_finite(whole := _joined(parts), name, 0)
+    return whole
+
+
+def _batches(data: Data, name: str) -> Iterator[Activations]:
+    for acts in data if isinstance(data, Iterable) and not isinstance(data, Activations) else [data]:
+        if not isinstance(acts, Activations):
+            raise TypeError(f"{name} must be an Activations or an iterable of them, but holds a {type(acts).__name__}")
+        if len(acts):
+            yield acts
+
+
+def _selected(
+    data: Data, name: str, needs: Collection[str], optional: Collection[str], reader: str = "this detector"
+) -> Iterator[Activations]:
+    first, wanted = None, [*tensor_names({*needs, *optional}), "labels"]
+    for acts in _batches(data, name):
+        kept = {field for field in wanted if tensors_of(acts, field)}
+        if missing := [field for field in wanted if field in needs and field not in kept]:
+            advice = max(map(advice_on, missing))
+            raise MissingInputError(f"{name} has no {' and no '.join(missing)}, which {reader} needs{advice}")
+        first = first or (kept, layout_of(acts, kept))
+        if kept != first[0]:
+            raise ValueError(f"only some batches of {name} have {' and '.join(sorted(kept ^ first[0]))}")
+        check_layout(acts, first[1])
+        fields = {field: getattr(acts, field) for field in (*TENSOR_FIELDS, "labels") if field in kept}
+        yield Activations(**fields, readings={key: parts for key, parts in acts.readings.items() if key in kept})
+
+
+def _tensors(acts: Activations) -> list[Tensor]:
+    return [tensor for name in (*TENSOR_FIELDS, *acts.readings) for tensor in tensors_of(acts, name)]
+
+
+def _check_finite(acts: Activations, name: str, first_row: int) -> None:
+    if (row := first_bad_row(_tensors(acts))) is not None:
+        raise ValueError(f"row {first_row + row} of {name} has a NaN or an infinity")
+
+
+def _joined(parts: list[Activations]) -> Activations:
+    return parts[0] if len(parts) == 1 else Activations.concatenate(parts)
+
+
+def _rechunk(batches: Iterable[Activations], copy: bool) -> Iterator[Activations]:
+    pending: list[Activations] = []
+    rows = 0
+    for acts in batches:
+        size = max(1, min(CHUNK_ROWS, _CHUNK_VALUES // sum(tensor.shape[1] for tensor in _tensors(acts))))
+        start = 0
+        while start < len(acts):
+            piece = acts[start : start + size - rows]
+            pending.append(Activations.concatenate([piece]) if copy else piece)
+            start, rows = start + len(piece), rows + len(piece)
+            if rows == size:
+                yield _joined(pending)
+                pending, rows = [], 0
+    if pending:
+        yield _joined(pending)

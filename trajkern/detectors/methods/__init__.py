@@ -1,0 +1,21 @@
+"""The detectors, a family to a file. Importing a file here registers its detectors."""
+
+from trajkern.detectors.methods import (  # noqa: F401
+    adascale,
+    ats,
+    default,
+    geometry,
+    gram,
+    klm,
+    knn,
+    logits,
+    mahalanobis,
+    nnguide,
+    odin,
+    shaping,
+    she,
+    surprise,
+    tempscale,
+    vim,
+    xmds,
+)

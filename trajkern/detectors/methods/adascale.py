@@ -1,0 +1,74 @@
+"""AdaSCALE: SCALE at a percentile that falls as the top features react more to a small perturbation."""
+
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from trajkern.core.checks import check_choice, check_percentile
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.methods.shaping import sum_ratio
+from trajkern.detectors.methods.softmax import energy
+from trajkern.detectors.statistics.head import LinearHead
+from trajkern.models.readings import Reading, TrivialPixels
+
+
+class FeatureShift(Component, kind="feature-shift"):
+    """Evaluates to the share of `val` whose shift is no larger, and to the running sums of the sorted features."""
+
+    needs = ("features", "val")
+
+    val_shifts: Tensor = stored()
+
+    def own_readings(self) -> tuple[Reading, ...]:
+        return (TrivialPixels(),)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.val_shifts = self._shifts(fitting.val)[0].sort().values
+
+    def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        shifts, descending = self._shifts(batch)
+        ranks = torch.searchsorted(self.val_shifts, shifts, right=True)
+        return ranks.double() / len(self.val_shifts), descending.relu().cumsum(1)
+
+    def _shifts(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        descending, order = batch.features.float().sort(dim=1, descending=True, stable=True)
+        many, few = order.shape[1] // 20, order.shape[1] // 100
+        moved = batch.reading(TrivialPixels())[0].gather(1, order[:, :many])
+        return moved.relu().sum(1) + 10 * (descending[:, :few] - moved[:, :few]).abs().sum(1), descending
+
+
+@register("adascale")
+class AdaScale(Detector):
+    """With r as in SCALE, the energy of exp(r)·Wh + b (variant a), or of r²·z (variant l)."""
+
+    grid = {"percentiles": tuple(combinations((60, 65, 70, 75, 80, 85, 90, 95, 99), 2))}
+
+    variant: str = "a"
+    percentiles: tuple[float, float] = (75.0, 85.0)
+
+    head: LinearHead = uses(lambda _: LinearHead())
+    shift: FeatureShift = uses(lambda _: FeatureShift())
+
+    def check_settings(self) -> None:
+        check_choice("variant", str(self.variant).lower(), ("a", "l"))
+        pair = self.percentiles if isinstance(self.percentiles, tuple) else ()
+        for percentile in pair:
+            check_percentile("each of percentiles", percentile)
+        if len(pair) != 2 or self.percentiles[0] > self.percentiles[1]:
+            raise ValueError(
+                f"percentiles must be a lower and an upper one, such as (75, 85), not {self.percentiles!r}"
+            )
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        (share, sums), (low, high) = batch[self.shift], self.percentiles
+        width = sums.shape[1]
+        kept = (width - (width * (low + (1 - share) * (high - low)) / 100).round().long()).clamp_min(1)
+        ratio = sum_ratio(sums[:, -1:], sums.gather(1, kept[:, None] - 1))
+        if self.variant.lower() == "l":
+            return energy(ratio.square() * batch[self.head])
+        return energy(torch.addcmul(self.head.bias, ratio.exp(), self.head.unbiased(batch)))

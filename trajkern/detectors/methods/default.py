@@ -1,0 +1,114 @@
+"""The recipes of `default`. Files name the recipe, so a better one is a new class, and the older ones stay."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from trajkern.core.checks import check_count, check_finite
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import stored, uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework.standardise import mean_and_spread, z_score
+from trajkern.detectors.methods.knn import FeatureBank
+from trajkern.detectors.methods.surprise import Transitions
+from trajkern.detectors.statistics.gaussians import Gaussians
+from trajkern.detectors.statistics.shortfall import Shortfall
+
+_PRIOR = 2.0
+_NEIGHBOUR_WEIGHT = 0.5
+
+
+@register("gated-surprise")
+class GatedSurprise(Detector):
+    """−(S + max(T − gate, 0)): surprise finds far OOD and is noise on near OOD, so it speaks only when unusual.
+
+    S = z(z(relative Mahalanobis++) + z(kNN)) and T = z(mean over transitions of z(log surprise)).
+    """
+
+    needs = ("val",)
+    default_k: ClassVar[int] = 10
+
+    k: int | None = None
+    """None means `default_k`."""
+    gate: float = 1.0
+    width: int = 256
+    hidden: int = 512
+    epochs: int = 12
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, shrink=True, background=True))
+    bank: FeatureBank = uses(lambda _: FeatureBank())
+    transitions: Transitions = uses(
+        lambda self: Transitions(unit_states=True, width=self.width, hidden=self.hidden, epochs=self.epochs)
+    )
+    neighbour: int = stored()
+    relative: bool = stored()
+    signal_moments: Tensor = stored()
+    summary_moments: Tensor = stored()
+
+    def check_settings(self) -> None:
+        check_finite("gate", self.gate)
+        if self.k is not None:
+            check_count("k", self.k)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.neighbour = self.bank.neighbour(self.k, default=self.default_k)
+        self.relative = fitting.class_count > 1  # with one class, the relative distance is always 0
+        self.signal_moments = mean_and_spread(self._signals(fitting.val))
+        self.summary_moments = mean_and_spread(self._summaries(fitting.val))
+
+    def announce(self, batch: Batch) -> None:
+        batch.requests[self.bank].add(self.neighbour)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        final, path = z_score(self._summaries(batch), self.summary_moments).unbind(1)
+        return -(final + (path - self.gate).relu())
+
+    def _signals(self, batch: Batch) -> Tensor:
+        """Two distances, then the log surprise of each transition. All are higher for OOD."""
+        nearest = batch[self.gaussians]
+        gaussian = nearest.distance - nearest.background_distance if self.relative else nearest.distance
+        neighbour = self.bank.kth_distance(batch, self.neighbour)
+        return torch.column_stack([gaussian, neighbour, batch[self.transitions].clamp_min(1e-12).log()])
+
+    def _summaries(self, batch: Batch) -> Tensor:
+        signals = z_score(self._signals(batch), self.signal_moments)
+        return torch.stack([signals[:, :2].sum(1), signals[:, 2:].mean(1)], 1)
+
+
+@register("default")
+class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
+    """The same gate, with S = z(z(distance) + z(relative distance) + z(shortfall) + z(kNN) / 2).
+
+    The first three come from one pair of Gaussians with a ridge. With one class, only the distance is left of them.
+    T follows the square roots of the states.
+    """
+
+    default_k = 2
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, prior=_PRIOR, background=True))
+    shortfall: Shortfall = uses(lambda _: Shortfall(prior=_PRIOR))
+    transitions: Transitions = uses(
+        lambda self: Transitions(
+            unit_states=True, roots=True, width=self.width, hidden=self.hidden, epochs=self.epochs, prior=_PRIOR
+        )
+    )
+
+    @property
+    def name(self) -> str:
+        return "default"
+
+    def _signals(self, batch: Batch) -> Tensor:
+        """The kNN distance and those from the Gaussians, then the log surprise of each transition."""
+        nearest = batch[self.gaussians]
+        signals = [self.bank.kth_distance(batch, self.neighbour), nearest.distance]
+        if self.relative:
+            signals += [nearest.distance - nearest.background_distance, batch[self.shortfall]]
+        return torch.column_stack([*signals, batch[self.transitions].clamp_min(1e-12).log()])
+
+    def _summaries(self, batch: Batch) -> Tensor:
+        signals, finals = z_score(self._signals(batch), self.signal_moments), 4 if self.relative else 2
+        final = signals[:, 1:finals].sum(1).add(signals[:, 0], alpha=_NEIGHBOUR_WEIGHT)
+        return torch.stack([final, signals[:, finals:].mean(1)], 1)

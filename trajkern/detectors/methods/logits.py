@@ -1,0 +1,78 @@
+"""Detectors that read only the logits, and fit nothing."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from trajkern.core.checks import check_count, check_positive
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.detector import ComparesClasses, Detector
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.methods.softmax import energy, log_odds_against, max_softmax
+
+
+@register("msp")
+class MaxSoftmax(ComparesClasses):
+    """The largest softmax probability."""
+
+    needs = ("logits",)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return max_softmax(batch.logits)
+
+
+@register("mls")
+class MaxLogit(Detector):
+    """The largest logit."""
+
+    needs = ("logits",)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return batch.logits.amax(1)
+
+
+@register("ebo")
+class Energy(Detector):
+    """T·log Σ exp(z / T)."""
+
+    needs = ("logits",)
+
+    temperature: float = 1.0
+
+    def check_settings(self) -> None:
+        check_positive("temperature", self.temperature)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return (
+            energy(batch.logits)
+            if self.temperature == 1
+            else self.temperature * energy(batch.logits / self.temperature)
+        )
+
+
+@register("gen")
+class GeneralisedEntropy(ComparesClasses):
+    """−Σ (q·(1 − q))^γ over the `top_m` largest probabilities q."""
+
+    needs = ("logits",)
+    grid = {"gamma": (0.01, 0.1, 0.5, 1, 2, 5, 10), "top_m": (10, 50, 100, 200, 500, 1000)}
+
+    gamma: float = 0.1
+    top_m: int = 100
+
+    def check_settings(self) -> None:
+        check_positive("gamma", self.gamma)
+        check_count("top_m", self.top_m)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        count = min(self.top_m, batch.logits.shape[1])
+        logs = batch.once((GeneralisedEntropy, count), lambda: _log_terms(batch.logits, count))
+        return -(self.gamma * logs).exp().sum(1)
+
+
+def _log_terms(logits: Tensor, count: int) -> Tensor:
+    """log(q·(1 − q)), in float64: a small γ revives terms that float32 has lost, and a large one loses more."""
+    odds, top = log_odds_against(logits).double()[:, None], logits.topk(count).values.double()
+    log_first = logsigmoid(-odds)
+    log_others = top[:, 1:] - top[:, :1] + log_first
+    return torch.cat([log_first + logsigmoid(odds), log_others + (-log_others.exp()).log1p()], 1)

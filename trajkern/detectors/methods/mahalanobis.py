@@ -1,0 +1,56 @@
+"""Mahalanobis distance to the nearest class: plain or relative, on raw or unit-length features."""
+
+from torch import Tensor
+
+from trajkern.core.errors import TooLittleDataError
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.statistics.gaussians import Gaussians
+
+
+@register("mds")
+class Mds(Detector):
+    """Minus the squared distance to the nearest class mean."""
+
+    needs = ("labels",)
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=False))
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return -batch[self.gaussians].distance
+
+
+@register("mdspp")
+class MdsPlusPlus(Mds):
+    """Mahalanobis++: `mds` on unit-length features."""
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True))
+
+
+@register("rmds")
+class RelativeMds(Detector):
+    """The distance to one Gaussian of all the data, minus the distance to the nearest class."""
+
+    needs = ("labels",)
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=False, background=True))
+
+    def finish(self, fitting: Fitting) -> None:
+        if fitting.class_count < 2:
+            raise TooLittleDataError(
+                f"{self.name} needs two classes or more: with one, every score is 0. Use mdspp or knn"
+            )
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        nearest = batch[self.gaussians]
+        return nearest.background_distance - nearest.distance
+
+
+@register("rmdspp")
+class RelativeMdsPlusPlus(RelativeMds):
+    """`rmds` on unit-length features."""
+
+    gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, background=True))

@@ -1,0 +1,84 @@
+"""NNGuide: the energy, times the similarity to the most confident near training features."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_count, check_positive, within
+from trajkern.core.errors import UnsuitableDataWarning
+from trajkern.core.sampling import Thinning
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.methods.softmax import energy
+from trajkern.ops import KnnBank
+
+
+class GuideBank(Component, kind="guide-bank"):
+    """A stratified share of the rows energy·unit(h), to be searched for the largest inner products.
+
+    One more column gives all rows the same length, which makes those the nearest neighbours.
+    """
+
+    needs = ("features", "logits")
+
+    fraction: float
+
+    op: KnnBank = stored()
+    length: float = stored()
+
+    def check_settings(self) -> None:
+        check_positive("fraction", self.fraction)
+        if self.fraction > 1:
+            raise ValueError(f"fraction must be at most 1, not {self.fraction}")
+
+    def start(self, fitting: Fitting) -> None:
+        self._sample = Thinning(self.fraction, (fitting.seed, 6))
+
+    def update(self, batch: Batch) -> None:
+        self._sample.add(Activations(batch.features, batch.logits, labels=batch.classes))
+
+    def finish(self, fitting: Fitting) -> None:
+        sample = Batch(self._sample.result())
+        energies = energy(sample.logits)[:, None]
+        if energies.median() < 0:
+            message = "most energies are negative, so nnguide's product of them ranks inputs backwards"
+            warnings.warn(message, UnsuitableDataWarning, stacklevel=2)
+        self.length = float(energies.abs().max()) or 1.0
+        rows = (energies / self.length * sample.unit_features).float()
+        self.op = KnnBank(torch.cat([rows, (1 - rows.square().sum(1, keepdim=True)).relu().sqrt()], 1))
+
+    def mean_products(self, batch: Batch, k: int) -> Tensor:
+        """The mean of the k largest. One search serves every k that has been announced."""
+        queries, most = batch.unit_features.float(), max([k, *batch.requests[self]])
+        distances = batch.once((self, most), lambda: self.op.topk(pad(queries, (0, 1)), most)[0])
+        return self.length / 2 * (1 + queries.square().sum(1) - distances[:, :k].mean(1))
+
+
+@register("nnguide")
+class NnGuide(Detector):
+    k: int | None = None
+    """None means 100."""
+    fraction: float = 0.01
+
+    bank: GuideBank = uses(lambda self: GuideBank(fraction=self.fraction))
+    neighbours: int = stored()
+
+    def check_settings(self) -> None:
+        if self.k is not None:
+            check_count("k", self.k)
+
+    def finish(self, fitting: Fitting) -> None:
+        what = f"rows in the bank, which holds a fraction {self.fraction:g} of train"
+        self.neighbours = within("k", self.k, 100, len(self.bank.op), what)
+
+    def announce(self, batch: Batch) -> None:
+        batch.requests[self.bank].add(self.neighbours)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return energy(batch.logits) * self.bank.mean_products(batch, self.neighbours)

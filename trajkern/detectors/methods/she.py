@@ -1,0 +1,65 @@
+"""Simplified Hopfield energy: how like the predicted class's stored pattern a feature is."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from trajkern.core.checks import check_choice
+from trajkern.core.errors import SmallDataWarning
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.methods.softmax import best_known
+from trajkern.detectors.statistics.moments import sum_by_class
+from trajkern.trajectory import unit
+
+
+class Patterns(Component, kind="patterns"):
+    """Evaluates to the mean correctly classified feature of the predicted class."""
+
+    needs = ("features", "logits", "labels")
+
+    means: Tensor = stored()
+    known: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        (self._columns,), (width,) = fitting.layout["logits"], fitting.layout["features"]
+        # The correct rows of each class, then its other rows.
+        self._sums = torch.zeros(2 * self._columns, width, dtype=torch.float64, device=fitting.device)
+        self._counts = torch.zeros(2 * self._columns, dtype=torch.int64, device=fitting.device)
+
+    def update(self, batch: Batch) -> None:
+        labels = batch.label_columns(self._columns)
+        slots = labels + self._columns * (batch.logits.max(1).indices != labels)
+        sum_by_class(self._sums, slots, batch.features.double())
+        self._counts += slots.bincount(minlength=len(self._counts))
+
+    def finish(self, fitting: Fitting) -> None:
+        right, wrong = (self._sums / self._counts.clamp_min(1)[:, None]).float().chunk(2)
+        has_right, has_wrong = (self._counts > 0).chunk(2)
+        self.means, self.known = right.where(has_right[:, None], wrong), has_right | has_wrong
+        if count := int((self.known & ~has_right).sum()):
+            message = f"{count} classes have no correctly classified row, so all their rows make their patterns"
+            warnings.warn(message, SmallDataWarning, stacklevel=2)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.means[best_known(batch.logits, self.known)]
+
+
+@register("she")
+class HopfieldEnergy(Detector):
+    metric: str = "inner_product"
+
+    patterns: Patterns = uses(lambda _: Patterns())
+
+    def check_settings(self) -> None:
+        check_choice("metric", self.metric, ("inner_product", "euclidean", "cosine"))
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        patterns = batch[self.patterns]
+        if self.metric == "euclidean":
+            return -(batch.features - patterns).norm(dim=1)
+        return (batch.unit_features * unit(patterns) if self.metric == "cosine" else batch.features * patterns).sum(1)

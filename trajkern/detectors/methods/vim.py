@@ -1,0 +1,104 @@
+"""Virtual-logit matching: the energy, less the feature's distance from the principal subspace."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_count, within
+from trajkern.core.errors import SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework.spool import Spool
+from trajkern.detectors.methods.softmax import energy
+from trajkern.detectors.statistics.gaussians import FeatureMoments
+from trajkern.detectors.statistics.head import LinearHead
+
+_DEFAULT_DIM = 256
+
+
+class PrincipalAxes(Component, kind="principal-axes"):
+    """The axes of the second moment about −W⁺b, where every logit is 0. It keeps only that origin after the fit."""
+
+    head: LinearHead = uses(lambda _: LinearHead())
+    moments: FeatureMoments = uses(lambda _: FeatureMoments(unit=False))
+    origin: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        self._rows = Spool()  # α needs the axes, which only the whole stream gives
+        self._top_logits = 0.0
+
+    def update(self, batch: Batch) -> None:
+        self._rows.add(Activations(batch.features))
+        self._top_logits += float(batch[self.head].amax(1).sum())
+
+    def finish(self, fitting: Fitting) -> None:
+        origin = -_least_squares(self.head.weight.double(), self.head.bias.double())
+        mean, covariance = self.moments.result().background()
+        values, self._axes = torch.linalg.eigh(covariance + torch.outer(mean - origin, mean - origin))
+        self._rank = int((values > 1e-12 * values[-1]).sum())
+        self.origin = origin.float()
+
+    def result(self) -> tuple[Tensor, int, float]:
+        """The axes from least to most important, how many the data fills, and the sum of its top logits."""
+        return self._axes, self._rank, self._top_logits
+
+    def rows(self) -> Iterator[Tensor]:
+        return (Batch(chunk).features.to(self.origin.device) for chunk in self._rows)
+
+
+def _least_squares(weight: Tensor, bias: Tensor) -> Tensor:
+    """W⁺b, through the smaller Gram matrix, which is quicker than an SVD."""
+    wide = len(weight) <= weight.shape[1]
+    # The head came in float32, so smaller singular values are only its rounding.
+    cutoff = (16 * torch.finfo(torch.float32).eps) ** 2
+    inverse = torch.linalg.pinv(weight @ weight.T if wide else weight.T @ weight, rtol=cutoff, hermitian=True)
+    return inverse @ bias @ weight if wide else inverse @ (bias @ weight)
+
+
+@register("vim")
+class VirtualLogit(Detector):
+    grid = {"dim": (256, 1000)}
+
+    dim: int | None = None
+    """The principal subspace's dimension. None means 256."""
+
+    axes: PrincipalAxes = uses(lambda _: PrincipalAxes())
+    basis: Tensor = stored()
+    """Of the subspace or of its complement, whichever is cheaper to apply."""
+    is_complement: bool = stored()
+    alpha: float = stored()
+
+    def check_settings(self) -> None:
+        if self.dim is not None:
+            check_count("dim", self.dim)
+
+    def finish(self, fitting: Fitting) -> None:
+        axes, rank, top_logits = self.axes.result()
+        if rank < 2:
+            raise TooLittleDataError(f"vim needs training features that span two dimensions, but these span {rank}")
+        # Beyond the rank, the residual is only rounding. Just below it, it is little more.
+        if self.dim is None and rank <= _DEFAULT_DIM:
+            message = f"dim shrinks from {_DEFAULT_DIM} to {rank // 2}, half the rank of the training features"
+            warnings.warn(message, SmallDataWarning, stacklevel=2)
+        default = _DEFAULT_DIM if rank > _DEFAULT_DIM else rank // 2
+        dim = within("dim", self.dim, default, rank - 1, f"that leave a residual in features of rank {rank}")
+        self.is_complement = len(axes) - dim <= 2 * dim
+        self.basis = (axes[:, :-dim] if self.is_complement else axes[:, -dim:]).float().contiguous()
+        self.alpha = top_logits / sum(float(self._residual(rows).sum()) for rows in self.axes.rows())
+        if self.alpha <= 0:
+            message = "the top logits are negative on average, so vim counts a large residual as in-distribution"
+            warnings.warn(message, UnsuitableDataWarning, stacklevel=2)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return energy(batch[self.axes.head]) - self.alpha * self._residual(batch.features)
+
+    def _residual(self, features: Tensor) -> Tensor:
+        offsets = (features - self.axes.origin).float()
+        along = offsets @ self.basis
+        return (along if self.is_complement else offsets.addmm_(along, self.basis.T, alpha=-1)).norm(dim=1)

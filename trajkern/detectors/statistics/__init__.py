@@ -1,0 +1,1 @@
+"""The statistics of ID data that several detectors share."""

@@ -1,0 +1,108 @@
+"""The class Gaussians behind the Mahalanobis detectors, and behind the choice of a class route."""
+
+import warnings
+from dataclasses import field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajkern.core.errors import SmallDataWarning
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored, uses
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.statistics.moments import ClassMoments
+from trajkern.ops import Mahalanobis
+
+_PLENTY_ROWS_PER_DIMENSION = 2
+
+
+class Nearest(NamedTuple):
+    distance: Tensor
+    classes: Tensor
+    background_distance: Tensor | None = None
+
+
+class FeatureMoments(Component, kind="feature-moments"):
+    """Streams the moments that `Gaussians` factors. It keeps nothing after the fit."""
+
+    needs = ("features",)
+
+    unit: bool
+
+    def start(self, fitting: Fitting) -> None:
+        self._moments = ClassMoments(fitting.layout["features"][0], fitting.device)
+
+    def update(self, batch: Batch) -> None:
+        self._moments.add(batch.unit_features if self.unit else batch.features, batch.classes)
+
+    def result(self) -> ClassMoments:
+        return self._moments
+
+
+class Gaussians(Component, kind="gaussians"):
+    """A mean for each class and one covariance, of the features or of their unit vectors."""
+
+    unit: bool
+    shrink: bool = False
+    """Shrink the covariances when the rows are too few to estimate them."""
+    prior: float = 0
+    """Add this many times the covariance's trace, over the number of rows, to its diagonal."""
+    background: bool = field(default=False, compare=False)
+
+    moments: FeatureMoments = uses(lambda self: FeatureMoments(unit=self.unit))
+    op: Mahalanobis = stored()
+
+    def absorb(self, other: "Gaussians") -> None:
+        self.__dict__["background"] |= other.background
+
+    def simplify(self, fitting: Fitting) -> None:
+        if fitting.rows - fitting.class_count >= _PLENTY_ROWS_PER_DIMENSION * fitting.layout["features"][0]:
+            self.__dict__["shrink"] = False
+
+    def finish(self, fitting: Fitting) -> None:
+        self.op = factor(
+            self.moments.result(), fitting, shrink=self.shrink, background=self.background, prior=self.prior
+        )
+
+    def evaluate(self, batch: Batch) -> Nearest:
+        features = batch.unit_features if self.unit else batch.features
+        return Nearest(*(self.op.nearest_and_background(features) if self.background else self.op.nearest(features)))
+
+
+def factor(
+    moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, background: bool = False, prior: float = 0
+) -> Mahalanobis:
+    """Build the op, with a warning where the covariance's rank is short."""
+    covariance, overall = moments.covariance, moments.background() if background else None
+    width, freedom = len(covariance), fitting.rows - fitting.class_count
+    if shrink:
+        amount = _shrinkage(covariance, freedom)
+        # One ridge for both Gaussians, so that their distances still cancel where the classes do not differ.
+        ridge = amount * covariance.diagonal().mean() * torch.eye(width, dtype=torch.float64, device=covariance.device)
+        if overall is not None:
+            overall = (overall[0], overall[1] - amount * covariance + ridge)
+        covariance = (1 - amount) * covariance + ridge
+    if prior:
+        # With one row to a class there is no spread within them, so the spread between them sets the scale.
+        trace = float(covariance.trace()) or float(moments.background()[1].trace())
+        ridge = prior * trace / fitting.rows * torch.eye(width, dtype=torch.float64, device=covariance.device)
+        covariance, overall = covariance + ridge, overall and (overall[0], overall[1] + ridge)
+    op = Mahalanobis(moments.means, covariance, overall)
+    if (rank := min(op.rank, freedom)) < width:
+        rule = (
+            "it is shrunk towards a multiple of the identity" if shrink or prior else "the other directions are ignored"
+        )
+        warnings.warn(
+            f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; {rule}",
+            SmallDataWarning,
+            stacklevel=2,
+        )
+    return op
+
+
+def _shrinkage(covariance: Tensor, freedom: int) -> float:
+    """The oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, which needs no second pass."""
+    squares, trace_squared = float(covariance.square().sum()), float(covariance.trace()) ** 2
+    denominator = (freedom + 1) * (squares - trace_squared / len(covariance))
+    return min(1.0, (squares + trace_squared) / denominator) if denominator > 0 else 1.0

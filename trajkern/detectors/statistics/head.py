@@ -1,0 +1,60 @@
+"""The parts that detectors on the last layer share."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.component import Component, stored
+from trajkern.detectors.framework.fitting import Fitting
+from trajkern.ops.paths import PathProjector
+
+
+class LinearHead(Component, kind="linear-head"):
+    """Evaluates to W·h + b, so that a detector which has the head needs no logits."""
+
+    needs = ("features", "head")
+
+    weight: Tensor = stored()
+    bias: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        assert fitting.head is not None
+        self.weight, self.bias = fitting.head
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self(batch.features)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return self._times_weight(features).add_(self.bias)
+
+    def unbiased(self, batch: Batch) -> Tensor:
+        return batch.once((self, "unbiased"), lambda: self._times_weight(batch.features))
+
+    def _times_weight(self, features: Tensor) -> Tensor:
+        return self._projector([features], [self.weight.T], unit_states=False)[:, 0]
+
+    @cached_property
+    def _projector(self) -> PathProjector:
+        return PathProjector()
+
+
+class FeatureMean(Component, kind="feature-mean"):
+    """Evaluates to each feature's distance from the training mean."""
+
+    needs = ("features",)
+
+    mean: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        self._sum = torch.zeros(fitting.layout["features"][0], dtype=torch.float64, device=fitting.device)
+
+    def update(self, batch: Batch) -> None:
+        self._sum += batch.features.sum(0)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.mean = (self._sum / fitting.rows).float()
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return (batch.features - self.mean).norm(dim=1).float()

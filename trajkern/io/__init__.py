@@ -1,0 +1,1 @@
+"""Files: saved scorers and banks, atomic writes and tables."""

@@ -1,0 +1,147 @@
+"""The container of a saved scorer, classifier or bank: one safetensors file, with a JSON description in its header."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from trajkern.core.errors import FileFormatError
+from trajkern.io import checksums, tensor_file
+from trajkern.io.atomic import FilePath, replacing
+
+FORMAT_VERSION = 2
+_WITHOUT_CHECKSUMS = 1
+
+MAPPED_BYTES = 1 << 30
+"""A tensor this large stays in its file, and is never copied whole."""
+
+# What reading a description that makes no sense can raise.
+_MALFORMED = (SafetensorError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+
+def write(
+    path: FilePath,
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    content: str = "scorer",
+) -> None:
+    """Write atomically: if this fails or is killed, an earlier file at `path` is still whole."""
+    if not all(isinstance(text, str) for item in metadata.items() for text in item):
+        raise TypeError("metadata must map strings to strings")
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save {path}: it is a folder, so add a file name")
+    dense = _dense(tensors)
+    header = {
+        "format": f"trajkern-{content}",
+        "format_version": str(FORMAT_VERSION),
+        content: json.dumps(description),
+        "metadata": json.dumps(dict(metadata)),
+        "tensors": json.dumps({name: checksums.of_tensor(tensor) for name, tensor in dense.items()}),
+    }
+    _save(path, dense, header | {"checksum": checksums.of_header(header, content)})
+
+
+def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
+    """A plain safetensors file, atomically."""
+    _save(path, _dense(tensors), header)
+
+
+@contextmanager
+def read(
+    path: FilePath, content: str = "scorer", *, verify: bool = False
+) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
+    """Give the description and the tensors, on the CPU. Failing to make sense of them is a `FileFormatError`.
+
+    Everything is held to its checksum, but for the rows of a large bank, which are read only with `verify`.
+    """
+    with _opened(path, content) as file:
+        large = {name for name, size in file.sizes.items() if size >= MAPPED_BYTES}
+        banks = {name for name in large if name.rpartition(".")[2] == "rows"}
+        _check_memory(path, sum(size for name, size in file.sizes.items() if name not in banks))
+        tensors = {name: file.mapped(name) if name in large else file.copied(name) for name in file.sizes}
+        if "checksum" in file.header:
+            indexed = {name for name in banks if f"{name.removesuffix('rows')}index.order" in tensors}
+            _check_tensors(path, tensors, json.loads(file.header["tensors"]), unread=set() if verify else indexed)
+        elif verify:
+            raise FileFormatError(f"{path} has format version 1, which has no checksums to verify: load and save it")
+        yield json.loads(file.header[content]), tensors
+
+
+def read_metadata(path: FilePath) -> dict[str, str]:
+    """The `metadata` that was given to `Scorer.save`. It reads only the header."""
+    with _opened(path, "scorer") as file:
+        return dict(json.loads(file.header["metadata"]))
+
+
+def _dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, because safetensors refuses tensors that share memory."""
+    dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return {name: tensor.clone() if tensor.nbytes < MAPPED_BYTES else tensor for name, tensor in dense.items()}
+
+
+def _save(path: FilePath, dense: dict[str, Tensor], header: dict[str, str] | None) -> None:
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # what the umask allows; safetensors makes its files private
+        try:
+            save_file(dense, draft, header)
+        except SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+            raise ValueError(f"cannot save {path}: {error}") from error
+        draft.chmod(mode)
+
+
+@contextmanager
+def _opened(path: FilePath, content: str) -> Iterator[tensor_file.TensorFile]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no {content} file {path}")
+    try:
+        with tensor_file.opened(path) as file:
+            _check_header(path, file.header, content)
+            yield file
+    except FileFormatError:
+        raise
+    except _MALFORMED as error:
+        raise FileFormatError(f"{path} is damaged, or is not a saved {content} ({error!r})") from error
+
+
+def _check_header(path: FilePath, header: dict[str, str], content: str) -> None:
+    if header.get("format") != f"trajkern-{content}":
+        raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}")
+    if (version := int(header["format_version"])) > FORMAT_VERSION:
+        raise FileFormatError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this trajkern "
+            "reads: upgrade trajkern"
+        )
+    has_checksums = version != _WITHOUT_CHECKSUMS or "checksum" in header
+    if has_checksums and header["checksum"] != checksums.of_header(header, content):
+        raise FileFormatError(f"{path} is damaged: its header has changed since it was saved")
+
+
+def _check_memory(path: FilePath, needed: int) -> None:
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise FileFormatError(
+            f"{path} declares {needed / 1e9:,.1f} GB of tensors to hold in memory, "
+            f"over the limit of this machine's {memory / 1e9:,.1f} GB"
+        )
+
+
+def _check_tensors(path: FilePath, tensors: dict[str, Tensor], recorded: dict[str, Any], unread: set[str]) -> None:
+    if differing := tensors.keys() ^ recorded.keys():
+        raise FileFormatError(f"{path} is damaged: the tensor {min(differing)!r} is missing, or does not belong")
+    for name, tensor in tensors.items():
+        found = checksums.form_of(tensor) if name in unread else checksums.of_tensor(tensor)
+        if recorded[name] | found != recorded[name]:
+            raise FileFormatError(f"{path} is damaged: the tensor {name!r} has changed since it was saved")
