@@ -7,13 +7,12 @@ from trajkern import _compat, analysis, ops, probes
 from trajkern.core import errors, metrics
 from trajkern.core.activations import Activations
 from trajkern.core.errors import NotFittedError
+from trajkern.core.version import __version__ as __version__
 from trajkern.detectors import Detector, create_detector, fit_together, list_detectors, score_together
 from trajkern.models import extract
 from trajkern.probes import PathClassifier
 from trajkern.scorer import Explanation, Scorer, ScorerOutput
 from trajkern.tuning import rank_detectors, tune
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Activations",

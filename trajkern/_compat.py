@@ -14,6 +14,7 @@ MODULES = {
     **_into("core", "activations errors forking labels metrics optional plotting progress"),
     **_into("io", "atomic checksums storage tables tensor_file"),
     "models.optional": "core.optional",
+    "models.borrow": "models.hooks",
     # detectors
     **_into("core", "checks sampling", "detectors"),
     **_into("detectors.framework", "batch chunks fitting fusion registry serialise spool standardise", "detectors"),
@@ -32,6 +33,9 @@ NAMES = {
     "detectors.part.Part": "detectors.framework.component.Component",
     # scorer and tuning
     # models and probes
+    "activations.from_array": "core.tensors.from_array",
+    "ops.inputs.as_tensor": "core.tensors.as_dense_tensor",
+    "models.borrow.borrowed": "models.hooks.eval_with_hooks",
     # ops
     # study
 }

@@ -155,7 +155,7 @@ def test_a_bad_file_of_weights_is_explained(tmp_path, write, architecture, messa
     ("name", "message"),
     [
         ("resnet18.a1_inlk", "resnet18.a1_in1k"),
-        ("resnnet18", "did you mean resnet18"),
+        ("resnnet18", "did you mean 'resnet18'"),
         ("torchvision/resnet18.v9", "IMAGENET1K_V1"),
         ("runs/missing.pt", "neither a file of weights nor a folder"),
     ],

@@ -83,7 +83,7 @@ def write_mnist(folder, seed):
         ("resize = 8", "resize = 8, crop = 9", "preprocess: crop = 9 is larger"),
         ('"mds"', '{ name = "knn", k = 5, grid = { k = [1] } }', "both a value and a grid for k"),
         (FIRST, 'source = "resnet18.a1_in1" }', "model first: timm's resnet18 has no weights"),
-        (FIRST, 'source = "resnet1B" }', "did you mean resnet18"),
+        (FIRST, 'source = "resnet1B" }', "did you mean 'resnet18'"),
         (FIRST, 'architecture = "resnet18", weights = "none.pt" }', "none.pt does not exist"),
         (":build' }", ":biuld' }", "no function 'biuld'; did you mean 'build'"),
         ('category = "a"', 'layers = ["blocks.9"]', "model first: the model has no layer 'blocks.9'"),

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from trajkern import __version__
 from trajkern.cli import commands
 from trajkern.cli.console import Status, complain, plain_output
 from trajkern.core.errors import describe
+from trajkern.core.version import __version__
 from trajkern.data.images import MAX_PIXELS
 
 

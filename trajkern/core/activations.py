@@ -9,25 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajkern.core.tensors import as_array, as_tensor
+
 Labels = Tensor | np.ndarray
-
-
-def as_tensor(values: Any, name: str) -> Tensor:
-    """Return `values` as a tensor, sharing memory where torch can."""
-    if isinstance(values, Tensor):
-        return values
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be a tensor or an array of real numbers, not {type(values).__name__}")
-    return from_array(array)
-
-
-def from_array(array: np.ndarray) -> Tensor:
-    """torch cannot share read-only or unaligned memory, a foreign byte order, or long doubles."""
-    array = np.require(array, np.float64 if array.itemsize > 8 else array.dtype.newbyteorder("="), ["C", "A", "W"])
-    # NumPy lets an axis of length 1 have any stride, and torch does not.
-    has_odd_stride = any(stride < 0 or stride % array.itemsize for stride in array.strides)
-    return torch.from_numpy(array.copy() if has_odd_stride else array)
 
 
 def as_labels(values: Any) -> Labels:
@@ -35,7 +19,7 @@ def as_labels(values: Any) -> Labels:
     if isinstance(values, Tensor) and not (values.is_floating_point() or values.dtype == torch.bool):
         labels: Labels = values.to(torch.int64)
     else:
-        array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+        array = as_array(values)
         if array.dtype.kind == "u" and (array > np.iinfo(np.int64).max).any():
             raise ValueError(f"label {array.max()} does not fit in int64: pass the labels as strings")
         is_integer = array.dtype.kind in "iu" or (array.size == 0 and array.dtype.kind == "f")

@@ -70,8 +70,23 @@ def plain_text(text: str, encoding: str = "utf-8") -> str:
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def hint(word: object, known: Iterable[str]) -> str:
-    """Names the nearest of `known`, whatever the letter case."""
+def hint(word: object, known: Iterable[str], otherwise: str | None = None) -> str:
+    """Suggests the name that a misspelt word was meant to be, whatever the letter case.
+
+    Args:
+        word: What the user wrote.
+        known: The names that would have been right.
+        otherwise: What to return if no name is much like the word. Without it, the nearest is always suggested.
+
+    Returns:
+        The question that ends an error message.
+
+    Example:
+        >>> hint("Mnist", ["CIFAR10", "MNIST"])
+        "did you mean 'MNIST'?"
+        >>> hint("kitti", ["CIFAR10", "MNIST"], otherwise="see the list")
+        'see the list'
+    """
     by_lower_case = {name.lower(): name for name in known}
-    (nearest,) = difflib.get_close_matches(str(word).lower(), by_lower_case, 1, 0)
-    return f"did you mean {by_lower_case[nearest]!r}?"
+    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, 1, 0 if otherwise is None else 0.6)
+    return f"did you mean {by_lower_case[nearest[0]]!r}?" if nearest else otherwise or ""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.activations import Labels, as_labels
+from trajkern.core.tensors import as_array
 
 MAX_LABEL_BYTES = 1 << 30
 """In memory, where NumPy pads each name to the width that a file declares."""
@@ -35,12 +36,12 @@ def columns_of(labels: Labels, classes: list[Any]) -> Tensor:
 
 
 def labels_at(classes: Labels, columns: Tensor) -> Labels:
-    return classes.to(columns.device)[columns] if isinstance(classes, Tensor) else classes[columns.cpu().numpy()]
+    return classes.to(columns.device)[columns] if isinstance(classes, Tensor) else classes[as_array(columns)]
 
 
 def dump_labels(labels: Labels) -> dict[str, Any]:
     """For JSON."""
-    labels = labels.cpu().numpy() if isinstance(labels, Tensor) else labels
+    labels = as_array(labels)
     # Latin-1 gives every byte a character.
     values = (np.char.decode(labels, "latin-1") if labels.dtype.kind == "S" else labels).tolist()
     if unknown := [value for value in values if not isinstance(value, str | int | float | None)]:

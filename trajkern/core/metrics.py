@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from trajkern.core.tensors import as_array
+
 
 @dataclass(frozen=True)
 class Metrics:
@@ -62,7 +64,7 @@ def calibration_error(
     confidences: ArrayLike | torch.Tensor, correct: ArrayLike | torch.Tensor, bins: int = 15
 ) -> float:
     """The expected calibration error (ECE) of top-class probabilities, in bins of equal width, the last closed."""
-    confidences, correct = _as_float64(confidences), _as_float64(correct)
+    confidences, correct = as_array(confidences, float64=True), as_array(correct, float64=True)
     if confidences.ndim != 1 or confidences.shape != correct.shape or not len(correct):
         raise ValueError(
             f"confidences and correct must both have shape (N,), not {confidences.shape} and {correct.shape}"
@@ -77,14 +79,8 @@ def _auroc(inside: np.ndarray, outside: np.ndarray) -> float:
     return int(half_wins.sum()) / (2 * len(inside) * len(outside))
 
 
-def _as_float64(values: ArrayLike | torch.Tensor) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu().double().numpy()
-    return np.asarray(values, dtype=np.float64)
-
-
 def _sorted(scores: ArrayLike | torch.Tensor, name: str) -> np.ndarray:
-    values = _as_float64(scores)
+    values = as_array(scores, float64=True)
     if values.size == 0:
         raise ValueError(f"there are no {name} scores")
     if values.ndim != 1:

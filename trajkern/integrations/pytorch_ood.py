@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
-from trajkern.core.activations import as_tensor
 from trajkern.core.optional import import_optional
+from trajkern.core.tensors import as_tensor
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.integrations.bound import BoundDetector

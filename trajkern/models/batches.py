@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trajkern.core.activations import Activations, Labels, as_head, as_labels, as_tensor
+from trajkern.core.activations import Activations, Labels, as_head, as_labels
 from trajkern.core.progress import progress_bar
+from trajkern.core.tensors import as_tensor
 from trajkern.models.head import head_logits
 from trajkern.models.readings import Reading
 from trajkern.models.recorder import Recorder

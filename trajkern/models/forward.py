@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
-from trajkern.models.borrow import borrowed
 from trajkern.models.head import head_logits
+from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.outputs import block_output, model_output, tensors_in
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.models.structure import Structure, Tap
@@ -72,7 +72,7 @@ class Forward:
             return outputs[tap.call]
 
         structure = self.structure
-        with borrowed(self.modules, after={module: record for module, _ in self.taps}, gradients=gradients):
+        with eval_with_hooks(self.modules, after={module: record for module, _ in self.taps}, gradients=gradients):
             returned = self.model(images)
             states = [recorded(tap) for tap in structure.states]
             readings = {

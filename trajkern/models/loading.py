@@ -1,6 +1,5 @@
 """Turn a name or a path into a model and the preprocessing that it was trained with."""
 
-import difflib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from trajkern.core.errors import hint
 from trajkern.core.optional import import_optional
 from trajkern.models.checkpoints import load_checkpoint
 
@@ -163,6 +163,5 @@ def _process(processor: Any, image: Image) -> Tensor:
 
 
 def _unknown_model(name: str, known: list[str]) -> ValueError:
-    nearest = difflib.get_close_matches(name, known, n=1)
-    hint = f"did you mean {nearest[0]}?" if nearest else "give a timm name, OWNER/NAME, torchvision/NAME or a path"
-    return ValueError(f"unknown model {name!r}; {hint}")
+    advice = hint(name, known, otherwise="give a timm name, OWNER/NAME, torchvision/NAME or a path")
+    return ValueError(f"unknown model {name!r}; {advice}")

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trajkern.core.activations import Activations, as_tensor
+from trajkern.core.activations import Activations
 from trajkern.core.forking import fork_safe_lock
-from trajkern.models.borrow import unwrap
+from trajkern.core.tensors import as_tensor
 from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
+from trajkern.models.hooks import unwrap
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.models.structure import Structure, find_structure, named_module
 from trajkern.models.trace import trace

@@ -1,12 +1,12 @@
 """Decide, once per model, what to record and how."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
+from trajkern.core.errors import hint
 from trajkern.models.blocks import find_blocks, residual_blocks
 from trajkern.models.head import HeadTerm, find_head
 from trajkern.models.pooling import Pooling, choose_pooling
@@ -51,9 +51,8 @@ def named_module(model: nn.Module, name: str) -> nn.Module:
         return model.get_submodule(path)
     except AttributeError:
         names = [name for name, _ in model.named_modules() if name]
-        nearest = difflib.get_close_matches(path, names, n=1)
-        hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-        raise ValueError(f"the model has no layer {path!r}{hint}; {_list_candidates(names)}") from None
+        advice = filter(None, [hint(path, names, otherwise=""), _list_candidates(names)])
+        raise ValueError(f"the model has no layer {path!r}; {' '.join(advice)}") from None
 
 
 def _tap(trace: Trace, name: str, call: Call) -> Tap:

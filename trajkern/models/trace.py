@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from trajkern.models.borrow import borrowed
+from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.outputs import block_output, declares_no_logits, model_output, tensors_in
 
 # Two rows, because a batch axis of length one can be neither told from other axes nor kept by `squeeze`.
@@ -76,7 +76,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
     tracer = _Tracer(names, probe)
     hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
     before, after = dict.fromkeys(hookable, tracer.enter), dict.fromkeys(hookable, tracer.leave)
-    with borrowed(list(names), after=after, before=before), tracer:
+    with eval_with_hooks(list(names), after=after, before=before), tracer:
         returned = model(probe)
 
     result = model_output(returned)

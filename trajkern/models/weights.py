@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from trajkern.models.borrow import unwrap
+from trajkern.models.hooks import unwrap
 
 
 def fingerprint(model: nn.Module) -> str:

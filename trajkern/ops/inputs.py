@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import from_array
+from trajkern.core.tensors import as_dense_tensor
 
 Array = Tensor | np.ndarray
 
@@ -14,22 +14,9 @@ _KERNEL_DTYPES = (torch.float32, torch.float64)
 _INTEGER_DTYPES = {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
-def as_tensor(value: Any, name: str) -> Tensor:
-    if isinstance(value, Tensor):
-        if value.layout is not torch.strided or value.is_nested or value.is_meta:
-            raise TypeError(f"{name} must be a dense tensor that holds data")
-        return (value.detach() if value.requires_grad else value).resolve_neg()
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiu":
-        raise TypeError(
-            f"{name} must be a tensor or an array of real numbers, not {type(value).__name__} of {array.dtype}"
-        )
-    return from_array(array)
-
-
 def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     """Check `value` against `shape`, in which a letter stands for any size. Float64 keeps its precision."""
-    tensor = as_tensor(value, name)
+    tensor = as_dense_tensor(value, name)
     if tensor.dtype not in _KERNEL_DTYPES:
         is_packed = str(tensor.dtype).endswith("_x2")  # two numbers in an element, which torch cannot convert
         if is_packed or not (tensor.is_floating_point() or tensor.dtype in _INTEGER_DTYPES):
@@ -76,7 +63,7 @@ def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
 
 
 def as_classes(value: Any, count: int, device: torch.device) -> Tensor:
-    classes = as_tensor(value, "classes")
+    classes = as_dense_tensor(value, "classes")
     if classes.dtype is not torch.int64:
         if classes.numel() and classes.dtype not in _INTEGER_DTYPES:
             raise TypeError(f"classes must be integers, not {classes.dtype}")

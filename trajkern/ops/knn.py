@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from trajkern.core.tensors import as_dense_tensor
 from trajkern.io import storage
 from trajkern.ops import custom
 from trajkern.ops.base import Op, lend
-from trajkern.ops.inputs import Array, as_batch, as_filled, as_tensor, check_finite
+from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
 from trajkern.ops.rows import RowCollector, joined
 
 _INDEX_PREFIX = "index."
@@ -28,7 +29,7 @@ class KnnBank(Op):
     kernel_name = "knn"
 
     def __init__(self, rows: Array) -> None:
-        given = as_tensor(rows, "the bank")
+        given = as_dense_tensor(rows, "the bank")
         rows = as_filled(given, "the bank", ("N", "D"))
         check_finite(rows, "the bank")
         # A conversion is already a copy, and a second one would double a large bank's peak memory.
@@ -54,7 +55,9 @@ class KnnBank(Op):
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "KnnBank":
         """Rows of 1 GiB or more are used where they are, and not read if their index comes with them."""
         rows = as_filled(state["rows"], "the bank", ("N", "D"))
-        parts = {key.removeprefix(_INDEX_PREFIX): as_tensor(part, key) for key, part in state.items() if key != "rows"}
+        parts = {
+            key.removeprefix(_INDEX_PREFIX): as_dense_tensor(part, key) for key, part in state.items() if key != "rows"
+        }
         index = {key: joined([part]) for key, part in parts.items()}
         small = rows.nbytes < storage.MAPPED_BYTES
         if small or not index:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajkern.ops.inputs import Array, as_parameter, as_tensor
+from trajkern.core.tensors import as_dense_tensor
+from trajkern.ops.inputs import Array, as_parameter
 
 # Float32 whitening errs by about 3e-8 of the amplification, so this keeps it near 1e-4.
 _MAX_FLOAT32_AMPLIFICATION = 3e3
@@ -18,7 +19,7 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
 
     R is float32, unless the covariance is so ill-conditioned, large or small that only float64 can apply it.
     """
-    given = as_tensor(covariance, name)
+    given = as_dense_tensor(covariance, name)
     checked = as_parameter(given, name, (width, width))
     matrix = checked.cpu().double()
     rounding = max(1e-3, width**0.5 * torch.finfo(given.dtype).eps if given.is_floating_point() else 0)

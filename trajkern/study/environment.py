@@ -5,7 +5,8 @@ from importlib.metadata import distributions
 
 import torch
 
-from trajkern import __version__, ops
+from trajkern import ops
+from trajkern.core.version import __version__
 
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy", "pillow", "scipy", "pandas")
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trajkern import __version__
 from trajkern.core.activations import Activations
+from trajkern.core.version import __version__
 from trajkern.models.readings import MapReading
 from trajkern.study.cache import Field, ModelCache, shards_of
 from trajkern.study.digests import digest

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trajkern import __version__
 from trajkern.core.errors import hint
 from trajkern.core.labels import sorted_labels
 from trajkern.core.sampling import split_by_label
+from trajkern.core.version import __version__
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
 from trajkern.data.files import check_listed, composed, respelt

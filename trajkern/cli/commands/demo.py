@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from trajkern import Scorer, ops
+from trajkern import ops
 from trajkern.cli.console import Status, report_failures
 from trajkern.cli.digits import HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
 from trajkern.cli.options import add_run_options
@@ -18,6 +18,7 @@ from trajkern.core.errors import SmallDataWarning
 from trajkern.data import ImageBatches, find_images, open_images
 from trajkern.io.atomic import replacing
 from trajkern.models import load_model
+from trajkern.scorer import Scorer
 
 MODEL = "resnet18.a1_in1k"
 STUDY = files("trajkern.cli") / "demo.toml"

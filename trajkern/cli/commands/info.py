@@ -6,8 +6,10 @@ from importlib import metadata
 
 import torch
 
-from trajkern import __version__, list_detectors, ops
+from trajkern import ops
 from trajkern.cli.console import Status
+from trajkern.core.version import __version__
+from trajkern.detectors import list_detectors
 
 _OPTIONAL_PACKAGES = ("timm", "torchvision", "transformers", "scikit-learn")
 

@@ -14,7 +14,7 @@ Hooks = Mapping[nn.Module, Callable[..., None]]
 
 _lock = fork_safe_lock()
 # Modules taken out of training mode, and how many passes still rely on that. The last one puts it back.
-_borrowers: dict[nn.Module, int] = {}
+_passes_in_eval: dict[nn.Module, int] = {}
 # torch's switch for running compiled code eagerly is process-wide, so overlapping passes share one use of it.
 _eager_passes = 0
 _eager_stance = ExitStack()
@@ -31,7 +31,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def borrowed(
+def eval_with_hooks(
     modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None, *, gradients: bool = False
 ) -> Iterator[None]:
     """Hold `modules` in eval mode, with forward hooks that see only this thread's pass."""
@@ -39,9 +39,9 @@ def borrowed(
     switched = []
     try:
         with _lock:
-            switched = [module for module in modules if module.training or module in _borrowers]
+            switched = [module for module in modules if module.training or module in _passes_in_eval]
             for module in switched:
-                _borrowers[module] = _borrowers.get(module, 0) + 1
+                _passes_in_eval[module] = _passes_in_eval.get(module, 0) + 1
                 module.training = False
             for module, hook in (before or {}).items():
                 handles.append(module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True))
@@ -55,9 +55,9 @@ def borrowed(
             for handle in handles:
                 handle.remove()
             for module in switched:
-                _borrowers[module] -= 1
-                if not _borrowers[module]:
-                    del _borrowers[module]
+                _passes_in_eval[module] -= 1
+                if not _passes_in_eval[module]:
+                    del _passes_in_eval[module]
                     module.training = True
 
 
