@@ -15,7 +15,7 @@ from torch import Tensor
 
 import trajkern
 from trajkern.detectors import Batch, Detector, register
-from trajkern.scorer.linear import fit_linear
+from trajkern.probes.logistic import fit_linear
 
 NEAR = {"cifar10": "cifar100_test", "cifar100": "cifar10_test"}
 FAR = ("mnist_test", "fashion_mnist_test", "textures32_test")

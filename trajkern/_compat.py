@@ -15,6 +15,7 @@ MODULES = {
     **_into("io", "atomic checksums storage tables tensor_file"),
     "models.optional": "core.optional",
     "models.borrow": "models.hooks",
+    "scorer.linear": "probes.logistic",
     # detectors
     **_into("core", "checks sampling", "detectors"),
     **_into("detectors.framework", "batch chunks fitting fusion registry serialise spool standardise", "detectors"),

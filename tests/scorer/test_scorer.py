@@ -16,8 +16,8 @@ from trajkern import Scorer
 from trajkern.detectors.methods import surprise
 from trajkern.errors import MissingInputError, NotFittedError
 from trajkern.ops import backend
+from trajkern.probes.logistic import fit_linear
 from trajkern.scorer import head
-from trajkern.scorer.linear import fit_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 

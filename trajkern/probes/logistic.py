@@ -1,4 +1,7 @@
-"""Multinomial logistic regression for many inputs and many penalties at once."""
+"""Fits multinomial logistic regression: the mean cross-entropy of N rows, plus |W|² / (2·cost·N).
+
+The cost is scikit-learn's C. `fit_linear` fits one head, and `fit_logistic` fits many probes and costs at once.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,11 +9,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy, linear
 
+from trajkern.core.progress import progress_bar
 from trajkern.probes.lbfgs import minimise
 
 _TOLERANCE = 1e-4
 _MAX_STEPS = 300
+_MAX_HEAD_STEPS = 200
 _LEADING_DIRECTIONS = 96
 _PARAMETERS_PER_BATCH = 1 << 20
 """More would push the optimiser's history out of the caches."""
@@ -57,6 +63,35 @@ def fit_logistic(regressions: Sequence[Regression], columns: Tensor, class_count
         parts = weights.view(-1, class_count, width).split([len(each.costs) for each in batch])
         results.update(zip(numbers, parts, strict=True))
     return [results[number] for number in range(len(regressions))]
+
+
+def fit_linear(features: Tensor, columns: Tensor, class_count: int, progress: bool) -> tuple[Tensor, Tensor]:
+    """Returns the (W, b) of one regression on raw features, as a scorer's head. Gradients must be enabled.
+
+    The cost is 1, on features that are centred and scaled as a whole to unit variance. It runs torch's L-BFGS, not
+    the batched one, which would stop at another point and so change the scores.
+    """
+    centre = features.mean(0)
+    spread = (features - centre).square().mean().sqrt().clamp_min(1e-12)
+    inputs = (features - centre) / spread
+    weight = inputs.new_zeros(class_count, inputs.shape[1], requires_grad=True)
+    bias = inputs.new_zeros(class_count, requires_grad=True)
+    optimiser = torch.optim.LBFGS(
+        [weight, bias], max_iter=_MAX_HEAD_STEPS, tolerance_grad=1e-4, history_size=10, line_search_fn="strong_wolfe"
+    )
+    with progress_bar("Fitting the head", " steps", progress) as bar:
+
+        def loss() -> Tensor:
+            optimiser.zero_grad()
+            value = cross_entropy(linear(inputs, weight, bias), columns) + weight.square().sum() / (2 * len(inputs))
+            value.backward()
+            bar.update()
+            return value.detach()
+
+        optimiser.step(loss)
+    # The rows sum to 0 but for rounding, which ViM's pseudo-inverse would amplify.
+    raw_weight = (weight - weight.mean(0)).detach() / spread
+    return raw_weight, (bias - bias.mean()).detach() - raw_weight @ centre
 
 
 def _batches(regressions: Sequence[Regression], class_count: int) -> Iterator[list[int]]:

@@ -19,8 +19,8 @@ from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.models.head import head_logits
 from trajkern.probes import PathClassifier
 from trajkern.probes.fused import FusedProbes
+from trajkern.probes.logistic import fit_linear
 from trajkern.probes.training import sources_of
-from trajkern.scorer.linear import fit_linear
 
 _log = logging.getLogger("trajkern")
 
