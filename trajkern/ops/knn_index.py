@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, from_numpy
 from torch.nn.functional import normalize
 
+from trajkern.core.linalg import leading_subspace
 from trajkern.ops import _cpu
 from trajkern.ops.precision import full_precision
 from trajkern.ops.rows import empty_on_huge_pages
@@ -71,10 +72,7 @@ def build_index(rows: Tensor, target: str) -> KnnIndex:
 def _principal_components(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Orthonormal columns, by subspace iteration. Rows count alike, so that a few huge ones cannot take over."""
     directions = normalize(centred, eps=1e-300).nan_to_num().float()
-    basis = torch.randn(centred.shape[1], count, generator=generator, dtype=torch.float32, device="cpu")
-    for _ in range(4):
-        basis = torch.linalg.qr(directions.T @ (directions @ basis)).Q
-    return torch.linalg.qr(basis.double()).Q
+    return torch.linalg.qr(leading_subspace(directions, count, 4, generator).double()).Q
 
 
 def _mirror(components: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
+from trajkern.core.linalg import leading_subspace
 from trajkern.core.progress import progress_bar
 from trajkern.probes.lbfgs import minimise
 
@@ -155,10 +156,7 @@ class _Losses:
 def _leading_components(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The largest second moments, descending, and their directions, by subspace iteration."""
     count = min(_LEADING_DIRECTIONS, *rows.shape)
-    basis = torch.randn(rows.shape[1], count, generator=torch.Generator().manual_seed(0), dtype=rows.dtype)
-    basis = basis.to(rows.device)
-    for _ in range(2):
-        basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+    basis = leading_subspace(rows, count, 2, torch.Generator().manual_seed(0))
     projected = (rows @ basis).double()
     moments, rotation = torch.linalg.eigh(projected.T @ projected / len(rows))
     return moments.flip(0).clamp_min(0).float(), basis @ rotation.flip(1).float()
