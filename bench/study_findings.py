@@ -8,8 +8,9 @@ from pathlib import Path
 
 from tables import print_table
 
-from trajkern.study import figures, read_results, statistics
-from trajkern.study.presets import PAPER_DETECTORS
+from trajkern.study import read_results, statistics
+from trajkern.study.config.presets import PAPER_DETECTORS
+from trajkern.study.report import figures
 
 PAPER_SHARES = {
     "model": 9.69,

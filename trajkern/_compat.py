@@ -27,6 +27,13 @@ MODULES = {
     # scorer and tuning
     # ops
     # study
+    **_into("study.config", "digests leaks presets problems spec splits toml", "study"),
+    **_into("study.running", "cache environment evaluation plan stages summaries", "study"),
+    **_into("study.report", "figures results", "study"),
+    "study.entries": "study.config.detectors",
+    "study.subjects": "study.config.models",
+    "study.station": "study.running.model_runner",
+    "study.team": "study.running.processes",
 }
 
 # Each class or function that has a new name, or that its module no longer has, and where it is now.
@@ -39,6 +46,15 @@ NAMES = {
     "models.borrow.borrowed": "models.hooks.eval_with_hooks",
     # ops
     # study
+    **_into("study.running.main", "Outcome dry_run run", "study.running"),
+    **_into("study.report.page", "best_detectors write_report", "study.report"),
+    "study.entries.Entry": "study.config.detectors.StudyDetector",
+    "study.entries.entries_of": "study.config.detectors.study_detectors",
+    "study.leaks.doubts_about": "study.config.leaks.check_splits",
+    "study.station.Station": "study.running.model_runner.ModelRunner",
+    "study.subjects.Subject": "study.config.models.StudyModel",
+    "study.team.Team": "study.running.processes.ProcessGroup",
+    "study.team.assembled": "study.running.processes.open_process_group",
 }
 
 

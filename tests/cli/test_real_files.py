@@ -106,7 +106,7 @@ def test_what_cannot_be_read_rightly_is_named_and_the_rest_are_scored(run):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that takes any bytes")
 def test_names_are_shown_as_plain_text(run, monkeypatch):
-    monkeypatch.setattr("trajkern.study.running.write_report", lambda *_: None)  # slow, and tested in a browser
+    monkeypatch.setattr("trajkern.study.running.main.write_report", lambda *_: None)  # slow, and tested in a browser
     name = "\x1b[2J$\\nope$\udce9"
     Path("train/blue").rename(f"train/{name}")
     Path(f"train/{name}/broken.png").touch()
@@ -128,7 +128,7 @@ def test_names_are_shown_as_plain_text(run, monkeypatch):
 CAPPED = """
 import contextlib, io, json, resource, sys, time
 import torch
-from trajkern.study import running
+import trajkern.study
 from trajkern.cli import main
 
 # The caps are on top of what the imports take.

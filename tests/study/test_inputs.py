@@ -17,11 +17,11 @@ from trajkern.data import UnreadableImageError
 from trajkern.data.external import from_dataset
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.errors import StudyError
-from trajkern.study.presets import openood_sets
-from trajkern.study.problems import Problems
-from trajkern.study.spec import PreprocessSpec, read_study
-from trajkern.study.splits import open_images_of
-from trajkern.study.subjects import _preprocess, probe_images
+from trajkern.study.config.models import _preprocess, probe_images
+from trajkern.study.config.presets import openood_sets
+from trajkern.study.config.problems import Problems
+from trajkern.study.config.spec import PreprocessSpec, read_study
+from trajkern.study.config.splits import open_images_of
 
 STUDIES = Path(__file__).parents[2] / "studies"
 FIRST = f"factory = '{tiny_study.__file__}:build' }}"

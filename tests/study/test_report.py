@@ -14,7 +14,7 @@ from trajkern import study
 from trajkern.cli import main
 from trajkern.errors import StudyError
 from trajkern.io.tables import original, write_csv
-from trajkern.study.results import write_results
+from trajkern.study.report.results import write_results
 
 HOSTILE = {
     "m0": "<img src=x onerror=alert(1)>",

@@ -21,7 +21,7 @@ from trajkern import study
 from trajkern.cli import main
 from trajkern.detectors import Detector
 from trajkern.detectors.framework import registry
-from trajkern.study import stages
+from trajkern.study.running import stages
 
 DETECTORS = '"msp", "ebo", "knn", "mds"'
 WITH_GRADIENTS = (DETECTORS, DETECTORS + ', "odin", "gram"')
@@ -50,7 +50,7 @@ def whole(tmp_path_factory):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("trajkern.study.running.write_report", lambda *_: None)  # it takes most of the time
+    monkeypatch.setattr("trajkern.study.running.main.write_report", lambda *_: None)  # it takes most of the time
     return lambda *changes: study.run(write(tmp_path, *changes), tmp_path / "out", progress=False)
 
 
@@ -122,7 +122,7 @@ def test_a_changed_input_is_extracted_again(run, seen, change, images):
 
 
 def test_an_edited_file_is_noticed_and_an_unreadable_one_left_out(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("trajkern.study.digests._SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr("trajkern.study.config.digests._SETTLED_NANOSECONDS", 0)
     (tmp_path / "files").mkdir()
     for number in range(4):
         Image.new("RGB", (8, 8), (250, 250, number)).save(tmp_path / f"files/{number}.bmp")

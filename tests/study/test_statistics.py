@@ -12,7 +12,7 @@ from tables_of_results import results
 
 from trajkern import metrics
 from trajkern.study import statistics
-from trajkern.study.summaries import feature_statistics
+from trajkern.study.running.summaries import feature_statistics
 
 
 def least_squares_anova(table):

@@ -7,9 +7,9 @@ for _package in ("pydantic", "pandas", "scipy", "matplotlib", "jinja2"):
     import_optional(_package, "'trajkern[study]'")
 
 from trajkern.study import statistics  # noqa: E402
-from trajkern.study.report import best_detectors, write_report  # noqa: E402
-from trajkern.study.results import merge, read_results  # noqa: E402
-from trajkern.study.running import Outcome, dry_run, run  # noqa: E402
+from trajkern.study.report.page import best_detectors, write_report  # noqa: E402
+from trajkern.study.report.results import merge, read_results  # noqa: E402
+from trajkern.study.running.main import Outcome, dry_run, run  # noqa: E402
 
 __all__ = ["Outcome", "best_detectors", "dry_run", "merge", "read_results", "run", "statistics", "write_report"]
 

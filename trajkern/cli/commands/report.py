@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Status:
     from trajkern import study
-    from trajkern.study.results import record_beside
+    from trajkern.study.report.results import record_beside
 
     first, *others = options.tables
     results = study.read_results(*options.tables)

@@ -6,13 +6,13 @@ import numpy as np
 
 from trajkern.core.errors import StudyError
 from trajkern.core.labels import sorted_labels
-from trajkern.study.splits import Splits
+from trajkern.study.config.splits import Splits
 
 _MOST_OVERLAP = 0.02
 """Public data sets hold a few duplicates. More than this share of the smaller set is a mistake in the study."""
 
 
-def doubts_about(splits: Splits) -> list[str]:
+def check_splits(splits: Splits) -> list[str]:
     """What is worth a warning. What is worse raises."""
     problems, doubts = [], []
     if len(splits.val.images) < 2:

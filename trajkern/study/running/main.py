@@ -12,14 +12,14 @@ from trajkern.core.checks import check_count
 from trajkern.core.errors import StudyError
 from trajkern.io.atomic import FilePath, replacing
 from trajkern.io.tables import write_csv
-from trajkern.study.digests import digest
-from trajkern.study.environment import versions
-from trajkern.study.plan import Plan, Source, checked_plan
-from trajkern.study.report import write_report
-from trajkern.study.results import COLUMNS, RECORD, file_digest, write_results
-from trajkern.study.stages import Failures, Stages
-from trajkern.study.subjects import Subject
-from trajkern.study.team import assembled
+from trajkern.study.config.digests import digest
+from trajkern.study.config.models import StudyModel
+from trajkern.study.report.page import write_report
+from trajkern.study.report.results import COLUMNS, RECORD, file_digest, write_results
+from trajkern.study.running.environment import versions
+from trajkern.study.running.plan import Plan, Source, checked_plan
+from trajkern.study.running.processes import open_process_group
+from trajkern.study.running.stages import Failures, Stages
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,17 @@ def run(
     out, cache = Path(out), Path(cache or Path(out, "cache"))
     for folder in (out, cache / "results"):
         folder.mkdir(parents=True, exist_ok=True)
-    with assembled() as team:
-        team.check_shared(cache)
-        with team.leader_first():  # so that one process downloads and hashes
-            plan = checked_plan(study, cache, dry=False, progress=progress and team.rank == 0)
+    with open_process_group() as processes:
+        processes.check_shared(cache)
+        with processes.leader_first():  # so that one process downloads and hashes
+            plan = checked_plan(study, cache, dry=False, progress=progress and processes.rank == 0)
         keys = [plan.result_path(subject, entry).name for subject in plan.subjects for entry in plan.entries]
-        if len(set(team.gather(digest(keys)))) > 1:
+        if len(set(processes.gather(digest(keys)))) > 1:
             raise StudyError(
                 ["the processes see different models, data or versions, so their results cannot be merged"]
             )
-        failures = Stages(plan, team, team.own_device(device), batch_size, progress).run()
-    outcome = Outcome(_results(plan), _record(plan, failures), team.rank == 0)
+        failures = Stages(plan, processes, processes.own_device(device), batch_size, progress).run()
+    outcome = Outcome(_results(plan), _record(plan, failures), processes.rank == 0)
     if outcome.is_writer:
         _write(outcome, out)
     return outcome
@@ -125,7 +125,7 @@ def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
     }
 
 
-def _model_record(plan: Plan, subject: Subject) -> dict[str, Any]:
+def _model_record(plan: Plan, subject: StudyModel) -> dict[str, Any]:
     """A resumed study may have been made with several environments."""
     results = [result for entry in plan.entries if (result := _saved(plan.result_path(subject, entry)))]
     return {

@@ -12,41 +12,41 @@ from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
 from trajkern.detectors.framework.detector import fit_each, readings_of
 from trajkern.models.readings import MapReading
-from trajkern.study.entries import Entry
-from trajkern.study.splits import Split
-from trajkern.study.station import Station
-from trajkern.study.summaries import predictions
+from trajkern.study.config.detectors import StudyDetector
+from trajkern.study.config.splits import Split
+from trajkern.study.running.model_runner import ModelRunner
+from trajkern.study.running.summaries import predictions
 from trajkern.tuning.candidates import contenders
 
 
-def tuned(station: Station, entries: Sequence[Entry]) -> dict[Entry, Detector | Exception]:
+def tuned(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
     """Each entry's fitted detector with the best AUROC on the validation sets, or why the data does not suit it."""
-    splits = station.plan.splits
-    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(station.subject.std, n)]
+    splits = runner.plan.splits
+    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(runner.subject.std, n)]
     detectors = [candidate.detector for candidate in candidates]
     readings = readings_of(detectors)
-    train = station.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
-    val = station.rows(splits.val, readings)
-    errors = fit_each(detectors, train, val, *station.structure, station.plan.study.seed, progress=False, skip=True)
+    train = runner.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
+    val = runner.rows(splits.val, readings)
+    errors = fit_each(detectors, train, val, *runner.structure, runner.plan.study.seed, progress=False, skip=True)
 
-    chosen: dict[Entry, Detector | Exception] = {
+    chosen: dict[StudyDetector, Detector | Exception] = {
         entries[each.family]: errors[each.detector] for each in candidates if each.detector in errors
     }
     fitted = contenders(candidates)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
-        scores = (_scores(station, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
+        scores = (_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
         aurocs = dict(zip(fitted, map(metrics.auroc, *scores), strict=True))
         fitted.sort(key=lambda each: -aurocs[each])  # stable: as in OpenOOD, the first of equally good points wins
     return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
 
 
-def tested(station: Station, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
+def tested(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
     """For each detector, its settings and its metrics on each OOD set, in percent."""
-    splits, study = station.plan.splits, station.plan.study
-    insides, (_, correct) = _scores(station, splits.test, detectors), predictions(station)
+    splits, study = runner.plan.splits, runner.plan.study
+    insides, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
     results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
     for split in splits.ood:
-        for result, inside, outside in zip(results, insides, _scores(station, split, detectors), strict=True):
+        for result, inside, outside in zip(results, insides, _scores(runner, split, detectors), strict=True):
             values = asdict(metrics.evaluate(inside, outside))
             intervals = metrics.bootstrap(inside, outside, study.bootstrap, study.seed) if study.bootstrap else {}
             for name, (low, high) in intervals.items():
@@ -59,8 +59,8 @@ def tested(station: Station, detectors: Sequence[Detector]) -> list[dict[str, An
     return results
 
 
-def _scores(station: Station, split: Split, detectors: Sequence[Detector]) -> list[np.ndarray]:
-    chunks = [score_together(detectors, rows) for rows in station.rows(split, readings_of(detectors))]
+def _scores(runner: ModelRunner, split: Split, detectors: Sequence[Detector]) -> list[np.ndarray]:
+    chunks = [score_together(detectors, rows) for rows in runner.rows(split, readings_of(detectors))]
     if not chunks:
         raise ValueError(f"no image of {split.name} could be read")
     return [torch.cat(scores).cpu().double().numpy() for scores in zip(*chunks, strict=True)]

@@ -14,8 +14,8 @@ from trajkern.core.activations import Activations
 from trajkern.data import ImageSet
 from trajkern.io.storage import write_tensors
 from trajkern.models.readings import Perturbation, Reading
-from trajkern.study.digests import digest
-from trajkern.study.splits import Split
+from trajkern.study.config.digests import digest
+from trajkern.study.config.splits import Split
 
 SHARD_IMAGES = 256
 

@@ -12,8 +12,8 @@ from trajkern.core import metrics
 from trajkern.core.activations import Activations
 from trajkern.detectors.statistics.moments import ClassMoments
 from trajkern.scorer.head import has_columns_as_labels
-from trajkern.study.splits import Split
-from trajkern.study.station import Station
+from trajkern.study.config.splits import Split
+from trajkern.study.running.model_runner import ModelRunner
 
 _NEAR_ZERO = 1e-3
 _BINS = 40
@@ -41,35 +41,35 @@ def feature_statistics(chunks: Iterable[Tensor]) -> dict[str, float]:
     }
 
 
-def predictions(station: Station) -> tuple[np.ndarray | None, np.ndarray | None]:
+def predictions(runner: ModelRunner) -> tuple[np.ndarray | None, np.ndarray | None]:
     """On ID test: the top probabilities and which are right, unless the labels are not the head's classes."""
     confidences, correct = [], []
-    for rows in station.rows(station.plan.splits.test):
+    for rows in runner.rows(runner.plan.splits.test):
         if rows.logits is None or not isinstance(rows.labels, Tensor):
             return None, None
-        if station.head.classes is None and not has_columns_as_labels(rows):
+        if runner.head.classes is None and not has_columns_as_labels(rows):
             return None, None
         confidences.append(rows.logits.double().softmax(1).amax(1).nan_to_num(0))
         correct.append(rows.logits.argmax(1) == rows.labels.to(rows.logits.device))
     return torch.cat(confidences).cpu().numpy(), torch.cat(correct).cpu().numpy()
 
 
-def summary_of(station: Station) -> dict[str, Any]:
-    splits = station.plan.splits
-    features = feature_statistics(_features(rows) for rows in station.rows(splits.test))
-    confidences, correct = predictions(station)
+def summary_of(runner: ModelRunner) -> dict[str, Any]:
+    splits = runner.plan.splits
+    features = feature_statistics(_features(rows) for rows in runner.rows(splits.test))
+    confidences, correct = predictions(runner)
     accuracy = ece = math.nan
     if confidences is not None and correct is not None:
         accuracy, ece = 100 * float(correct.mean()), 100 * metrics.calibration_error(confidences, correct)
     return {
         "accuracy": accuracy,
         "ece": ece,
-        "head_fitted": station.head.fitted is not None,
-        "unreadable": [name for split in splits.all for name in station.cache(perturbed=False).unreadable(split)],
+        "head_fitted": runner.head.fitted is not None,
+        "unreadable": [name for split in splits.all for name in runner.cache(perturbed=False).unreadable(split)],
         "features": features,
         "histograms": {
-            "max_logit": _histograms(station, lambda rows: None if rows.logits is None else rows.logits.amax(1)),
-            "activation": _histograms(station, _features),
+            "max_logit": _histograms(runner, lambda rows: None if rows.logits is None else rows.logits.amax(1)),
+            "activation": _histograms(runner, _features),
         },
     }
 
@@ -79,13 +79,13 @@ def _features(rows: Activations) -> Tensor:
     return rows.features
 
 
-def _histograms(station: Station, values_of: Callable[[Activations], Tensor | None]) -> dict[str, Any] | None:
+def _histograms(runner: ModelRunner, values_of: Callable[[Activations], Tensor | None]) -> dict[str, Any] | None:
     """Shares of the values, for ID test and then for each OOD set, in common bins that leave out the extremes."""
-    splits, random = station.plan.splits, np.random.default_rng(0)
+    splits, random = runner.plan.splits, np.random.default_rng(0)
 
     def sample(split: Split) -> np.ndarray:
         parts = [np.zeros(0)]
-        for rows in station.rows(split):
+        for rows in runner.rows(split):
             if (values := values_of(rows)) is not None:
                 finite = values[values.isfinite()].cpu().numpy()
                 parts.append(random.permutation(finite)[: math.ceil(_SAMPLED_VALUES * len(rows) / len(split.images))])

@@ -14,7 +14,7 @@ from trajkern.data.files import composed
 from trajkern.data.text import read_text
 from trajkern.io.atomic import FilePath
 from trajkern.io.tables import original, write_csv
-from trajkern.study.digests import file_hash
+from trajkern.study.config.digests import file_hash
 
 CELL = ["model", "detector", "dataset"]
 METRICS = (

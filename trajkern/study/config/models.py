@@ -22,8 +22,8 @@ from trajkern.io.atomic import replacing
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import load_weights
 from trajkern.models.loading import Preprocess, is_published
-from trajkern.study.digests import digest
-from trajkern.study.spec import ModelSpec, PreprocessSpec, Study
+from trajkern.study.config.digests import digest
+from trajkern.study.config.spec import ModelSpec, PreprocessSpec, Study
 
 _PROBE_SIZES = ((301, 457), (640, 427), (32, 32))
 _SAME_OUTPUTS = 2e-5
@@ -32,7 +32,7 @@ _CACHE_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class StudyModel:
     """A model that has been checked. It holds no weights, as a study may have dozens."""
 
     spec: ModelSpec
@@ -54,7 +54,7 @@ def would_download(spec: ModelSpec, folder: Path) -> bool:
     return spec.source is not None and is_published(_located(spec.source, folder))
 
 
-def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry: bool) -> Subject:
+def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry: bool) -> StudyModel:
     """Load it and run it on one image. `notes` is where the cache keeps what each model gave for that image."""
     factory, code = _factory(spec.factory, folder) if spec.factory else (None, "")
     load = partial(_load, spec, factory, study, folder)
@@ -72,7 +72,7 @@ def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry
     structure = re.sub(r"0x[0-9a-f]+", "", repr((model, spec.arguments)))
     described = digest(_CACHE_VERSION, weights, structure, code, behaviour, recorder.layers, study.precision)
     key = digest(described, _variant(sample, notes / described, dry))
-    return Subject(spec, partial(_reload, load, weights), key, recorder.layers or [], _std(preprocess), sample)
+    return StudyModel(spec, partial(_reload, load, weights), key, recorder.layers or [], _std(preprocess), sample)
 
 
 def _variant(sample: Activations, folder: Path, dry: bool) -> str:

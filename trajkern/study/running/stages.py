@@ -17,16 +17,16 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.detector import readings_of
 from trajkern.io.atomic import replacing
 from trajkern.models.readings import Perturbation, Reading
-from trajkern.study.cache import Field, Shard, shards_of
-from trajkern.study.entries import Entry
-from trajkern.study.environment import environment
-from trajkern.study.evaluation import tested, tuned
-from trajkern.study.plan import Plan
-from trajkern.study.splits import Split
-from trajkern.study.station import Station
-from trajkern.study.subjects import Subject
-from trajkern.study.summaries import summary_of
-from trajkern.study.team import Team
+from trajkern.study.config.detectors import StudyDetector
+from trajkern.study.config.models import StudyModel
+from trajkern.study.config.splits import Split
+from trajkern.study.running.cache import Field, Shard, shards_of
+from trajkern.study.running.environment import environment
+from trajkern.study.running.evaluation import tested, tuned
+from trajkern.study.running.model_runner import ModelRunner
+from trajkern.study.running.plan import Plan
+from trajkern.study.running.processes import ProcessGroup
+from trajkern.study.running.summaries import summary_of
 
 Failures = dict[tuple[str, str | None], str]
 """Reasons, by model and detector. None stands for the model itself."""
@@ -36,21 +36,23 @@ _IN_A_LOG = {"mininterval": 30, "position": 0}
 
 
 class Stages:
-    def __init__(self, plan: Plan, team: Team, device: torch.device, batch_size: int, progress: bool) -> None:
-        self._plan, self._team, self._device, self._batch_size = plan, team, device, batch_size
-        self._progress = progress and team.rank == 0
+    def __init__(
+        self, plan: Plan, processes: ProcessGroup, device: torch.device, batch_size: int, progress: bool
+    ) -> None:
+        self._plan, self._processes, self._device, self._batch_size = plan, processes, device, batch_size
+        self._progress = progress and processes.rank == 0
         self._failures: Failures = {}
-        self._station: Station | None = None
+        self._runner: ModelRunner | None = None
         self._pending = {subject.name: plan.pending(subject) for subject in plan.subjects}
-        self._wave: list[Subject] = []
+        self._wave: list[StudyModel] = []
         self._made_with = environment(device, batch_size)
 
     def run(self) -> Failures:
         """As many models at a time as there are processes. A failure is not saved, so the next run tries again."""
         unfinished = [subject for subject in self._plan.subjects if not self._plan.is_done(subject)]
         with self._bar("Models", len(unfinished), " models") as bar:
-            for start in range(0, len(unfinished), self._team.size):
-                self._wave = unfinished[start : start + self._team.size]
+            for start in range(0, len(unfinished), self._processes.size):
+                self._wave = unfinished[start : start + self._processes.size]
                 self._run_wave()
                 bar.update(len(self._wave))
         return self._failures
@@ -60,17 +62,17 @@ class Stages:
         self._extract("Forward passes", splits.all, lambda subject: self._plan.fields(self._left(subject)), False)
         self._each("Heads and summaries", [(subject, []) for subject in self._alive()], self._summarise)
 
-        def grid(subject: Subject) -> list[Field]:
+        def grid(subject: StudyModel) -> list[Field]:
             return _perturbations(reading for entry in self._left(subject) for reading in entry.readings(subject.std))
 
         self._extract("Gradients, validation", splits.fitted_on[1:], grid, True)
         chosen: defaultdict[str, list[Field]] = defaultdict(list)
 
-        def choose(station: Station, entries: list[Entry]) -> None:
-            chosen[station.subject.name] += _perturbations(readings_of(self._tuned(station, entries).values()))
+        def choose(runner: ModelRunner, entries: list[StudyDetector]) -> None:
+            chosen[runner.subject.name] += _perturbations(readings_of(self._tuned(runner, entries).values()))
 
         self._each("Tuning with gradients", self._families(lambda entry: entry.perturbs), choose)
-        everyones = self._team.gather(chosen)
+        everyones = self._processes.gather(chosen)
         self._extract(
             "Gradients, test",
             [splits.test, *splits.ood],
@@ -80,12 +82,12 @@ class Stages:
         self._each("Detectors", self._families(lambda _: True), self._measure)
 
     def _extract(
-        self, title: str, splits: Sequence[Split], fields_of: Callable[[Subject], list[Field]], perturbed: bool
+        self, title: str, splits: Sequence[Split], fields_of: Callable[[StudyModel], list[Field]], perturbed: bool
     ) -> None:
         wanted = {subject.name: fields_of(subject) for subject in self._alive()}
         shards = [shard for split in splits for shard in shards_of(split)]
         # Shared out before looking at the cache, which the others are already filling.
-        mine = self._team.share(
+        mine = self._processes.share(
             [(subject, shard) for subject in self._alive() for shard in shards if wanted[subject.name]]
         )
         jobs = [
@@ -99,7 +101,7 @@ class Stages:
         self._meet()
 
     def _extract_shard(
-        self, subject: Subject, shard: Shard, fields: list[Field], perturbed: bool, advance: Callable[[int], Any]
+        self, subject: StudyModel, shard: Shard, fields: list[Field], perturbed: bool, advance: Callable[[int], Any]
     ) -> None:
         """If the fields fail together, each is tried alone, so that only the detectors that read it fail."""
         readers = {
@@ -119,9 +121,12 @@ class Stages:
                     self._extract_shard(subject, shard, [field], perturbed, lambda _: None)
 
     def _each(
-        self, title: str, jobs: list[tuple[Subject, list[Entry]]], work: Callable[[Station, list[Entry]], None]
+        self,
+        title: str,
+        jobs: list[tuple[StudyModel, list[StudyDetector]]],
+        work: Callable[[ModelRunner, list[StudyDetector]], None],
     ) -> None:
-        mine = self._team.share(jobs)
+        mine = self._processes.share(jobs)
         with self._bar(title, len(mine), " steps") as bar:
             for subject, entries in mine:
                 with self._recording(subject, entries):
@@ -135,33 +140,33 @@ class Stages:
                 bar.update()
         self._meet()
 
-    def _summarise(self, station: Station, _: list[Entry]) -> None:
-        if not (path := self._plan.result_path(station.subject, None)).is_file():
-            _save(path, summary_of(station))
-        station.cache(perturbed=True)  # the head must be on disk before several processes want it
+    def _summarise(self, runner: ModelRunner, _: list[StudyDetector]) -> None:
+        if not (path := self._plan.result_path(runner.subject, None)).is_file():
+            _save(path, summary_of(runner))
+        runner.cache(perturbed=True)  # the head must be on disk before several processes want it
 
-    def _tuned(self, station: Station, entries: list[Entry]) -> dict[Entry, Detector]:
+    def _tuned(self, runner: ModelRunner, entries: list[StudyDetector]) -> dict[StudyDetector, Detector]:
         detectors = {}
-        for entry, result in tuned(station, entries).items():
+        for entry, result in tuned(runner, entries).items():
             if isinstance(result, Exception):
-                self._failures[station.subject.name, entry.label] = describe(result)
+                self._failures[runner.subject.name, entry.label] = describe(result)
             else:
                 detectors[entry] = result
         return detectors
 
-    def _measure(self, station: Station, entries: list[Entry]) -> None:
+    def _measure(self, runner: ModelRunner, entries: list[StudyDetector]) -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            detectors = self._tuned(station, entries)
-            results = tested(station, list(detectors.values())) if detectors else []
+            detectors = self._tuned(runner, entries)
+            results = tested(runner, list(detectors.values())) if detectors else []
         notes = sorted({str(each.message) for each in caught if issubclass(each.category, UserWarning)})
         for entry, result in zip(detectors, results, strict=True):
             _save(
-                self._plan.result_path(station.subject, entry),
+                self._plan.result_path(runner.subject, entry),
                 result | {"warnings": notes, "made_with": self._made_with},
             )
 
-    def _families(self, wanted: Callable[[Entry], bool]) -> list[tuple[Subject, list[Entry]]]:
+    def _families(self, wanted: Callable[[StudyDetector], bool]) -> list[tuple[StudyModel, list[StudyDetector]]]:
         jobs = []
         for subject in self._alive():
             families = defaultdict(list)
@@ -170,20 +175,20 @@ class Stages:
             jobs += [(subject, entries) for entries in families.values()]
         return jobs
 
-    def _alive(self) -> list[Subject]:
+    def _alive(self) -> list[StudyModel]:
         return [subject for subject in self._wave if (subject.name, None) not in self._failures]
 
-    def _left(self, subject: Subject) -> list[Entry]:
+    def _left(self, subject: StudyModel) -> list[StudyDetector]:
         return [entry for entry in self._pending[subject.name] if (subject.name, entry.label) not in self._failures]
 
-    def _at(self, subject: Subject) -> Station:
+    def _at(self, subject: StudyModel) -> ModelRunner:
         """One model is in memory at a time."""
-        if self._station is None or self._station.subject is not subject:
-            self._station = Station(self._plan, subject, self._device, self._batch_size)
-        return self._station
+        if self._runner is None or self._runner.subject is not subject:
+            self._runner = ModelRunner(self._plan, subject, self._device, self._batch_size)
+        return self._runner
 
     @contextmanager
-    def _recording(self, subject: Subject, entries: list[Entry]) -> Iterator[None]:
+    def _recording(self, subject: StudyModel, entries: list[StudyDetector]) -> Iterator[None]:
         """An error fails `entries`, or without any, the model. A full disk or a lost file stops the study instead."""
         try:
             yield
@@ -194,7 +199,9 @@ class Stages:
             self._failures |= {(subject.name, label): describe(error) for label in labels or [None]}
 
     def _meet(self) -> None:
-        self._failures = {key: reason for each in self._team.gather(self._failures) for key, reason in each.items()}
+        self._failures = {
+            key: reason for each in self._processes.gather(self._failures) for key, reason in each.items()
+        }
 
     def _bar(self, title: str, total: int, unit: str) -> tqdm:
         """A study runs for long, so a log gets the time left too."""

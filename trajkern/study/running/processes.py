@@ -19,7 +19,7 @@ _LONGEST_WAIT = timedelta(days=30)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -44,7 +44,7 @@ class Team:
             self.gather(None)
 
     def own_device(self, device: torch.device | str | None) -> torch.device:
-        """In a team, each process of a machine takes another GPU."""
+        """In a processes, each process of a machine takes another GPU."""
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda" and self.size > 1:
             return torch.device("cuda", int(os.environ.get("LOCAL_RANK", self.rank)) % torch.cuda.device_count())
@@ -62,7 +62,7 @@ class Team:
 
 
 @contextmanager
-def assembled() -> Iterator[Team]:
+def open_process_group() -> Iterator[ProcessGroup]:
     """Only small Python objects pass between processes, so Gloo serves on GPUs too."""
     starts = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized()
     if starts:
@@ -70,9 +70,9 @@ def assembled() -> Iterator[Team]:
     try:
         if distributed.is_available() and distributed.is_initialized():
             group = None if starts else distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-            yield Team(distributed.get_rank(), distributed.get_world_size(), group)
+            yield ProcessGroup(distributed.get_rank(), distributed.get_world_size(), group)
         else:
-            yield Team()
+            yield ProcessGroup()
     finally:
         if starts:
             distributed.destroy_process_group()

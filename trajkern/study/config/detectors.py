@@ -1,22 +1,22 @@
 """The detectors under study, each with the grid that it is tuned on."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from trajkern.core.errors import hint
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.framework.batch import tensor_names
-from trajkern.detectors.framework.component import walk
 from trajkern.detectors.framework.detector import readings_of
 from trajkern.models.readings import MapReading, Perturbation, Reading
-from trajkern.study.problems import Problems
-from trajkern.study.spec import DetectorSpec, Study
+from trajkern.study.config.detector_keys import detectors_key
+from trajkern.study.config.problems import Problems
+from trajkern.study.config.spec import DetectorSpec, Study
 from trajkern.tuning.candidates import Candidate, Grid, candidates_of
 from trajkern.tuning.result import label
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class StudyDetector:
     label: str
     recipe: Detector
     grid: Grid | None
@@ -28,9 +28,10 @@ class Entry:
         lacks_std = "std" in self.recipe.setting_names() and self.recipe.setting("std") is None
         return candidates_of(self.recipe.with_settings(**{"std": std} if lacks_std else {}), self.grid, family)
 
-    def identity(self) -> list[Any]:
-        """Changes with the settings, the grid, or the recipe that a name stands for."""
-        return [repr(part.identity()) for each in self.candidates(None) for part in walk([each.detector])]
+    @cached_property
+    def key(self) -> str:
+        """Returns a hash that changes with the settings, the grid, or the components that the name stands for."""
+        return detectors_key(each.detector for each in self.candidates(None))
 
     def readings(self, std: tuple[float, ...] | None) -> list[Reading]:
         """Of every point of the grid."""
@@ -55,8 +56,8 @@ class Entry:
         return (*tensor_names(self.recipe.inputs), *(reading.key for reading in self.maps))
 
 
-def entries_of(study: Study, problems: Problems) -> list[Entry]:
-    entries: dict[str, Entry] = {}
+def study_detectors(study: Study, problems: Problems) -> list[StudyDetector]:
+    entries: dict[str, StudyDetector] = {}
     for spec in study.detectors or [DetectorSpec(name=name) for name in list_detectors()]:
         with problems.at("detectors"):
             entry = _entry(spec, study.tune and study.ood_val is not None)
@@ -65,7 +66,7 @@ def entries_of(study: Study, problems: Problems) -> list[Entry]:
     return list(entries.values())
 
 
-def _entry(spec: DetectorSpec, tuned: bool) -> Entry:
+def _entry(spec: DetectorSpec, tuned: bool) -> StudyDetector:
     if unknown := [piece for piece in spec.name.split("+") if piece not in list_detectors()]:
         raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], list_detectors())}")
     settings, known = spec.model_extra or {}, create_detector(spec.name).setting_names()
@@ -78,6 +79,6 @@ def _entry(spec: DetectorSpec, tuned: bool) -> Entry:
     recipe, grid = create_detector(spec.name, **settings), spec.grid if tuned else {}
     if grid is None and settings.keys() & recipe.search_space.keys():
         grid = {name: list(values) for name, values in recipe.search_space.items() if name not in settings}
-    entry = Entry(spec.label or label(spec.name, settings), recipe, grid)
+    entry = StudyDetector(spec.label or label(spec.name, settings), recipe, grid)
     entry.candidates(None)
     return entry

@@ -13,8 +13,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from trajkern.core.errors import StudyError, hint
 from trajkern.data.synthetic import UNIT_TESTS
 from trajkern.detectors import list_detectors
-from trajkern.study.presets import PAPER_DETECTORS, Benchmark, openood_sets
-from trajkern.study.toml import BACKSLASH_ADVICE, read_toml
+from trajkern.study.config.presets import PAPER_DETECTORS, Benchmark, openood_sets
+from trajkern.study.config.toml import BACKSLASH_ADVICE, read_toml
 
 Category = Literal["near", "far", "extreme", "synthetic"]
 CATEGORIES: tuple[str, ...] = get_args(Category)

@@ -20,11 +20,11 @@ from trajkern.models import Recorder
 from trajkern.models.loading import Preprocess
 from trajkern.models.readings import Reading
 from trajkern.scorer.head import Head, HeadChooser
-from trajkern.study.cache import Field, ModelCache, Shard
-from trajkern.study.digests import content_digests, digest
-from trajkern.study.plan import Plan
-from trajkern.study.splits import Split
-from trajkern.study.subjects import Subject, probe_images
+from trajkern.study.config.digests import content_digests, digest
+from trajkern.study.config.models import StudyModel, probe_images
+from trajkern.study.config.splits import Split
+from trajkern.study.running.cache import Field, ModelCache, Shard
+from trajkern.study.running.plan import Plan
 
 _log = logging.getLogger("trajkern")
 
@@ -36,10 +36,10 @@ def _leave_out(error: UnreadableImageError) -> None:
     _log.warning("%s", error)
 
 
-class Station:
+class ModelRunner:
     """The model is loaded when it is first needed."""
 
-    def __init__(self, plan: Plan, subject: Subject, device: torch.device, batch_size: int) -> None:
+    def __init__(self, plan: Plan, subject: StudyModel, device: torch.device, batch_size: int) -> None:
         self.plan, self.subject, self.device, self._batch_size = plan, subject, device, batch_size
         self._recorders: dict[tuple[Field, ...], Recorder] = {}
 

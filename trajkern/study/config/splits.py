@@ -17,9 +17,9 @@ from trajkern.data.external import from_dataset, open_huggingface, open_imglist,
 from trajkern.data.files import check_listed, composed, respelt
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
-from trajkern.study.digests import digest, image_digests
-from trajkern.study.problems import Problems
-from trajkern.study.spec import DataSpec, Study
+from trajkern.study.config.digests import digest, image_digests
+from trajkern.study.config.problems import Problems
+from trajkern.study.config.spec import DataSpec, Study
 
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024

@@ -14,8 +14,9 @@ import matplotlib
 import pandas as pd
 
 from trajkern.io.atomic import FilePath, replacing
-from trajkern.study import figures, statistics
-from trajkern.study.results import CELL
+from trajkern.study import statistics
+from trajkern.study.report import figures
+from trajkern.study.report.results import CELL
 
 _HEADINGS = {
     "auroc": "AUROC",

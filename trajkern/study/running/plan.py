@@ -3,21 +3,20 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trajkern.core.activations import Activations
 from trajkern.core.version import __version__
 from trajkern.models.readings import MapReading
-from trajkern.study.cache import Field, ModelCache, shards_of
-from trajkern.study.digests import digest
-from trajkern.study.entries import Entry, entries_of
-from trajkern.study.leaks import doubts_about
-from trajkern.study.problems import Problems
-from trajkern.study.spec import Study, read_study
-from trajkern.study.splits import Splits, hashed_splits, open_images_of
-from trajkern.study.subjects import Subject, check_model, would_download
+from trajkern.study.config.detectors import StudyDetector, study_detectors
+from trajkern.study.config.digests import digest
+from trajkern.study.config.leaks import check_splits
+from trajkern.study.config.models import StudyModel, check_model, would_download
+from trajkern.study.config.problems import Problems
+from trajkern.study.config.spec import Study, read_study
+from trajkern.study.config.splits import Splits, hashed_splits, open_images_of
+from trajkern.study.running.cache import Field, ModelCache, shards_of
 
 Source = str | Path | Mapping[str, Any]
 
@@ -30,38 +29,34 @@ class Plan:
     cache: Path
     splits: Splits
     doubts: list[str]
-    entries: list[Entry]
-    subjects: list[Subject]
+    entries: list[StudyDetector]
+    subjects: list[StudyModel]
     unopened: list[str]
     """In a dry run, the published models that this cache has never seen. Only their names were checked."""
 
-    def pending(self, subject: Subject) -> list[Entry]:
+    def pending(self, subject: StudyModel) -> list[StudyDetector]:
         return [entry for entry in self.entries if not self.result_path(subject, entry).is_file()]
 
-    def is_done(self, subject: Subject) -> bool:
+    def is_done(self, subject: StudyModel) -> bool:
         """If so, its activations are not needed."""
         return not self.pending(subject) and self.result_path(subject, None).is_file()
 
-    def fields(self, entries: Sequence[Entry]) -> list[Field]:
+    def fields(self, entries: Sequence[StudyDetector]) -> list[Field]:
         """What the one forward pass records for these entries."""
         return [None, *dict.fromkeys(reading for entry in entries for reading in entry.maps)]
 
-    def model_cache(self, subject: Subject, head_key: str = "") -> ModelCache:
+    def model_cache(self, subject: StudyModel, head_key: str = "") -> ModelCache:
         return ModelCache(self.cache / "activations" / subject.key, head_key)
 
-    def head_path(self, subject: Subject) -> Path:
+    def head_path(self, subject: StudyModel) -> Path:
         key = digest(subject.key, subject.spec.fit_head, self.splits.train.hash, self.study.seed, __version__)
         return self.cache / "results" / f"head-{key}.safetensors"
 
-    def result_path(self, subject: Subject, entry: Entry | None) -> Path:
+    def result_path(self, subject: StudyModel, entry: StudyDetector | None) -> Path:
         """Of a detector's results on a model, or without one, of the model's own."""
         tested_on = [self.splits.id_hash, *(split.hash for split in self.splits.ood)]
-        key = digest(self.head_path(subject).name, tested_on, entry and self._identities[entry], self.study.bootstrap)
+        key = digest(self.head_path(subject).name, tested_on, entry and entry.key, self.study.bootstrap)
         return self.cache / "results" / f"{key}.json"
-
-    @cached_property
-    def _identities(self) -> dict[Entry, str]:
-        return {entry: digest(entry.identity()) for entry in self.entries}
 
     def __str__(self) -> str:
         total = sum(len(split.images) for split in self.splits.all)
@@ -81,7 +76,7 @@ class Plan:
         lines += [self._work(name, total, total, self.entries) + "; not yet loaded" for name in self.unopened]
         return "\n".join(lines)
 
-    def _work(self, model: str, images: int, total: int, pending: list[Entry]) -> str:
+    def _work(self, model: str, images: int, total: int, pending: list[StudyDetector]) -> str:
         gradients = ", ".join(entry.label for entry in pending if entry.perturbs)
         text = f"  {model}: extract {images:,} of {total:,} images, run {len(pending)} of {len(self.entries)} detectors"
         return text + bool(gradients) * f", with gradients for {gradients}"
@@ -98,7 +93,7 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
     """What is quick to check comes first: the file, then names and paths, the models, and the images' contents."""
     study, folder = read_study(source)
     problems, published = Problems(), set()
-    entries, opened = entries_of(study, problems), open_images_of(study, folder, problems)
+    entries, opened = study_detectors(study, problems), open_images_of(study, folder, problems)
     for spec in study.model:
         with problems.at(f"model {spec.title}"):
             if would_download(spec, folder):
@@ -121,6 +116,6 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
                 seen.mkdir(parents=True, exist_ok=True)
     problems.check()
     splits = hashed_splits(study, opened, cache, progress)
-    for doubt in (doubts := doubts_about(splits)):
+    for doubt in (doubts := check_splits(splits)):
         warnings.warn(doubt, stacklevel=3)
     return Plan(study, cache, splits, doubts, entries, subjects, unopened)

@@ -1,0 +1,1 @@
+"""Reads and checks a study: its file, its data, its models and its detectors."""

@@ -1,0 +1,1 @@
+"""Reads and writes the table of results, and turns it into an HTML report."""

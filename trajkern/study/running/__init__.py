@@ -1,0 +1,1 @@
+"""Runs a checked study in stages, on one process or several, and caches each piece of work."""
