@@ -14,6 +14,7 @@ from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import TooLittleDataError
 from trajkern.core.progress import progress_bar
 from trajkern.core.sampling import stratified_split
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.chunks import Data
 from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.trajectory import project_path, random_projections
@@ -105,8 +106,12 @@ def continuity(
 
 def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int, seed: int) -> tuple[Tensor, int]:
     """The (N, L, D) residuals, and how many of the first rows are for training."""
-    sample = stratified_split(Activations(labels=classes), len(classes) - min(max_rows, len(classes)), (seed, 9))[0]
-    parts = stratified_split(Activations(labels=classes[sample]), round(_HELD_OUT_SHARE * len(sample)), (seed, 10))
+    sample = stratified_split(
+        Activations(labels=classes), len(classes) - min(max_rows, len(classes)), (seed, SeedStream.CONTINUITY_SAMPLE)
+    )[0]
+    parts = stratified_split(
+        Activations(labels=classes[sample]), round(_HELD_OUT_SHARE * len(sample)), (seed, SeedStream.CONTINUITY_SPLIT)
+    )
     if len(parts[1]) < _FEWEST_HELD_OUT:
         raise TooLittleDataError(
             f"the continuity test holds out a quarter of the rows, never a class's last, and needs "

@@ -13,6 +13,7 @@ from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError, TooLittleDataError
 from trajkern.core.progress import progress_bar
 from trajkern.core.sampling import stratified_split
+from trajkern.core.seeds import SeedStream
 from trajkern.probes.fused import FINAL, STATE, UPDATE, FusedProbes, Probe, Source
 from trajkern.probes.logistic import Design, Regression, fit_logistic
 from trajkern.probes.mixing import calibrate, learn_mixing
@@ -98,7 +99,9 @@ class Training:
 
     def _resampled(self, member: int) -> Regression:
         """The loss is convex, so a seed must change the data to matter: this is the Bayesian bootstrap."""
-        weights = np.random.default_rng((self._seed, 8, member)).exponential(size=len(self._rows))
+        weights = np.random.default_rng((self._seed, SeedStream.PROBE_BOOTSTRAP, member)).exponential(
+            size=len(self._rows)
+        )
         return self._final_regression._replace(row_weights=torch.from_numpy(weights).to(self._columns.device).float())
 
     def _solved(self, regressions: list[Regression], count: int | None = None) -> list[Regression]:
@@ -113,9 +116,12 @@ class Training:
 def _arranged(train: Activations, val: Activations | None, seed: int) -> tuple[Activations, Activations, int, int]:
     """`train` in the order fit, inner, fusion; the fusion split; and where the first two parts end."""
     size = min(_MAX_HELD_OUT_ROWS, round(_HELD_OUT_SHARE * len(train)))
-    rest, fusion = stratified_split(train, size if val is None else 0, (seed, 6))
+    rest, fusion = stratified_split(train, size if val is None else 0, (seed, SeedStream.PROBE_FUSION_SPLIT))
     fit, inner = (
-        rest[rows] for rows in stratified_split(Activations(labels=_columns(train).cpu()[rest]), size, (seed, 7))
+        rest[rows]
+        for rows in stratified_split(
+            Activations(labels=_columns(train).cpu()[rest]), size, (seed, SeedStream.PROBE_SELECTION_SPLIT)
+        )
     )
     if len(inner) < 2 or (len(fusion) if val is None else len(val)) < 2:
         raise TooLittleDataError(

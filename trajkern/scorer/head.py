@@ -15,6 +15,7 @@ from trajkern.core.checks import check_choice
 from trajkern.core.errors import MissingInputError
 from trajkern.core.labels import columns_of, sorted_labels
 from trajkern.core.sampling import Reservoir
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.models.head import head_logits
 from trajkern.probes import PathClassifier
@@ -80,7 +81,9 @@ class HeadChooser:
         self._fit_head = fit_head = checked_fit_head(fit_head)
         self._seed, self._progress = seed, progress
         self.reads_states = fit_head == "path"
-        self._sample = Reservoir(_MAX_PATH_ROWS if self.reads_states else _MAX_ROWS, (seed, 3), cover=True)
+        self._sample = Reservoir(
+            _MAX_PATH_ROWS if self.reads_states else _MAX_ROWS, (seed, SeedStream.HEAD_SAMPLE), cover=True
+        )
         self._label_counts: Counter[Any] = Counter()
         self._label_dtype: Any = None
         self._predictions: Counter[tuple[Any, int]] = Counter()

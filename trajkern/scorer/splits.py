@@ -7,6 +7,7 @@ from functools import partial
 from trajkern.core.activations import Activations
 from trajkern.core.errors import SmallDataWarning
 from trajkern.core.sampling import HoldOut
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.detectors.framework.spool import Spool
 from trajkern.scorer.calibration import check_sample_count, samples_needed
@@ -89,7 +90,9 @@ class Splits(Uncalibrated):
         spare = min(rows // 2, rows - self._needed)
         if self._standardise and spare >= _FEWEST_TO_STANDARDISE:
             # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
-            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, (self._seed, 4), take_lone=True)
+            hold_out = HoldOut(
+                lambda _: spare, MAX_VAL_ROWS, (self._seed, SeedStream.VAL_FROM_CALIBRATION), take_lone=True
+            )
             self.calibration = Spool(hold_out.rest(everything))
             self._val = hold_out.held
 
@@ -97,7 +100,11 @@ class Splits(Uncalibrated):
         return super().fit_rows(train if self.calibration else self._without_calibration(train))
 
     def _without_calibration(self, train: Iterable[Activations]) -> Iterator[Activations]:
-        hold_out = HoldOut(partial(calibration_rows, rate=self._rate), _most_rows(self._rate), (self._seed, 5))
+        hold_out = HoldOut(
+            partial(calibration_rows, rate=self._rate),
+            _most_rows(self._rate),
+            (self._seed, SeedStream.CALIBRATION_FROM_TRAIN),
+        )
         yield from hold_out.rest(train)
         advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
         check_sample_count(len(hold_out.held), self._rate, advice)

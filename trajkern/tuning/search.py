@@ -10,6 +10,7 @@ from trajkern.core.checks import check_choice, check_seed
 from trajkern.core.errors import MissingInputError
 from trajkern.core.metrics import Metrics, evaluate
 from trajkern.core.sampling import Reservoir
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors import Detector, list_detectors, score_together
 from trajkern.detectors.framework.detector import fit_each
 from trajkern.scorer.head import HeadChooser
@@ -98,7 +99,7 @@ def _search(
         raise MissingInputError(_reasons(skipped))
     val = judged = sets.id_val
     if ranking and any("val" in candidate.detector.inputs for candidate in candidates):
-        halves = Reservoir(len(val), (seed, 7), cover=True)
+        halves = Reservoir(len(val), (seed, SeedStream.RANKING_HALVES), cover=True)
         halves.add(val)
         val, judged = halves.split(len(val) // 2)
 

@@ -13,6 +13,7 @@ from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError, TooLittleDataError
 from trajkern.core.progress import progress_bar
 from trajkern.core.sampling import ClassIndex, HoldOut
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.batch import Batch, Layout, check_layout, layout_of, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, checked_whole, peek
 from trajkern.detectors.framework.component import CPU, Component, ComponentType, height, share, walk
@@ -65,7 +66,7 @@ def val_hold_out(seed: int) -> HoldOut:
     def size(rows: int) -> int:
         return max(round(VAL_SHARE * rows), min(10, rows // 3))
 
-    return HoldOut(size, MAX_VAL_ROWS, (seed, 1))
+    return HoldOut(size, MAX_VAL_ROWS, (seed, SeedStream.VAL_FROM_TRAIN))
 
 
 def fit_parts(roots: Sequence[ComponentType], train: Data, val: Data | None, fitting: Fitting) -> list[ComponentType]:

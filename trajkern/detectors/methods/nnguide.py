@@ -10,6 +10,7 @@ from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_positive, within
 from trajkern.core.errors import UnsuitableDataWarning
 from trajkern.core.sampling import Thinning
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.batch import Batch
 from trajkern.detectors.framework.component import Component, stored, uses
 from trajkern.detectors.framework.detector import Detector
@@ -38,7 +39,7 @@ class GuideBank(Component, kind="guide-bank"):
             raise ValueError(f"fraction must be at most 1, not {self.fraction}")
 
     def start(self, fitting: Fitting) -> None:
-        self._sample = Thinning(self.fraction, (fitting.seed, 6))
+        self._sample = Thinning(self.fraction, (fitting.seed, SeedStream.NNGUIDE_SAMPLE))
 
     def update(self, batch: Batch) -> None:
         self._sample.add(Activations(batch.features, batch.logits, labels=batch.classes))

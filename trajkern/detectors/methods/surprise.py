@@ -8,6 +8,7 @@ from torch import Tensor
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_depth
 from trajkern.core.sampling import Reservoir
+from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.batch import Batch
 from trajkern.detectors.framework.component import Component, stored, uses
 from trajkern.detectors.framework.detector import Detector
@@ -50,7 +51,7 @@ class Transitions(Component, kind="transitions"):
         self.projections = [p.to(fitting.device) for p in random_projections(widths, self.width, fitting.seed)]
         self._path_shape = (len(widths), self.projections[0].shape[1] if self.projections else widths[0])
         self._routes = ClassMeans(self._path_shape, fitting.device)
-        self._sample = Reservoir(_MAX_TRAINING_PATHS, (fitting.seed, 2), cover=True)
+        self._sample = Reservoir(_MAX_TRAINING_PATHS, (fitting.seed, SeedStream.SURPRISE_SAMPLE), cover=True)
 
     def update(self, batch: Batch) -> None:
         path = self._path(batch)

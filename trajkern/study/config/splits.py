@@ -11,6 +11,7 @@ from PIL import Image
 from trajkern.core.errors import hint
 from trajkern.core.labels import sorted_labels
 from trajkern.core.sampling import split_by_label
+from trajkern.core.seeds import SeedStream
 from trajkern.core.version import __version__
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
@@ -159,4 +160,4 @@ def _sampled(images: ImageSet, limit: int | None) -> ImageSet:
 
 
 def _stratified(images: ImageSet, size: int, seed: int) -> tuple[list[int], list[int]]:
-    return split_by_label(images.labels or [0] * len(images), size, (seed, 11))
+    return split_by_label(images.labels or [0] * len(images), size, (seed, SeedStream.STUDY_SPLIT))

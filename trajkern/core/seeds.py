@@ -1,0 +1,24 @@
+"""Names the independent random streams that come from one seed."""
+
+from enum import IntEnum
+
+
+class SeedStream(IntEnum):
+    """What a generator seeded with `(seed, stream)` is for, so that two uses of one seed do not draw alike.
+
+    Changing a value changes results. A new stream takes the next free number.
+    """
+
+    VAL_FROM_TRAIN = 1
+    SURPRISE_SAMPLE = 2
+    HEAD_SAMPLE = 3
+    VAL_FROM_CALIBRATION = 4
+    CALIBRATION_FROM_TRAIN = 5
+    NNGUIDE_SAMPLE = 6
+    RANKING_HALVES = 7
+    PROBE_FUSION_SPLIT = 6
+    PROBE_SELECTION_SPLIT = 7
+    PROBE_BOOTSTRAP = 8
+    CONTINUITY_SAMPLE = 9
+    CONTINUITY_SPLIT = 10
+    STUDY_SPLIT = 11
