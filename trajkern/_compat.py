@@ -44,6 +44,12 @@ NAMES = {
     "activations.from_array": "core.tensors.from_array",
     "ops.inputs.as_tensor": "core.tensors.as_dense_tensor",
     "models.borrow.borrowed": "models.hooks.eval_with_hooks",
+    "models.readings.TowardsConfidence": "models.readings.OdinPerturbation",
+    "models.readings.TrivialPixels": "models.readings.AdaScalePerturbation",
+    "data.files.respelt": "data.files.match_spelling",
+    "data.files.check_apart": "data.files.check_disjoint",
+    "probes.classifier.check_labels_meet": "probes.classifier.check_labels_overlap",
+    "probes.training.Training": "probes.training.ProbeTrainer",
     # ops
     # study
     **_into("study.running.main", "Outcome dry_run run", "study.running"),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from trajkern.data import find_images
-from trajkern.data.files import respelt
+from trajkern.data.files import match_spelling
 
 
 def create(folder, *names):
@@ -37,7 +37,7 @@ def test_a_class_is_the_same_however_its_accents_are_stored(tmp_path):
     create(tmp_path, "pe\u0302che/a.jpg", "poire/a.jpg", "p\u00eache/b.jpg")
     classes = find_images(tmp_path).classes()
     assert sorted(set(classes)) == ["pe\u0302che", "poire"]  # the order of ImageFolder, and so of a trained head
-    assert respelt(["p\u00eache", "kiwi", 3], classes) == ["pe\u0302che", "kiwi", 3]
+    assert match_spelling(["p\u00eache", "kiwi", 3], classes) == ["pe\u0302che", "kiwi", 3]
 
 
 def test_a_flat_folder_and_a_single_image_have_no_classes(tmp_path):

@@ -10,7 +10,7 @@ from synthetic_paths import assert_close, classified, create, head, mapped
 from torch.nn.functional import cross_entropy, normalize
 
 from trajkern import Activations
-from trajkern.models.readings import GramSums, MeanActivation, TrivialPixels
+from trajkern.models.readings import AdaScalePerturbation, GramSums, MeanActivation
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
@@ -143,7 +143,7 @@ def test_ats():
 
 @pytest.mark.parametrize(("variant", "percentiles"), [("a", (75, 85)), ("A", (60, 99)), ("l", (65, 90))])
 def test_adascale(variant, percentiles):
-    (weight, bias), key = head(250), TrivialPixels().key
+    (weight, bias), key = head(250), AdaScalePerturbation().key
     train, val, test = (classified(60, seed, widths=(4, 250)) for seed in range(3))
     val, test = (acts.replace(readings={key: [acts.features + 0.1 * train.features - 0.1]}) for acts in (val, test))
 

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, linear
 import trajkern
 from trajkern import Scorer
 from trajkern.errors import MissingInputError
-from trajkern.models.readings import GramSums, MeanActivation, TrivialPixels
+from trajkern.models.readings import AdaScalePerturbation, GramSums, MeanActivation
 from trajkern.scorer.shelf import Shelf
 
 PIXELS = images(30, seed=1)[0]
@@ -37,8 +37,8 @@ def test_adascales_step():
     gradient = torch.autograd.grad(model(pixels).amax(1).sum(), pixels)[0].flatten(1)
     trivial = gradient.abs() <= gradient.abs().kthvalue(5, keepdim=True).values
     expected = features(model, PIXELS + (0.5 * gradient.sign() * trivial).view_as(PIXELS))
-    acts = trajkern.extract(model, [PIXELS], readings=[TrivialPixels()])
-    torch.testing.assert_close(acts.readings[TrivialPixels().key], [expected])
+    acts = trajkern.extract(model, [PIXELS], readings=[AdaScalePerturbation()])
+    torch.testing.assert_close(acts.readings[AdaScalePerturbation().key], [expected])
 
 
 @pytest.mark.parametrize("name", NAMES)

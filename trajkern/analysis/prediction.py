@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,6 @@ _HELD_OUT_SHARE = 0.25
 _FEWEST_HELD_OUT = 4
 _FARTHEST = 4
 _ORDERS_DRAWN = 50
-
-Predictor = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,15 +72,16 @@ def continuity(
     generator = torch.Generator().manual_seed(seed)
     with fitting_arithmetic(), progress_bar("Testing continuity", " predictors", progress) as bar:
         paths, count = _residuals(states, classes, width, max_rows, seed)
-        mlp, gru = (partial(fit, hidden=hidden, epochs=epochs, seed=seed) for fit in (_fit_mlp, _fit_gru))
+        mlp = partial(fit_mlp, hidden=hidden, epochs=epochs, seed=seed, progress=False)
+        gru = partial(_fit_gru, hidden=hidden, epochs=epochs, seed=seed)
 
-        def r2(fit: Callable[[Tensor, Tensor], Predictor], inputs: Tensor, targets: Tensor) -> float:
+        def r2(fit: Callable[..., Any], inputs: Tensor, targets: Tensor) -> float:
             predictor = fit(inputs[:count], targets[:count])
             bar.update()
             with torch.no_grad():
                 return _r2(predictor(inputs[count:]), targets[count:])
 
-        def ahead(fit: Callable[[Tensor, Tensor], Predictor], ordered: Tensor, distance: int = 1) -> float:
+        def ahead(fit: Callable[..., Any], ordered: Tensor, distance: int = 1) -> float:
             return r2(fit, ordered[:, :-distance], ordered[:, distance:])
 
         layers = paths.shape[1]
@@ -136,11 +136,7 @@ def _r2(predictions: Tensor, targets: Tensor) -> float:
     return float((1 - error / spread)[spread > 0].mean())
 
 
-def _fit_mlp(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int) -> Predictor:
-    return fit_mlp(inputs, targets, hidden, epochs, seed, progress=False).__call__
-
-
-def _fit_gru(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int) -> Predictor:
+def _fit_gru(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int) -> Callable[[Tensor], Tensor]:
     generator = torch.Generator().manual_seed(seed)
     # Built without values, which would come from torch's global generator.
     gru = nn.GRU(inputs.shape[2], hidden, batch_first=True, device="meta", dtype=inputs.dtype).to_empty(device="cpu")

@@ -20,7 +20,7 @@ class Status(IntEnum):
     INTERRUPTED = 130
 
 
-def complain(message: object) -> None:
+def print_notice(message: object) -> None:
     """Goes through tqdm, so as not to tear a progress bar."""
     tqdm.write(_plain(f"trajkern: {message}", sys.stderr), file=sys.stderr)
 
@@ -28,7 +28,7 @@ def complain(message: object) -> None:
 @contextmanager
 def plain_output() -> Iterator[None]:
     """Whatever is printed or logged meanwhile cannot steer the terminal, or fail for its encoding."""
-    log, handler = logging.getLogger("trajkern"), _Complaints(logging.WARNING)
+    log, handler = logging.getLogger("trajkern"), _NoticeHandler(logging.WARNING)
     log.addHandler(handler)
     try:
         with redirect_stdout(sys.stdout and _PlainStream(sys.stdout)):
@@ -40,7 +40,7 @@ def plain_output() -> Iterator[None]:
 def report_failures(failures: list[dict[str, str]]) -> None:
     """Those of a study."""
     for failure in failures:
-        complain("{detector} failed on {model}: {reason}".format_map(failure))
+        print_notice("{detector} failed on {model}: {reason}".format_map(failure))
 
 
 class SkippedImages:
@@ -51,18 +51,18 @@ class SkippedImages:
 
     def __call__(self, error: UnreadableImageError) -> None:
         self.count += 1
-        complain(error)
+        print_notice(error)
 
     def finish(self) -> Status:
         if not self.count:
             return Status.OK
-        complain(f"unreadable images left out: {self.count}")
+        print_notice(f"unreadable images left out: {self.count}")
         return Status.IMAGES_SKIPPED
 
 
-class _Complaints(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(self.format(record))
+        print_notice(self.format(record))
 
 
 class _PlainStream:

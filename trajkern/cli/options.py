@@ -1,8 +1,14 @@
 """Options that several commands share."""
 
 import argparse
+from pathlib import Path
 
 import torch
+
+
+def add_labelled_data_argument(parser: argparse.ArgumentParser) -> None:
+    description = "a folder with a subfolder per class, a list or an .npz"
+    parser.add_argument("data", type=Path, metavar="DATA", help=description)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

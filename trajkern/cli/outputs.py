@@ -6,9 +6,6 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from trajkern.io.atomic import replacing
-from trajkern.io.tables import write_csv
-
-__all__ = ["check_output", "write_csv", "write_figure"]
 
 
 def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:

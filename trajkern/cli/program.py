@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from PIL import Image
 
 from trajkern.cli import commands
-from trajkern.cli.console import Status, complain, plain_output
+from trajkern.cli.console import Status, plain_output, print_notice
 from trajkern.core.errors import describe
 from trajkern.core.version import __version__
 from trajkern.data.images import MAX_PIXELS
@@ -22,16 +22,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
     with warnings.catch_warnings(), plain_output():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
         try:
             return int(options.run(options))
         except KeyboardInterrupt:
-            complain("interrupted")
+            print_notice("interrupted")
             return int(Status.INTERRUPTED)
         except Exception as error:
             if options.traceback:
                 raise
-            complain(f"error: {describe(error, '; --traceback shows where it came from')}")
+            print_notice(f"error: {describe(error, '; --traceback shows where it came from')}")
             return int(Status.FAILED)
 
 

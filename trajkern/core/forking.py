@@ -23,7 +23,7 @@ def torchs_openmp(name: str) -> Any:
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
-def _spare_children_the_thread_pool() -> None:
+def _make_openmp_fork_safe() -> None:
     """In a child, GNU OpenMP waits for ever on threads that stayed in the parent, and so would any model."""
     if pause := torchs_openmp("omp_pause_resource_all"):
         # Both sides then start new threads when they need them.
@@ -32,4 +32,4 @@ def _spare_children_the_thread_pool() -> None:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
-_spare_children_the_thread_pool()
+_make_openmp_fork_safe()

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 
 from trajkern.core.tensors import as_array
 
+Values = ArrayLike | torch.Tensor
+Bounds = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Metrics:
@@ -25,7 +28,7 @@ class Metrics:
     """The same with OOD as the positive class."""
 
 
-def evaluate(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor) -> Metrics:
+def evaluate(id_scores: Values, ood_scores: Values) -> Metrics:
     """Compare two sets of scores, which are higher for ID. Only their order matters."""
     inside, outside = _sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")
     flipped = -outside[::-1], -inside[::-1]
@@ -38,14 +41,12 @@ def evaluate(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.
     )
 
 
-def auroc(id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor) -> float:
+def auroc(id_scores: Values, ood_scores: Values) -> float:
     """That field of `evaluate`, without the work for the others."""
     return _auroc(_sorted(id_scores, "ID"), _sorted(ood_scores, "OOD"))
 
 
-def bootstrap(
-    id_scores: ArrayLike | torch.Tensor, ood_scores: ArrayLike | torch.Tensor, resamples: int = 500, seed: int = 0
-) -> dict[str, tuple[float, float]]:
+def bootstrap(id_scores: Values, ood_scores: Values, resamples: int = 500, seed: int = 0) -> dict[str, Bounds]:
     """The 95% percentile intervals of `auroc` and `fpr95`, when both sets are drawn again with replacement."""
     if resamples < 1:
         raise ValueError(f"resamples must be at least 1, not {resamples}")
@@ -60,9 +61,7 @@ def bootstrap(
     return dict(zip(("auroc", "fpr95"), zip(lows, highs, strict=True), strict=True))
 
 
-def calibration_error(
-    confidences: ArrayLike | torch.Tensor, correct: ArrayLike | torch.Tensor, bins: int = 15
-) -> float:
+def calibration_error(confidences: Values, correct: Values, bins: int = 15) -> float:
     """The expected calibration error (ECE) of top-class probabilities, in bins of equal width, the last closed."""
     confidences, correct = as_array(confidences, float64=True), as_array(correct, float64=True)
     if confidences.ndim != 1 or confidences.shape != correct.shape or not len(correct):
@@ -79,7 +78,7 @@ def _auroc(inside: np.ndarray, outside: np.ndarray) -> float:
     return int(half_wins.sum()) / (2 * len(inside) * len(outside))
 
 
-def _sorted(scores: ArrayLike | torch.Tensor, name: str) -> np.ndarray:
+def _sorted(scores: Values, name: str) -> np.ndarray:
     values = as_array(scores, float64=True)
     if values.size == 0:
         raise ValueError(f"there are no {name} scores")

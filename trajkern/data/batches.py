@@ -78,8 +78,8 @@ class ImageBatches:
     def _input(self, path: Any, budget: PixelBudget) -> Tensor:
         if self._read_image is not read_image:
             return self._preprocess(self._read_image(path))
-        with ExitStack() as held:  # until preprocessing has shrunk the image
-            return self._preprocess(read_image(path, reserve=lambda pixels: held.enter_context(budget.share(pixels))))
+        with ExitStack() as stack:  # until preprocessing has shrunk the image
+            return self._preprocess(read_image(path, reserve=lambda size: stack.enter_context(budget.reserve(size))))
 
     def _stack(self, inputs: dict[int, Tensor]) -> ImageBatch:
         if len(shapes := {tuple(image.shape) for image in inputs.values()}) > 1:

@@ -13,7 +13,7 @@ class PixelBudget:
         self._released = Condition()
 
     @contextmanager
-    def share(self, pixels: int) -> Iterator[None]:
+    def reserve(self, pixels: int) -> Iterator[None]:
         pixels = min(pixels, self._total)
         with self._released:
             self._released.wait_for(lambda: self._free >= pixels)

@@ -58,7 +58,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
 
     if not paths:
         raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
-    return ImageFiles(paths, respelt(folders, folders))
+    return ImageFiles(paths, match_spelling(folders, folders))
 
 
 def composed(name: str) -> str:
@@ -66,13 +66,13 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def respelt(labels: Iterable[Any], known: Iterable[Any]) -> list[Any]:
+def match_spelling(labels: Iterable[Any], known: Iterable[Any]) -> list[Any]:
     """Each name as `known` first spells it. Composing all would change their order, which a head's columns follow."""
     spellings = {composed(name): name for name in reversed(dict.fromkeys(known)) if isinstance(name, str)}
     return [spellings.get(composed(label), label) if isinstance(label, str) else label for label in labels]
 
 
-def check_apart(first: list[Path], second: list[Path], rule: str) -> None:
+def check_disjoint(first: list[Path], second: list[Path], rule: str) -> None:
     if shared := {path.resolve() for path in first} & {path.resolve() for path in second}:
         raise ValueError(f"{rule}, but {len(shared)} images are in both, such as {min(shared)}")
 

@@ -57,7 +57,7 @@ class _Canvas:
         return levels * (levels >= 0.75)
 
 
-_RECIPES: dict[str, Callable[[_Canvas], Any]] = {
+_PATTERNS: dict[str, Callable[[_Canvas], Any]] = {
     "uni": _Canvas.noise,
     "Gaussian": lambda c: c.random.normal(0.5, c.pick(0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5), c.shape),
     "Rademacher": lambda c: c.noise().round(),
@@ -77,16 +77,16 @@ _RECIPES: dict[str, Callable[[_Canvas], Any]] = {
     "blobs": _Canvas.blobs,
 }
 
-UNIT_TESTS = tuple(_RECIPES)
+UNIT_TESTS = tuple(_PATTERNS)
 
 
 def unit_test_image(name: str, index: int, sources: Sequence[Image.Image], seed: int = 0) -> Image.Image:
     """Image `index` of a test. It takes its size, and in two tests its pixels, from one of the ID `sources`."""
-    if name not in _RECIPES:
+    if name not in _PATTERNS:
         raise ValueError(f"there is no unit test {name!r}: choose from {', '.join(UNIT_TESTS)}")
     random = np.random.default_rng([seed, UNIT_TESTS.index(name), index])
     canvas = _Canvas(np.asarray(sources[int(random.integers(len(sources)))].convert("RGB")), random)
-    levels = np.broadcast_to(_RECIPES[name](canvas), canvas.shape)
+    levels = np.broadcast_to(_PATTERNS[name](canvas), canvas.shape)
     # Truncated, as NINCO's are; the margin keeps k / 255 at level k.
     image = Image.fromarray((255 * levels.clip(0, 1) + 1e-9).astype(np.uint8))
     if index % 2:  # NINCO saves every other image as a JPEG

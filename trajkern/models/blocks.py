@@ -2,17 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 
-from trajkern.models.trace import Call, Trace, Value
+from trajkern.models.trace import ADDITIONS, CONCATENATIONS, Call, Trace, Value
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _WEIGHTED = (*_CONVOLUTIONS, nn.Linear)
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
-_LAYERS_PER_LINK = 4  # the deepest stage of VGG; a container of more is the chain itself
-ADDITIONS = ("add", "iadd", "radd")
+_MAX_LAYERS_PER_BLOCK = 4  # the deepest stage of VGG; a container of more holds several blocks
 
 
 def find_blocks(trace: Trace) -> list[Call]:
@@ -21,9 +20,9 @@ def find_blocks(trace: Trace) -> list[Call]:
     if len(residual) > 1:
         return residual
     for blocks in (
-        _branching_blocks(trace, ("cat", "concat")),
-        _chain_links(trace, _CONVOLUTIONS),
-        [] if residual else _chain_links(trace, _WEIGHTED),
+        _branching_blocks(trace, CONCATENATIONS),
+        _sequential_blocks(trace, _CONVOLUTIONS),
+        [] if residual else _sequential_blocks(trace, _WEIGHTED),
     ):
         if len(blocks) > 1:
             return blocks
@@ -37,20 +36,20 @@ def residual_blocks(trace: Trace) -> list[Call]:
 
 def _branching_blocks(trace: Trace, joins: tuple[str, ...]) -> list[Call]:
     found = {_enclosing_call(value) for value in trace.values if value.operation in joins and len(value.sources) > 1}
-    owners = {call for call in found if call is not None and call.output is not None}
-    seeds = set(_outermost(trace.root, lambda call: call in owners and not _is_stage(call, owners)))
+    joining = {call for call in found if call is not None and call.output is not None}
+    branching = set(_outermost(trace.root, lambda call: call in joining and not _is_stage(call, joining)))
     # An attention-pooling head has a shortcut too, but unlike the blocks before it returns one vector.
-    seeds = {call for call in seeds if _rank(call) > 2} or seeds
-    kinds = {type(call.module) for call in seeds}
-    places = {_place(call) for call in seeds}
+    branching = {call for call in branching if _rank(call) > 2} or branching
+    kinds = {type(call.module) for call in branching}
+    patterns = {_name_pattern(call) for call in branching}
 
     def is_block(call: Call) -> bool:
-        if call in seeds:
+        if call in branching:
             return True
-        if call.output is None or any(inner in seeds for inner in call.descendants()):
+        if call.output is None or any(inner in branching for inner in call.descendants()):
             return False
-        layers = sum(isinstance(inner.module, _WEIGHTED) for inner in call.descendants())
-        return type(call.module) in kinds or (_place(call) in places and layers > 1)
+        is_peer = _name_pattern(call) in patterns and _count(call.descendants(), _WEIGHTED) > 1
+        return is_peer or type(call.module) in kinds
 
     return list(_outermost(trace.root, is_block))
 
@@ -64,9 +63,9 @@ def _enclosing_call(join: Value) -> Call | None:
     return call
 
 
-def _is_stage(call: Call, owners: set[Call]) -> bool:
+def _is_stage(call: Call, joining: set[Call]) -> bool:
     """Whether `call` repeats some kind of block, although it has a shortcut of its own."""
-    modules = {inner.module for inner in call.descendants() if inner in owners}
+    modules = {inner.module for inner in call.descendants() if inner in joining}
     return any(count > 1 for count in Counter(map(type, modules)).values())
 
 
@@ -78,42 +77,46 @@ def _outermost(call: Call, accept: Callable[[Call], bool]) -> Iterator[Call]:
             yield from _outermost(child, accept)
 
 
-def _place(call: Call) -> str:
+def _name_pattern(call: Call) -> str:
     """The name without its numbers, which `blocks.0.0` and `blocks.3.1` share."""
     return re.sub(r"\d+", "", call.name)
+
+
+def _count(calls: Iterable[Call], kinds: tuple[type[nn.Module], ...]) -> int:
+    return sum(isinstance(call.module, kinds) for call in calls)
 
 
 def _rank(call: Call) -> int:
     return len(call.output.shape) if call.output else 0
 
 
-def _chain_links(trace: Trace, layers: tuple[type[nn.Module], ...]) -> list[Call]:
+def _sequential_blocks(trace: Trace, layers: tuple[type[nn.Module], ...]) -> list[Call]:
     """For a network with no branches: the modules that wrap `layers`, or the last module of each run of them."""
     listed = {item for module in trace.root.module.modules() if isinstance(module, _CONTAINERS) for item in module}
 
-    def links_in(call: Call) -> list[Call]:
-        links: list[Call] = []
+    def blocks_in(call: Call) -> list[Call]:
+        blocks: list[Call] = []
         in_run = False
         for child in call.children:
             if child.output is None:
                 continue
             if isinstance(child.module, layers) and child.module in listed:
-                links.append(child)
+                blocks.append(child)
                 in_run = True
-            elif any(isinstance(inner.module, layers) for inner in child.descendants()):
-                wraps_layer = 0 < sum(isinstance(inner.module, layers) for inner in child.children) <= _LAYERS_PER_LINK
-                links.extend([child] if wraps_layer else links_in(child))
+            elif _count(child.descendants(), layers):
+                wraps_layer = 0 < _count(child.children, layers) <= _MAX_LAYERS_PER_BLOCK
+                blocks.extend([child] if wraps_layer else blocks_in(child))
                 in_run = False
-            elif in_run and _continues_run(links[-1], child):
-                links[-1] = child
+            elif in_run and _continues_run(blocks[-1], child):
+                blocks[-1] = child
             else:
                 in_run = False
-        return links
+        return blocks
 
-    links = links_in(trace.root)
-    while len(links) == 1 and links[0].children:  # one container holds them all, as in VGG
-        links = links_in(links[0])
-    return links
+    blocks = blocks_in(trace.root)
+    while len(blocks) == 1 and blocks[0].children:  # one container holds them all, as in VGG
+        blocks = blocks_in(blocks[0])
+    return blocks
 
 
 def _continues_run(previous: Call, call: Call) -> bool:

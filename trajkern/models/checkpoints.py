@@ -14,7 +14,7 @@ from torch import Tensor, nn
 # Where timm's and torchvision's training scripts, and torch's tutorial, put the weights in a checkpoint.
 _CHECKPOINT_KEYS = ("state_dict", "model", "model_state_dict", "net")
 _WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")  # from data parallelism and torch.compile
-_HOLDERS = ("model.", "net.", "network.")  # what Lightning modules and the like call the model inside them
+_OUTER_PREFIXES = ("model.", "net.", "network.")  # what Lightning modules and the like call the model inside them
 _UNUSUAL_CLASS_COUNT = 1009  # a prime, so no other layer's width
 
 
@@ -24,8 +24,8 @@ def load_checkpoint(path: Path, build: Callable[..., nn.Module]) -> nn.Module:
     weights = _read_weights_for(model, path)
     if _differing(model.state_dict(), weights):
         # The head is whatever changes with the number of classes; by default, a backbone such as DINOv2 has none.
-        probe = build(num_classes=_UNUSUAL_CLASS_COUNT).state_dict()
-        head = [name for name, tensor in probe.items() if tensor.shape[:1] == (_UNUSUAL_CLASS_COUNT,)]
+        resized = build(num_classes=_UNUSUAL_CLASS_COUNT).state_dict()
+        head = [name for name, tensor in resized.items() if tensor.shape[:1] == (_UNUSUAL_CLASS_COUNT,)]
         model = build(num_classes=next((len(weights[name]) for name in head if name in weights), 0))
     return _filled(model, weights, path)
 
@@ -39,10 +39,10 @@ def _read_weights_for(model: nn.Module, path: Path) -> dict[str, Tensor]:
     weights = {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in _read_state_dict(path).items()}
     if weights.keys() & model.state_dict().keys():
         return weights
-    # What lies outside the holder, such as a loss's weights or an attacker's copy, is not the model's.
-    holder = next((prefix for prefix in _HOLDERS if any(name.startswith(prefix) for name in weights)), "")
-    held = {name.removeprefix(holder): tensor for name, tensor in weights.items() if name.startswith(holder)}
-    return {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in held.items()}
+    # What lies outside the prefix, such as a loss's weights or an attacker's copy, is not the model's.
+    outer = next((prefix for prefix in _OUTER_PREFIXES if any(name.startswith(prefix) for name in weights)), "")
+    inner = {name.removeprefix(outer): tensor for name, tensor in weights.items() if name.startswith(outer)}
+    return {_WRAPPER_PREFIX.sub("", name): tensor for name, tensor in inner.items()}
 
 
 def _filled(model: nn.Module, weights: dict[str, Tensor], path: Path) -> nn.Module:

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from trajkern.models.blocks import ADDITIONS
-from trajkern.models.trace import Call, Trace, Value
+from trajkern.models.trace import ADDITIONS, Call, Trace, Value
 from trajkern.ops import full_precision
 
 # Operations between the last layer and the output that keep it linear.
-_TRANSPARENT = {
+_LINEAR_OPERATIONS = {
     *("flatten", "view", "reshape", "squeeze", "contiguous", "clone", "detach", "to", "float", "dropout"),
     *("mean", "adaptive_avg_pool2d", "avg_pool2d"),
 }
@@ -63,7 +62,7 @@ def _terms(value: Value, scale: float) -> list[HeadTerm]:
     call = value.call
     if call is not None and call.output is value and _width(call):
         return [HeadTerm(call, scale)]
-    if value.operation in _TRANSPARENT:
+    if value.operation in _LINEAR_OPERATIONS:
         return _terms(value.sources[0], scale)
     if len(value.arguments) != 2:
         return []

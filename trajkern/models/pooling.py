@@ -6,8 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trajkern.models.blocks import ADDITIONS
-from trajkern.models.trace import PROBE_ROWS, Trace, Value
+from trajkern.models.trace import ADDITIONS, CONCATENATIONS, TRACE_ROWS, Trace, Value
 from trajkern.ops.paths import MeanOver
 
 
@@ -44,14 +43,14 @@ class Pooling:
 def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
     """The class token where the model has one and reads it, and otherwise the mean over positions."""
     shape = value.shape
-    if len(shape) == 2 and shape[0] == PROBE_ROWS:
+    if len(shape) == 2 and shape[0] == TRACE_ROWS:
         return Pooling()
     # Some transformers run as (tokens, batch, width).
-    batch_axis = 1 if len(shape) == 3 and shape[0] != PROBE_ROWS else 0
+    batch_axis = 1 if len(shape) == 3 and shape[0] != TRACE_ROWS else 0
     channel_axis = _channel_axis(trace, value)
-    if len(shape) < 3 or shape[batch_axis] != PROBE_ROWS or channel_axis in (None, batch_axis):
+    if len(shape) < 3 or shape[batch_axis] != TRACE_ROWS or channel_axis in (None, batch_axis):
         raise ValueError(
-            f"cannot pool the output of {name}: for {PROBE_ROWS} inputs it has shape {shape}, "
+            f"cannot pool the output of {name}: for {TRACE_ROWS} inputs it has shape {shape}, "
             "with no batch axis or no channel axis"
         )
     spatial_axes = tuple(axis for axis in range(len(shape)) if axis not in (batch_axis, channel_axis))
@@ -73,7 +72,7 @@ def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
         step
         for step in trace.values
         if value.depends_on(step)
-        and step.operation in ("cat", "concat")
+        and step.operation in CONCATENATIONS
         and len(step.shape) == 3
         and None in step.arguments[0]
     ]

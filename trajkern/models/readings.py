@@ -80,7 +80,7 @@ class Perturbation(Reading):
 
 
 @dataclass(frozen=True)
-class TowardsConfidence(Perturbation):
+class OdinPerturbation(Perturbation):
     """ODIN's step of `epsilon` in pixel units, for inputs that were divided by `std`."""
 
     name, keeps = "odin-logits", "logits"
@@ -104,7 +104,7 @@ class TowardsConfidence(Perturbation):
 
 
 @dataclass(frozen=True)
-class TrivialPixels(Perturbation):
+class AdaScalePerturbation(Perturbation):
     """AdaSCALE's step of 0.5, on the 5% of input entries that matter least to the top logit."""
 
     name, keeps = "adascale-features", "features"

@@ -18,7 +18,7 @@ from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.models.structure import Structure, find_structure, named_module
 from trajkern.models.trace import trace
 
-_probe_lock = fork_safe_lock()
+_trace_lock = fork_safe_lock()
 
 
 class Recorder:
@@ -35,8 +35,8 @@ class Recorder:
 
     def __init__(self, model: nn.Module, layers: Sequence[str] | None = None, readings: Iterable[Reading] = ()) -> None:
         readings = list(dict.fromkeys(readings))
-        if strangers := [reading for reading in readings if not isinstance(reading, Reading)]:
-            raise TypeError(f"readings must come from a detector's `readings`, but one is {strangers[0]!r}")
+        if unknown := [reading for reading in readings if not isinstance(reading, Reading)]:
+            raise TypeError(f"readings must come from a detector's `readings`, but one is {unknown[0]!r}")
         self._maps = [reading for reading in readings if isinstance(reading, MapReading)]
         self.perturbations = [reading for reading in readings if isinstance(reading, Perturbation)]
         self.model = unwrap(model)
@@ -49,7 +49,7 @@ class Recorder:
     def __call__(self, inputs: Any, head: tuple[Tensor, Tensor] | None = None, *, perturb: bool = True) -> Activations:
         """Perturbations follow the logits of `head`, a (W, b), in place of the model's own."""
         images = self._to_model(as_tensor(inputs, "inputs"))
-        run = self._pass or self._probe(images)
+        run = self._pass or self._build_pass(images)
         if images.shape[0] == 0:  # many models cannot reshape an empty batch
             return self(images.new_zeros((1, *images.shape[1:])), head, perturb=perturb)[:0]
         if perturb and self.perturbations:
@@ -95,8 +95,8 @@ class Recorder:
             raise RuntimeError(f"{wanted} is found by running the model: call the recorder on a batch first")
         return self._pass.structure
 
-    def _probe(self, images: Tensor) -> Forward:
-        with _probe_lock, torch.inference_mode(False):
+    def _build_pass(self, images: Tensor) -> Forward:
+        with _trace_lock, torch.inference_mode(False):
             if self._pass is None:
                 try:
                     traced = trace(self.model, images)

@@ -10,7 +10,7 @@ from trajkern.core.errors import hint
 from trajkern.models.blocks import find_blocks, residual_blocks
 from trajkern.models.head import HeadTerm, find_head
 from trajkern.models.pooling import Pooling, choose_pooling
-from trajkern.models.trace import PROBE_ROWS, Call, Trace
+from trajkern.models.trace import TRACE_ROWS, Call, Trace
 
 _LISTED_CANDIDATES = 40
 
@@ -76,7 +76,7 @@ def _name_blocks(trace: Trace, head: list[HeadTerm]) -> list[tuple[str, Call]]:
 
 def _with_batch_axis(call: Call) -> Call:
     """A block that runs on patches folded into the batch, as MobileViT's do, gives way to the one that unfolds them."""
-    while call.parent is not None and call.output is not None and PROBE_ROWS not in call.output.shape[:2]:
+    while call.parent is not None and call.output is not None and TRACE_ROWS not in call.output.shape[:2]:
         call = call.parent
     return call
 

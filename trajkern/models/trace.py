@@ -16,8 +16,10 @@ from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.outputs import block_output, declares_no_logits, model_output, tensors_in
 
 # Two rows, because a batch axis of length one can be neither told from other axes nor kept by `squeeze`.
-PROBE_ROWS = 2
+TRACE_ROWS = 2
 
+ADDITIONS = ("add", "iadd", "radd")
+CONCATENATIONS = ("cat", "concat")
 _CHANNELS_FIRST = {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm", "group_norm", "instance_norm"}
 _CHANNELS_LAST = {"linear", "multi_head_attention_forward"}
 _PERMUTATIONS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
@@ -71,13 +73,13 @@ class Trace:
 
 def trace(model: nn.Module, example: Tensor) -> Trace:
     """Run `model` on zeros shaped like the rows of `example`. Only structure is kept, so the values do not matter."""
-    probe = example.new_zeros((PROBE_ROWS, *example.shape[1:]))
+    zeros = example.new_zeros((TRACE_ROWS, *example.shape[1:]))
     names = {module: name for name, module in model.named_modules()}
-    tracer = _Tracer(names, probe)
+    tracer = _Tracer(names, zeros)
     hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
     before, after = dict.fromkeys(hookable, tracer.enter), dict.fromkeys(hookable, tracer.leave)
     with eval_with_hooks(list(names), after=after, before=before), tracer:
-        returned = model(probe)
+        returned = model(zeros)
 
     result = model_output(returned)
     if result is None or result not in tracer.latest:
@@ -86,7 +88,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, names: dict[nn.Module, str], probe: Tensor) -> None:
+    def __init__(self, names: dict[nn.Module, str], zeros: Tensor) -> None:
         super().__init__()
         self.names = names
         self.calls: list[Call] = []
@@ -94,7 +96,7 @@ class _Tracer(TorchFunctionMode):
         self.repeats: Counter[nn.Module] = Counter()
         self.values: list[Value] = []
         self.latest = WeakTensorKeyDictionary()  # an in-place operation gives the same tensor a new Value
-        self._add(probe, "input", (), [], 1 if probe.ndim == 4 else None)
+        self._add(zeros, "input", (), [], 1 if zeros.ndim == 4 else None)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         newest_input = max((value.index for value in self._values_in((args, kwargs))), default=-1)
@@ -168,6 +170,6 @@ def _channel_axis(operation: str, sources: list[Value], shape: tuple[int, ...]) 
         channels = source.shape[axis]
         if axis == len(source.shape) - 1 and shape[-1:] == (channels,):
             return len(shape) - 1
-        if axis < len(shape) and (shape[axis] == channels or operation in ("cat", "concat")):
+        if axis < len(shape) and (shape[axis] == channels or operation in CONCATENATIONS):
             return axis
     return len(shape) - 1 if operation in ("layer_norm", "rms_norm") else None

@@ -16,7 +16,7 @@ from trajkern.detectors.framework.chunks import Data, checked_whole
 from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.io import storage
 from trajkern.probes.fused import FusedProbes
-from trajkern.probes.training import COSTS, INPUTS, Training, sources_of
+from trajkern.probes.training import COSTS, INPUTS, ProbeTrainer, sources_of
 
 _FILE_CONTENT = "classifier"
 _FIELDS = ("features", "states")
@@ -76,7 +76,7 @@ class PathClassifier:
         predicted = self.predict(acts, fused=fused).tolist()
         if acts.labels is None or not len(acts):
             raise ValueError("accuracy needs rows with labels")
-        check_labels_meet(acts.labels, self.classes)
+        check_labels_overlap(acts.labels, self.classes)
         return sum(a == b for a, b in zip(predicted, acts.labels.tolist(), strict=True)) / len(acts)
 
     def save(self, path: storage.FilePath) -> None:
@@ -126,12 +126,12 @@ def fit_classifiers(classifiers: Sequence[PathClassifier], train: Data, val: Dat
     assert rows.features is not None
     with fitting_arithmetic():
         held = None if held is None else _with_columns(held, classes).to(rows.features.device)
-        training = Training(_with_columns(rows, classes), held, classifiers[0].costs, classifiers[0].seed, progress)
+        training = ProbeTrainer(_with_columns(rows, classes), held, classifiers[0].costs, classifiers[0].seed, progress)
         for classifier in classifiers:
             classifier._fitted = _Fitted(training.fused(classifier.inputs), classes, layout)
 
 
-def check_labels_meet(tested: Labels, known: Labels) -> None:
+def check_labels_overlap(tested: Labels, known: Labels) -> None:
     if not set(tested.tolist()) & set(known.tolist()):
         raise ValueError(f"no test label is a class of train: {tested.tolist()[0]!r} against {known.tolist()[0]!r}")
 

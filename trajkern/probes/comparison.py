@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trajkern.core.activations import Activations
 from trajkern.core.optional import import_optional
 from trajkern.detectors.framework.batch import check_layout, layout_of
-from trajkern.probes.classifier import PathClassifier, check_labels_meet, fit_classifiers
+from trajkern.probes.classifier import PathClassifier, check_labels_overlap, fit_classifiers
 from trajkern.probes.training import INPUTS
 
 METHODS = ("final", *INPUTS)
@@ -80,7 +80,7 @@ def compare(
         if test.labels is None:
             raise ValueError(f"the test set {name} has no labels")
         if train.labels is not None and len(test) and len(train):
-            check_labels_meet(test.labels, train.labels)
+            check_labels_overlap(test.labels, train.labels)
     result = Comparison({name: {method: [] for method in METHODS} for name in tests}, [])
     for classifiers in [{inputs: PathClassifier(inputs, seed=seed) for inputs in INPUTS} for seed in seeds]:
         fit_classifiers(list(classifiers.values()), train, val, progress)

@@ -79,6 +79,5 @@ class FusedProbes:
             for n, e in enumerate(description["probes"])
         )
         weights, temperatures = tensors["mixing.weights"], tensors["mixing.temperatures"]
-        return FusedProbes(
-            final, probes, Mixing(weights, temperatures, *(description[name] for name in _MIXING_NUMBERS))
-        )
+        mixing = Mixing(weights, temperatures, *(description[name] for name in _MIXING_NUMBERS))
+        return FusedProbes(final, probes, mixing)

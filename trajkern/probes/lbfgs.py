@@ -1,7 +1,8 @@
 """L-BFGS for a batch of independent convex problems, each with its own step and its own end."""
 
 from collections import deque
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -58,6 +59,19 @@ def minimise(objectives: Objectives, start: Tensor, tolerance: float, max_steps:
         length = (_BACKTRACK * length).where(~accepted, 1)
     result[active] = point
     return result
+
+
+def minimise_with_autograd(loss: Callable[[], Tensor], parameters: list[Tensor], **options: Any) -> None:
+    """Minimises a single loss in place with `torch.optim.LBFGS`, which takes the `options`."""
+    optimiser = torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe", **options)
+
+    def evaluate() -> Tensor:
+        optimiser.zero_grad()
+        value = loss()
+        value.backward()
+        return value.detach()
+
+    optimiser.step(evaluate)
 
 
 def _direction(

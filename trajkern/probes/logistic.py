@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from trajkern.core.linalg import leading_subspace
 from trajkern.core.progress import progress_bar
-from trajkern.probes.lbfgs import minimise
+from trajkern.probes.lbfgs import minimise, minimise_with_autograd
 
 _TOLERANCE = 1e-4
 _MAX_STEPS = 300
@@ -77,19 +77,13 @@ def fit_linear(features: Tensor, columns: Tensor, class_count: int, progress: bo
     inputs = (features - centre) / spread
     weight = inputs.new_zeros(class_count, inputs.shape[1], requires_grad=True)
     bias = inputs.new_zeros(class_count, requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_MAX_HEAD_STEPS, tolerance_grad=1e-4, history_size=10, line_search_fn="strong_wolfe"
-    )
     with progress_bar("Fitting the head", " steps", progress) as bar:
 
         def loss() -> Tensor:
-            optimiser.zero_grad()
-            value = cross_entropy(linear(inputs, weight, bias), columns) + weight.square().sum() / (2 * len(inputs))
-            value.backward()
             bar.update()
-            return value.detach()
+            return cross_entropy(linear(inputs, weight, bias), columns) + weight.square().sum() / (2 * len(inputs))
 
-        optimiser.step(loss)
+        minimise_with_autograd(loss, [weight, bias], max_iter=_MAX_HEAD_STEPS, tolerance_grad=1e-4, history_size=10)
     # The rows sum to 0 but for rounding, which ViM's pseudo-inverse would amplify.
     raw_weight = (weight - weight.mean(0)).detach() / spread
     return raw_weight, (bias - bias.mean()).detach() - raw_weight @ centre
@@ -119,7 +113,7 @@ class _Losses:
         gradients = weights * self._penalties[active, None, None]
         gradients[:, :, -1] = 0
         values = torch.linalg.vecdot(gradients.flatten(1), points) / 2
-        for regression, own in self._runs(active):
+        for regression, own in self._active_slices(active):
             rows = regression.design.rows[:count]
             logits = (weights[own].flatten(0, 1) @ rows.T).view(-1, self._class_count, count)
             truth = self._columns.expand(len(logits), 1, count)
@@ -138,7 +132,7 @@ class _Losses:
         """The Hessian is roughly a mean curvature times the rows' second moments, plus the penalty."""
         vectors = vectors.view(len(vectors), self._class_count, -1)
         results = torch.empty_like(vectors)
-        for (design, *_), own in self._runs(active):
+        for (design, *_), own in self._active_slices(active):
             curvatures = self._curvatures[active[own]]
             gains = 1 / (curvatures * design.moments + self._penalties[active[own], None, None])
             rest = gains[:, :, -1:]
@@ -147,7 +141,7 @@ class _Losses:
             results[own, :, -1:] = vectors[own, :, -1:] / curvatures  # the bias has no penalty
         return results.flatten(1)
 
-    def _runs(self, active: Tensor) -> Iterator[tuple[Regression, slice]]:
+    def _active_slices(self, active: Tensor) -> Iterator[tuple[Regression, slice]]:
         owners, counts = self._owners[active.cpu()].unique_consecutive(return_counts=True)
         for owner, count, end in zip(owners.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True):
             yield self._regressions[owner], slice(end - count, end)

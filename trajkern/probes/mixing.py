@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss, pad
 
+from trajkern.probes.lbfgs import minimise_with_autograd
+
 _KEPT_PROBES = 8
 _GATES = (1.0, 0.95, 0.9, 0.8, 0.6, 0.4, 0.2, -1.0)
 _MAX_STEPS = 40
@@ -80,18 +82,14 @@ def _most_likely(members: Tensor, columns: Tensor, temperatures: Tensor) -> Mixi
     count = members.shape[1]
     even = members.new_tensor([0] + (count - 1) * [-math.log(count - 1)])  # alpha = ½, and equal weights
     changes = members.new_zeros(2 * count + 1, requires_grad=True)
-    optimiser = torch.optim.LBFGS([changes], max_iter=_MAX_STEPS, line_search_fn="strong_wolfe")
 
     def settings() -> tuple[Tensor, Tensor, Tensor]:
-        tilts, warmings, sharpening = changes.split(count)
-        return (even + tilts).log_softmax(0), temperatures * warmings.exp(), sharpening.exp()
+        share_changes, temperature_changes, log_sharpness = changes.split(count)
+        return (even + share_changes).log_softmax(0), temperatures * temperature_changes.exp(), log_sharpness.exp()
 
     def loss() -> Tensor:
-        optimiser.zero_grad()
-        value = nll_loss(_mixed(members, *settings()), columns) + changes.square().sum() / (2 * len(columns))
-        value.backward()
-        return value.detach()
+        return nll_loss(_mixed(members, *settings()), columns) + changes.square().sum() / (2 * len(columns))
 
-    optimiser.step(loss)
+    minimise_with_autograd(loss, [changes], max_iter=_MAX_STEPS)
     log_shares, learned, sharpness = (part.detach() for part in settings())
     return Mixing(log_shares[1:].softmax(0), learned, 1 - float(log_shares[0].exp()), float(sharpness), gate=1)

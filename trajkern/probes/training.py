@@ -39,7 +39,7 @@ def sources_of(inputs: str, acts: Activations) -> list[Source]:
     return [Source(UPDATE, block) if inputs == "updates" else Source(FINAL) for block in blocks]
 
 
-class Training:
+class ProbeTrainer:
     """One seed's splits and final-state probe, which the method and its controls share. Gradients must be enabled.
 
     `train` and `val` have their columns as labels. Without `val`, the fusion split is held out of `train`.
@@ -64,9 +64,8 @@ class Training:
                 regressions = self._solved(self._regularised([Design(source(self._rows)) for source in sources]))
             bar.update()
             logits = [_probe(source, each)(self._fusion) for source, each in zip(sources, regressions, strict=True)]
-            kept, mixing = learn_mixing(
-                final(self._fusion).log_softmax(1), torch.stack(logits, 1), _columns(self._fusion)
-            )
+            baseline = final(self._fusion).log_softmax(1)
+            kept, mixing = learn_mixing(baseline, torch.stack(logits, 1), _columns(self._fusion))
             refitted = self._refitted([regressions[number] for number in kept])
         probes = [_probe(sources[number], each) for number, each in zip(kept, refitted, strict=True)]
         return FusedProbes(self._final[1], probes, mixing)
@@ -78,9 +77,8 @@ class Training:
     @cached_property
     def _final(self) -> tuple[Probe, Probe]:
         """The calibrated final-state probe, before and after it has seen the fusion split."""
-        before, after = (
-            _probe(Source(FINAL), r) for r in (self._final_regression, *self._refitted([self._final_regression]))
-        )
+        before = _probe(Source(FINAL), self._final_regression)
+        after = _probe(Source(FINAL), self._refitted([self._final_regression])[0])
         (temperature,) = calibrate(before(self._fusion)[:, None], _columns(self._fusion))[1]
         before, after = (replace(p, weight=p.weight / temperature, bias=p.bias / temperature) for p in (before, after))
         return before, after
@@ -88,10 +86,9 @@ class Training:
     def _regularised(self, designs: list[Design]) -> list[Regression]:
         """Each design with the cost that does best on the inner split."""
         grids = [Regression(design, self._costs) for design in designs]
+        solutions = fit_logistic(grids, self._columns[: self._fit_count], self._class_count)
         inner, chosen = slice(self._fit_count, self._probe_count), []
-        for design, weights in zip(
-            designs, fit_logistic(grids, self._columns[: self._fit_count], self._class_count), strict=True
-        ):
+        for design, weights in zip(designs, solutions, strict=True):
             logits = torch.einsum("nd,rcd->nrc", design.rows[inner], weights)
             best = int(calibrate(logits, self._columns[inner])[0].argmin())
             chosen.append(Regression(design, [self._costs[best]], weights[best].clone()))

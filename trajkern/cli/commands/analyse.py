@@ -6,7 +6,7 @@ from pathlib import Path
 from trajkern import analysis
 from trajkern.analysis.plots import CONDITIONS, MEASUREMENTS
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_model_options, add_run_options, positive
+from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
@@ -18,9 +18,7 @@ from trajkern.models import Recorder, load_model, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", type=Path, metavar="DATA", help="a folder with a subfolder per class, a list or an .npz"
-    )
+    add_labelled_data_argument(parser)
     add_model_options(parser)
     parser.add_argument(
         "--out",
@@ -56,9 +54,8 @@ def run(options: argparse.Namespace) -> Status:
 
 def _report_profile(profile: analysis.Profile, layers: list[str], folder: Path) -> None:
     columns = [getattr(profile, field).tolist() for field in MEASUREMENTS]
-    rows = list(
-        zip(layers[1:], *columns, profile.prototype_accuracy[1:].tolist(), profile.projected.tolist(), strict=True)
-    )
+    columns += [profile.prototype_accuracy[1:].tolist(), profile.projected.tolist()]
+    rows = list(zip(layers[1:], *columns, strict=True))
     write_csv(folder / "profile.csv", ("block", *MEASUREMENTS, "prototype_accuracy", "projected"), rows)
     write_figure(folder / "profile.png", analysis.plot_profiles(profile))
     width = max(map(len, [*layers, "block"]))

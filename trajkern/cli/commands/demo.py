@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> Status:
         folder = options.out or Path(scratch)
         write_images(folder)
         import_module("trajkern.study")  # a missing package is named before the long work
-        _flag(folder, options.device, options.batch_size)
+        _fit_and_score(folder, options.device, options.batch_size)
         status = _study(folder, options.device, options.batch_size)
     print()
     for name, text in ops.describe_backends().items():
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> Status:
     return status
 
 
-def _flag(folder: Path, device: torch.device, batch_size: int) -> None:
+def _fit_and_score(folder: Path, device: torch.device, batch_size: int) -> None:
     loaded, train = load_model(MODEL), find_images(folder / TRAIN)
     print(f"Fitting on {len(train.paths)} handwritten digits, 0 to 4, with {MODEL} on {device}.", flush=True)
     batches = ImageBatches(train.paths, loaded.preprocess, [int(digit) for digit in train.folders], batch_size)

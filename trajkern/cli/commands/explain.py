@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from trajkern.cli.console import Status, complain
+from trajkern.cli.console import Status, print_notice
 from trajkern.cli.options import add_device_option, add_saved_model_options, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.cli.saved import open_scorer
@@ -31,15 +31,16 @@ def run(options: argparse.Namespace) -> Status:
     explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
     print(explanation)
     if options.out:
-        write_figure(options.out, explanation.plot(image, [_picture(each.name) for each in explanation.neighbours]))
+        pictures = [_read_or_report(each.name) for each in explanation.neighbours]
+        write_figure(options.out, explanation.plot(image, pictures))
         print(f"Wrote {options.out}")
     return Status.OK
 
 
-def _picture(name: str | None) -> Image | None:
+def _read_or_report(name: str | None) -> Image | None:
     """The training images may have moved since the fit."""
     try:
         return read_image(name) if name else None
     except UnreadableImageError as error:
-        complain(error)
+        print_notice(error)
         return None

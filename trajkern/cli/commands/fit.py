@@ -12,7 +12,7 @@ from trajkern.cli.options import add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
 from trajkern.data import ImageBatches, find_images
-from trajkern.data.files import check_apart, respelt
+from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.detectors import create_detector, list_detectors
 from trajkern.models import load_model
 from trajkern.scorer import Scorer
@@ -67,11 +67,10 @@ def run(options: argparse.Namespace) -> Status:
         )
     if val is not None:
         # Calibrating on fitted images would raise the false-alarm rate far above the one asked for.
-        check_apart(train.paths, val.paths, "--val must be apart from DATA")
-    val_classes = respelt(val.folders, classes) if val and classes and val.classes() else None
-    check_output(
-        options.out, [options.data, options.val, Path(options.model), *train.paths, *(val.paths if val else ())]
-    )
+        check_disjoint(train.paths, val.paths, "--val must be apart from DATA")
+    val_classes = match_spelling(val.folders, classes) if val and classes and val.classes() else None
+    paths = train.paths + (val.paths if val else [])
+    check_output(options.out, [options.data, options.val, Path(options.model), *paths])
 
     loaded = load_model(options.model, options.architecture)
     scorer = Scorer(
@@ -92,10 +91,9 @@ def run(options: argparse.Namespace) -> Status:
     if classes is not None:
         names = sorted(set(classes))
         print(textwrap.shorten(f"Classes ({len(names)}): {', '.join(names)}", 100, placeholder=" ..."))
-    images = len(train.paths) + (len(val.paths) if val else 0) - skipped.count
     print(
-        f"Fitted {options.detector} on {images} images, of which {scorer.calibration_size} calibrate "
-        f"a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
+        f"Fitted {options.detector} on {len(paths) - skipped.count} images, of which {scorer.calibration_size} "
+        f"calibrate a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
     return skipped.finish()
 

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_model_options, add_run_options
+from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
@@ -14,7 +14,7 @@ from trajkern.core.labels import sorted_labels
 from trajkern.core.optional import import_optional
 from trajkern.core.sampling import split_by_label
 from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
-from trajkern.data.files import check_apart, respelt
+from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.io.tables import write_csv
 from trajkern.models import extract, load_model
 from trajkern.probes import Comparison, compare
@@ -26,9 +26,7 @@ _FIRST_IMAGES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", type=Path, metavar="DATA", help="a folder with a subfolder per class, a list or an .npz"
-    )
+    add_labelled_data_argument(parser)
     add_model_options(parser)
     parser.add_argument(
         "--test",
@@ -84,11 +82,10 @@ def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[
         opened = open_cifar_c(path) if _is_cifar_c(path) else {str(path): open_images(path)}
         prefix = f"{path}: " if opened.keys() & tests.keys() else ""
         tests |= {prefix + name: _matched(images, path, classes) for name, images in opened.items()}
-    fitted_on = list(filter(None, (options.data, options.val)))
-    if options.val:
-        check_apart(_files(options.data), _files(options.val), f"--val {options.val} must be apart from {options.data}")
-    for path, other in product(options.test or (), fitted_on):
-        check_apart(_files(other), _files(path), f"--test {path} must be apart from {other}")
+    test_pairs = product(["--test"], options.test or (), (options.data, options.val))
+    for flag, path, other in [("--val", options.val, options.data), *test_pairs]:
+        if path and other:
+            check_disjoint(_files(other), _files(path), f"{flag} {path} must be apart from {other}")
     if tests:
         return train, val, tests
     kept, held = split_by_label(train.labels, round(_TEST_SHARE * len(train)), 0)
@@ -114,9 +111,9 @@ def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
     if all(str(name).isdecimal() for name in classes):
         by_number = {int(str(name)): name for name in classes}
         names = {label: by_number.get(int(label), label) for label in set(images.labels) if str(label).isdecimal()}
-    labels = [names.get(label, label) for label in respelt(images.labels, classes)]
-    if strangers := sorted_labels(set(labels) - set(classes)):
-        raise ValueError(f"{path} has the class {strangers[0]!r}, which the training images lack")
+    labels = [names.get(label, label) for label in match_spelling(images.labels, classes)]
+    if unknown := sorted_labels(set(labels) - set(classes)):
+        raise ValueError(f"{path} has the class {unknown[0]!r}, which the training images lack")
     return replace(images, labels=labels)
 
 

@@ -42,19 +42,19 @@ def run(options: argparse.Namespace) -> Status:
 
     skipped = SkippedImages()
     batches = ImageBatches(paths, loaded.preprocess, batch_size=options.batch_size, on_unreadable=skipped)
-    verdicts: Counter[bool] = Counter()
+    counts: Counter[bool] = Counter()
 
     def rows() -> Iterator[Row]:
         for batch in progress_bar("Scoring", " batches", True, batches):
             for row in _score(scorer, batch):
-                verdicts[row.is_ood] += 1
+                counts[row.is_ood] += 1
                 yield row
-        if not verdicts:
+        if not counts:
             raise ValueError(f"no image in {options.data} could be read")
 
     write_csv(options.out, Row._fields, rows())
     print(
-        f"Flagged {verdicts[True]} of {verdicts.total()} images ({verdicts[True] / verdicts.total():.1%}) as OOD, "
+        f"Flagged {counts[True]} of {counts.total()} images ({counts[True] / counts.total():.1%}) as OOD, "
         f"at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
     return skipped.finish()

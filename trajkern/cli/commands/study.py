@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from trajkern.cli.console import Status, complain, report_failures
+from trajkern.cli.console import Status, print_notice, report_failures
 from trajkern.cli.options import add_run_options
 
 
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Status:
     print(study.best_detectors(outcome.results).to_string(index=False, float_format="%.1f", na_rep=""))
     print(f"\nMost robust overall: {study.statistics.mean_ranks(outcome.results).index[0]}")
     print(f"Wrote results.csv and report.html to {options.out}")
-    if unreadable := outcome.record["unreadable"]:
-        complain(f"unreadable images left out: {len(unreadable)}, such as {unreadable[0]}; study.json names them all")
+    if names := outcome.record["unreadable"]:
+        print_notice(f"unreadable images left out: {len(names)}, such as {names[0]}; study.json names them all")
         return Status.IMAGES_SKIPPED
     return Status.OK

@@ -14,7 +14,7 @@ from trajkern.detectors.framework.registry import register
 from trajkern.detectors.methods.shaping import sum_ratio
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import LinearHead
-from trajkern.models.readings import Reading, TrivialPixels
+from trajkern.models.readings import AdaScalePerturbation, Reading
 
 
 class FeatureShift(Component, kind="feature-shift"):
@@ -25,7 +25,7 @@ class FeatureShift(Component, kind="feature-shift"):
     val_shifts: Tensor = stored()
 
     def own_readings(self) -> tuple[Reading, ...]:
-        return (TrivialPixels(),)
+        return (AdaScalePerturbation(),)
 
     def finish(self, fitting: Fitting) -> None:
         self.val_shifts = self._shifts(fitting.val)[0].sort().values
@@ -38,7 +38,7 @@ class FeatureShift(Component, kind="feature-shift"):
     def _shifts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         descending, order = batch.features.float().sort(dim=1, descending=True, stable=True)
         many, few = order.shape[1] // 20, order.shape[1] // 100
-        moved = batch.reading(TrivialPixels())[0].gather(1, order[:, :many])
+        moved = batch.reading(AdaScalePerturbation())[0].gather(1, order[:, :many])
         return moved.relu().sum(1) + 10 * (descending[:, :few] - moved[:, :few]).abs().sum(1), descending
 
 

@@ -6,7 +6,7 @@ from trajkern.core.checks import check_finite, check_positive
 from trajkern.detectors.framework.batch import Batch
 from trajkern.detectors.framework.detector import ComparesClasses
 from trajkern.detectors.framework.registry import register
-from trajkern.models.readings import Reading, TowardsConfidence
+from trajkern.models.readings import OdinPerturbation, Reading
 
 
 @register("odin")
@@ -30,7 +30,7 @@ class Odin(ComparesClasses):
 
     def own_readings(self) -> tuple[Reading, ...]:
         std = tuple(map(float, self._deviations())) or None
-        return (TowardsConfidence(float(self.temperature), float(self.epsilon), std),)
+        return (OdinPerturbation(float(self.temperature), float(self.epsilon), std),)
 
     def evaluate(self, batch: Batch) -> Tensor:
         (logits,) = batch.reading(*self.own_readings())

@@ -15,7 +15,7 @@ from trajkern.core.seeds import SeedStream
 from trajkern.core.version import __version__
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
-from trajkern.data.files import check_listed, composed, respelt
+from trajkern.data.files import check_listed, composed, match_spelling
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
 from trajkern.study.config.digests import digest, image_digests
@@ -88,7 +88,7 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
 def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
     def split(place: str, name: str, category: str = "") -> Split:
         labels = opened[place].labels if place.startswith("id") else None
-        images = replace(opened[place], labels=labels and respelt(labels, opened["id train"].labels or ()))
+        images = replace(opened[place], labels=labels and match_spelling(labels, opened["id train"].labels or ()))
         return Split(name, images, image_digests(images, cache, progress), category)
 
     train = split("id train", "ID train")
