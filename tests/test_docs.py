@@ -11,8 +11,7 @@ from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
 from trajkern.cli import main
-from trajkern.detectors.framework import component as part
-from trajkern.detectors.framework import registry
+from trajkern.detectors.framework import component_base, registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -91,7 +90,7 @@ def test_kernels(run):
 
 
 def test_adding_a_detector(run, monkeypatch):
-    for table in (part.KINDS, registry._DETECTORS):  # so that it is gone afterwards
+    for table in (component_base.KINDS, registry._DETECTORS):  # so that it is gone afterwards
         monkeypatch.setitem(table, "feature-norm", None)
         del table["feature-norm"]
     run("extending.md")

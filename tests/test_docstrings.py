@@ -2,10 +2,12 @@
 
 import doctest
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import trajkern
+from trajkern.detectors.framework import component_base, registry
 
 PACKAGE = Path(trajkern.__file__).parent
 MODULES = [
@@ -18,6 +20,7 @@ MODULES = [
 @pytest.mark.parametrize("name", MODULES)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    failed, attempted = doctest.testmod(pytest.importorskip(name, exc_type=ImportError))
+    with patch.dict(registry._DETECTORS), patch.dict(component_base.KINDS):  # an example may register a detector
+        failed, attempted = doctest.testmod(pytest.importorskip(name, exc_type=ImportError))
     assert attempted
     assert not failed

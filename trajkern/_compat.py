@@ -39,6 +39,14 @@ MODULES = {
 # Each class or function that has a new name, or that its module no longer has, and where it is now.
 NAMES = {
     "detectors.part.Part": "detectors.framework.component.Component",
+    "detectors.part.PartType": "detectors.framework.component.ComponentType",
+    "detectors.part.walk": "detectors.framework.graph.all_components",
+    "detectors.part.height": "detectors.framework.graph.dependency_depth",
+    "detectors.part.share": "detectors.framework.graph.deduplicate",
+    "detectors.part.KINDS": "detectors.framework.component_base.KINDS",
+    "detectors.fitting.fit_parts": "detectors.framework.fitter.fit_components",
+    "detectors.base.ComparesClasses": "detectors.methods.softmax.ComparesClasses",
+    **_into("detectors.framework.detector_base", "readings_of fit_together fit_each score_together", "detectors.base"),
     # scorer and tuning
     # models and probes
     "activations.from_array": "core.tensors.from_array",

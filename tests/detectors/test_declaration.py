@@ -12,11 +12,9 @@ import trajkern
 from trajkern import ops
 from trajkern.core import progress
 from trajkern.detectors import Detector, register, stored
-from trajkern.detectors.framework import component as part
-from trajkern.detectors.framework import registry
+from trajkern.detectors.framework import component_base, registry
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
-from trajkern.detectors.methods import surprise
-from trajkern.detectors.statistics import moments
+from trajkern.detectors.statistics import moments, routes
 from trajkern.errors import MissingInputError
 
 TRAIN, VAL, TEST = sample(300, 0), sample(80, 1), sample(40, 2)
@@ -31,7 +29,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: counter.update([name]) or original(*args, **kwargs))
 
     count(moments.ClassMoments, "add")
-    count(surprise, "fit_surprise")
+    count(routes, "fit_surprise")
     count(ops.Mahalanobis, "__init__")
     count(ops.Mahalanobis, "nearest_and_background")
     count(ops.KnnBank, "kth_distance")
@@ -60,7 +58,7 @@ def clipped_energy(monkeypatch):
             return torch.nn.functional.linear(batch.features.clamp_max(self.limit), *self.head).logsumexp(1)
 
     yield
-    del part.KINDS["clipped"]
+    del component_base.KINDS["clipped"]
 
 
 def test_the_registry_lists_the_detectors():

@@ -15,7 +15,7 @@ import trajkern
 from trajkern import Activations
 from trajkern.core.sampling import HoldOut, Reservoir
 from trajkern.detectors.framework import chunks, spool
-from trajkern.detectors.methods import surprise
+from trajkern.detectors.statistics import routes
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 class_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=8)
@@ -53,7 +53,7 @@ def test_a_million_rows_stream_in_constant_memory_to_the_one_shot_fit():
 
 @pytest.mark.parametrize("name", ["mdspp+trajectory", "xmds"])
 def test_states_are_never_all_in_memory(name, monkeypatch):
-    monkeypatch.setattr(surprise, "_MAX_TRAINING_PATHS", 500)
+    monkeypatch.setattr(routes, "_MAX_TRAINING_PATHS", 500)
     monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1000)
     held = []
 

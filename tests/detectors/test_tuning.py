@@ -8,8 +8,7 @@ from synthetic_paths import classified, create, head, pieces, with_readings
 
 import trajkern
 from trajkern import rank_detectors, tune
-from trajkern.detectors.methods import surprise
-from trajkern.detectors.statistics import gaussians
+from trajkern.detectors.statistics import gaussians, routes
 from trajkern.errors import MissingInputError, TooLittleDataError
 from trajkern.ops import KnnBank
 
@@ -84,7 +83,7 @@ def test_each_trial_is_what_a_separate_fit_gives(name, metric):
 
 @pytest.mark.parametrize(("name", "searches"), [("knn", 2), ("knn+trajectory", 3)])
 def test_the_knn_grid_costs_one_search_of_each_set_and_skips_what_is_too_large(name, searches, monkeypatch):
-    calls, trained = counting(monkeypatch, KnnBank, "_search"), counting(monkeypatch, surprise, "fit_surprise")
+    calls, trained = counting(monkeypatch, KnnBank, "_search"), counting(monkeypatch, routes, "fit_surprise")
     result = tune(create(name), TRAIN, ID, OOD)
     assert (len(calls), len(trained)) == (searches, searches - 2)
     assert sorted(trial.settings["k"] for trial in result.trials) == [50, 100, 200, 500]

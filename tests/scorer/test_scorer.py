@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trajkern
 from trajkern import Scorer
-from trajkern.detectors.methods import surprise
+from trajkern.detectors.statistics import routes
 from trajkern.errors import MissingInputError, NotFittedError
 from trajkern.ops import backend
 from trajkern.probes.logistic import fit_linear
@@ -133,9 +133,9 @@ def test_the_head_and_the_predictor_see_every_class_of_sorted_data(monkeypatch):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: seen.append(args[1]) or fit(*args, **kwargs))
 
     monkeypatch.setattr(head, "_MAX_ROWS", 12)
-    monkeypatch.setattr(surprise, "_MAX_TRAINING_PATHS", 12)
+    monkeypatch.setattr(routes, "_MAX_TRAINING_PATHS", 12)
     watch(head, "fit_linear")
-    watch(surprise, "fit_surprise")
+    watch(routes, "fit_surprise")
     labels = torch.repeat_interleave(torch.tensor([250, 40, 9, 1]))
     train = zip(images(300)[0].split(32), labels.split(32), strict=True)
     assert Scorer(TinyNet(outputs=0), hidden=4, epochs=1).fit(train).classes.tolist() == [0, 1, 2, 3]

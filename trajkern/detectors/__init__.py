@@ -1,14 +1,12 @@
 """Detectors: each maps activations to one score for each row, higher for in-distribution."""
 
 from trajkern.detectors import methods  # noqa: F401 (they register)
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.detector import Detector, fit_together, score_together
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import create_detector, list_detectors, register
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
+from trajkern.detectors.framework.detector_base import fit_together, score_together
+from trajkern.detectors.framework.registry import create_detector, list_detectors
 
 Part = Component
-"""An earlier name."""
+"""`Part` is the earlier name of `Component`."""
 
 __all__ = [
     "Batch",

@@ -10,8 +10,8 @@ from PIL.Image import Image
 from trajkern.core.activations import Activations
 from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
-from trajkern.detectors.methods.knn import FeatureBank
-from trajkern.detectors.methods.surprise import Transitions
+from trajkern.detectors.statistics.bank import FeatureBank
+from trajkern.detectors.statistics.routes import Transitions
 from trajkern.scorer.calibration import Calibration
 from trajkern.scorer.witness import Evidence, part_of, surprise_terms
 

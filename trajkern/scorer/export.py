@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram
 from trajkern.core.errors import ExportError
 from trajkern.core.optional import import_optional
 from trajkern.detectors import Detector
-from trajkern.detectors.framework.component import walk
+from trajkern.detectors.framework.graph import all_components
 from trajkern.io.atomic import FilePath, replacing
 from trajkern.models import Recorder
 from trajkern.ops.base import Op
@@ -72,5 +72,5 @@ def export_onnx(program: ExportedProgram, state: State, path: FilePath) -> None:
 
 
 def _with_exportable_ops(detector: Detector) -> Detector:
-    ops = [value for part in walk([detector]) for value in part.state.values() if isinstance(value, Op)]
+    ops = [value for part in all_components([detector]) for value in part.state.values() if isinstance(value, Op)]
     return copy.deepcopy(detector, {id(op): exportable(op) for op in ops})

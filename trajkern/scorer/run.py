@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
-from trajkern.detectors.framework.detector import readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models import Recorder
 from trajkern.models.readings import MapReading
 from trajkern.scorer.head import Head

@@ -13,9 +13,10 @@ from torch import Tensor
 from trajkern.core.activations import Activations, Labels
 from trajkern.core.labels import classes_of, columns_of, dump_labels, restore_labels
 from trajkern.detectors import Batch, Detector
-from trajkern.detectors.framework.component import ComponentType, walk
-from trajkern.detectors.methods.knn import FeatureBank
-from trajkern.detectors.methods.surprise import Transitions
+from trajkern.detectors.framework.component import ComponentType
+from trajkern.detectors.framework.graph import all_components
+from trajkern.detectors.statistics.bank import FeatureBank
+from trajkern.detectors.statistics.routes import Transitions
 from trajkern.ops import full_precision
 
 POSITION = "position"
@@ -23,7 +24,7 @@ _PREFIX = "explanation."
 
 
 def part_of(detector: Detector, kind: type[ComponentType]) -> ComponentType | None:
-    return next((part for part in walk([detector]) if isinstance(part, kind)), None)
+    return next((part for part in all_components([detector]) if isinstance(part, kind)), None)
 
 
 def surprise_terms(transitions: Transitions, acts: Activations) -> Tensor:

@@ -12,7 +12,7 @@ from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import tensor_names, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, peek
-from trajkern.detectors.framework.detector import readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.detectors.framework.spool import Spool
 from trajkern.models import stream
 from trajkern.models.readings import MapReading, Perturbation

@@ -12,7 +12,7 @@ from trajkern.core.metrics import Metrics, evaluate
 from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors import Detector, list_detectors, score_together
-from trajkern.detectors.framework.detector import fit_each
+from trajkern.detectors.framework.detector_base import fit_each
 from trajkern.scorer.head import HeadChooser
 from trajkern.tuning.candidates import Candidate, Grid, candidates_of, contenders
 from trajkern.tuning.data import from_activations, from_images

@@ -3,14 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
-from trajkern.detectors.framework.component import Component
 from trajkern.models.readings import Reading
 from trajkern.trajectory import unit
 
@@ -19,11 +18,11 @@ _NOT_TENSORS = ("labels", "head", "val", "val_labels")
 TO_READ = "use Scorer, or extract(model, batches, readings=detector.readings)"
 
 Layout = dict[str, list[int]]
-"""The widths of each field that a detector reads; none for a reading that its fit did not see."""
+"""A layout lists the widths of each field that a detector reads, and none for a reading that its fit did not see."""
 
 
 def tensors_of(acts: Activations, name: str) -> list[Tensor]:
-    """`name` is a field, or the key of a reading."""
+    """Returns the tensors of the field or the reading called `name`, or an empty list if the activations lack it."""
     if name not in (*TENSOR_FIELDS, "labels"):
         return acts.readings.get(name, [])
     value = getattr(acts, name)
@@ -33,7 +32,7 @@ def tensors_of(acts: Activations, name: str) -> list[Tensor]:
 
 
 def tensor_names(needs: Collection[str]) -> list[str]:
-    """The fields and readings among `needs`, in a fixed order."""
+    """Returns the fields and readings among `needs`, in a fixed order."""
     return [name for name in TENSOR_FIELDS if name in needs] + sorted({*needs} - {*TENSOR_FIELDS, *_NOT_TENSORS})
 
 
@@ -42,6 +41,7 @@ def layout_of(acts: Activations, names: Collection[str]) -> Layout:
 
 
 def advice_on(name: str) -> str:
+    """Returns the end of an error message that says how to get a missing reading, or nothing for a field."""
     if name in (*TENSOR_FIELDS, *_NOT_TENSORS):
         return ""
     reason = "That is read from the images as the model runs, and features, logits and states do not give it"
@@ -57,7 +57,7 @@ def check_layout(acts: Activations, expected: Layout) -> None:
 
 
 def first_bad_row(tensors: list[Tensor]) -> int | None:
-    """The first row with a NaN or an infinity in any of these (N, width) tensors."""
+    """Returns the first row with a NaN or an infinity in any of these (N, width) tensors, if there is one."""
     if sum(tensor.sum() for tensor in tensors) * 0 == 0:
         return None
     bad = torch.stack([~tensor.isfinite().all(1) for tensor in tensors]).any(0).nonzero()
@@ -65,7 +65,7 @@ def first_bad_row(tensors: list[Tensor]) -> int | None:
 
 
 def rejecting_bad_rows(scores: Tensor, tensors: list[Tensor]) -> Tensor:
-    """`scores`, with −∞ wherever a score or the sum of a row of `tensors` is not finite."""
+    """Returns `scores`, with −∞ wherever a score or the sum of a row of `tensors` is not finite."""
     if len(tensors) > 3:  # one copy costs less than many calls
         tensors = [torch.cat(tensors, 1)]
     for tensor in tensors:
@@ -73,64 +73,106 @@ def rejecting_bad_rows(scores: Tensor, tensors: list[Tensor]) -> Tensor:
     return scores.nan_to_num_(-math.inf, -math.inf, -math.inf)
 
 
+class _Evaluable(Hashable, Protocol):
+    def evaluate(self, batch: "Batch") -> Any: ...
+
+
 class Batch:
-    """Holds activations in float32 or wider, and remembers each part's result so that it is computed once."""
+    """A batch holds activations, and remembers each component's result so that it is computed once.
+
+    `batch[component]` returns the result of `component.evaluate(batch)`.
+
+    Args:
+        acts: The activations.
+        classes: In training data, the number of each row's class.
+
+    Attributes:
+        requests: For each shared component, what its users will ask of it. `announce` adds to these sets.
+    """
 
     def __init__(self, acts: Activations, classes: Tensor | None = None) -> None:
         self.acts = acts
         self._classes = classes
         self._results: dict[Hashable, Any] = {}
-        self.requests: defaultdict[Component, set[Any]] = defaultdict(set)
-        """What each part will be asked for, where the askers have announced it."""
+        self.requests: defaultdict[Any, set[Any]] = defaultdict(set)
 
-    def __getitem__(self, part: Component) -> Any:
-        return self.once(part, lambda: part.evaluate(self))
+    def __getitem__(self, component: _Evaluable) -> Any:
+        return self.once(component, lambda: component.evaluate(self))
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Computes a value at most once for this batch, however many components ask for it.
+
+        Args:
+            key: What the value is remembered under.
+            compute: A function that returns the value. It is called only if the key is new.
+
+        Returns:
+            The value.
+        """
         if key not in self._results:
             self._results[key] = compute()
         return self._results[key]
 
     @property
     def classes(self) -> Tensor:
-        """In training data, each row's class, counted from 0 in order of appearance; all 0 without labels."""
+        """Returns each training row's class, counted from 0 in order of appearance. Without labels, all are 0."""
         assert self._classes is not None
         return self._classes
 
     @property
     def features(self) -> Tensor:
+        """Returns the (N, D) features, in float32 or float64."""
         return _widened(self.acts.features)
 
     @property
     def logits(self) -> Tensor:
+        """Returns the (N, C) logits, in float32 or float64."""
         return _widened(self.acts.logits)
 
     @property
     def states(self) -> list[Tensor]:
+        """Returns the (N, width) state of each block, in the dtype that it came in."""
         return tensors_of(self.acts, "states")
 
     def reading(self, reading: Reading) -> list[Tensor]:
+        """Looks up something that was recorded while the model ran.
+
+        Args:
+            reading: One of the component's `own_readings()`.
+
+        Returns:
+            The reading's (N, width) tensors, in float32.
+        """
         return [tensor.float() for tensor in self.acts.readings[reading.key]]
 
     def label_columns(self, column_count: int, *, allow_unknown: bool = False) -> Tensor:
-        """The labels, for a detector that compares them with the logits' columns. It waits for a GPU.
+        """Checks that the labels number the logits' columns. It waits for a GPU, so call it only while fitting.
 
-        `Scorer` gives −1 to a class that train lacks, which is refused without `allow_unknown`.
+        Args:
+            column_count: The number of logits.
+            allow_unknown: Whether to accept −1, which `Scorer` gives to a class that the training data lacks.
+
+        Returns:
+            The (N,) int64 labels.
+
+        Raises:
+            MissingInputError: A label is not the number of a column.
         """
         labels = self.acts.labels
         assert labels is not None
         if isinstance(labels, Tensor):
-            strangers = labels[(labels < (-1 if allow_unknown else 0)) | (labels >= column_count)]
-            if not len(strangers):
+            invalid = labels[(labels < (-1 if allow_unknown else 0)) | (labels >= column_count)]
+            if not len(invalid):
                 return labels
         raise MissingInputError(
             f"this detector needs labels that number the logits' columns, 0 to {column_count - 1}, but one is "
-            f"{(strangers if isinstance(labels, Tensor) else labels)[:1].tolist()[0]!r}. "
+            f"{(invalid if isinstance(labels, Tensor) else labels)[:1].tolist()[0]!r}. "
             "Scorer converts labels if there is one for each column, or if it fits the head"
         )
 
     @property
     def unit_features(self) -> Tensor:
+        """Returns the features, with each row scaled to length 1."""
         return self.once("unit features", lambda: unit(self.features))
 
 

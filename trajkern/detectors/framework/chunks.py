@@ -20,13 +20,13 @@ from trajkern.detectors.framework.batch import (
 Data = Activations | Iterable[Activations]
 
 CHUNK_ROWS = 2048
-"""Enough for efficient matrix products; few enough that a chunk of ResNet-50 states is about 120 MB."""
+"""This many rows make matrix products efficient, and a chunk of ResNet-50 states about 120 MB."""
 _CHUNK_VALUES = 40_000_000
 """Wider rows, such as GRAM's, come in shorter chunks."""
 
 
 def peek(data: Data, name: str) -> tuple[Activations, Data]:
-    """The first batch that has rows, and what to read in place of `data`. `name` is what errors call the data."""
+    """Returns the first batch that has rows, and what to read in place of `data`. Errors call the data `name`."""
     batches = _batches(data, name)
     if (first := next(batches, None)) is None:
         raise ValueError(f"{name} is empty")
@@ -36,7 +36,7 @@ def peek(data: Data, name: str) -> tuple[Activations, Data]:
 def checked_chunks(
     data: Data, name: str, needs: Collection[str], optional: Collection[str] = ()
 ) -> Iterator[Activations]:
-    """Yield the labels, and the fields and readings in `needs` or `optional`."""
+    """Yields checked chunks that hold the labels, and the fields and readings in `needs` or `optional`."""
     row = 0
     # A generator may fill the same buffer again.
     for chunk in _rechunk(_selected(data, name, needs, optional), copy=not isinstance(data, Activations)):
@@ -48,12 +48,12 @@ def checked_chunks(
 
 
 def checked_whole(data: Data, name: str, needs: Collection[str], reader: str = "this detector") -> Activations:
-    """All that `checked_chunks` would yield, in one piece, which may be empty."""
+    """Returns all that `checked_chunks` would yield in one piece, which may be empty."""
     pieces = _selected(data, name, needs, (), reader)
-    parts = list(pieces if isinstance(data, Activations) else _rechunk(pieces, copy=True))
-    if not parts:
+    chunks = list(pieces if isinstance(data, Activations) else _rechunk(pieces, copy=True))
+    if not chunks:
         return Activations()
-    _check_finite(whole := _joined(parts), name, 0)
+    _check_finite(whole := _joined(chunks), name, 0)
     return whole
 
 
@@ -79,7 +79,7 @@ def _selected(
             raise ValueError(f"only some batches of {name} have {' and '.join(sorted(kept ^ first[0]))}")
         check_layout(acts, first[1])
         fields = {field: getattr(acts, field) for field in (*TENSOR_FIELDS, "labels") if field in kept}
-        yield Activations(**fields, readings={key: parts for key, parts in acts.readings.items() if key in kept})
+        yield Activations(**fields, readings={key: value for key, value in acts.readings.items() if key in kept})
 
 
 def _tensors(acts: Activations) -> list[Tensor]:
@@ -91,8 +91,8 @@ def _check_finite(acts: Activations, name: str, first_row: int) -> None:
         raise ValueError(f"row {first_row + row} of {name} has a NaN or an infinity")
 
 
-def _joined(parts: list[Activations]) -> Activations:
-    return parts[0] if len(parts) == 1 else Activations.concatenate(parts)
+def _joined(chunks: list[Activations]) -> Activations:
+    return chunks[0] if len(chunks) == 1 else Activations.concatenate(chunks)
 
 
 def _rechunk(batches: Iterable[Activations], copy: bool) -> Iterator[Activations]:

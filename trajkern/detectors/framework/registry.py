@@ -1,19 +1,41 @@
-"""Detectors by name."""
+"""Registers detectors, and creates them by name."""
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
-from trajkern.detectors.framework.detector import Detector, DetectorType
+from trajkern.detectors.framework.detector import Detector
 from trajkern.detectors.framework.fusion import Fusion
+
+_Subclass = TypeVar("_Subclass", bound=Detector)
 
 _DETECTORS: dict[str, type[Detector]] = {}
 
 
-def register(name: str) -> Callable[[type[DetectorType]], type[DetectorType]]:
-    """A class decorator that makes a detector available to `create_detector`. The name is also its default kind."""
+def register(name: str) -> Callable[[type[_Subclass]], type[_Subclass]]:
+    """Makes a detector class available to `create_detector`, `Scorer` and saved files.
 
-    def add(cls: type[DetectorType]) -> type[DetectorType]:
+    Args:
+        name: The detector's name. Saved files use it too, unless the class declares a `kind`.
+
+    Returns:
+        A class decorator, which returns the class itself.
+
+    Raises:
+        ValueError: The name is taken. The decorator raises this.
+
+    Example:
+        >>> @register("feature-length")
+        ... class FeatureLength(Detector):
+        ...     needs = ("features",)
+        ...
+        ...     def evaluate(self, batch):
+        ...         return batch.features.norm(dim=1)
+        >>> create_detector("feature-length+trajectory").name
+        'feature-length+trajectory'
+    """
+
+    def add(cls: type[_Subclass]) -> type[_Subclass]:
         if name in _DETECTORS:
             raise ValueError(f"there is already a detector called {name!r}")
         if "kind" not in vars(cls):
@@ -25,19 +47,38 @@ def register(name: str) -> Callable[[type[DetectorType]], type[DetectorType]]:
 
 
 def list_detectors() -> list[str]:
-    """The registered names. Each can also be fused with another, as in "knn+trajectory"."""
+    """Returns the registered names, sorted. Each can also be fused with another, as in "knn+trajectory"."""
     return sorted(_DETECTORS)
 
 
 def as_detector(detector: str | Detector, **settings: Any) -> Detector:
-    """An unfitted detector, from a name or from another's settings."""
+    """Returns a new, unfitted detector from a name or from another detector, with `settings` changed."""
     if not isinstance(detector, str | Detector):
         raise TypeError(f"detector must be a name or a Detector, not {detector!r}")
     return (create_detector(detector) if isinstance(detector, str) else detector).with_settings(**settings)
 
 
 def create_detector(name: str, **settings: Any) -> Detector:
-    """An unfitted detector. In a fusion, each setting goes to the detector that has it."""
+    """Creates an unfitted detector.
+
+    Args:
+        name: One of `list_detectors()`, or several joined by "+" to fuse their scores.
+        **settings: The settings to change from their defaults. In a fusion, each goes to the detectors that have it.
+
+    Returns:
+        The detector.
+
+    Raises:
+        ValueError: There is no detector of that name, or a setting is out of range.
+        TypeError: The name is not a string, or the detector has no such setting.
+
+    Example:
+        >>> import torch
+        >>> from trajkern import Activations
+        >>> detector = create_detector("knn", k=1).fit(Activations(features=torch.eye(3)))
+        >>> detector.score(Activations(features=torch.tensor([[-1.0, 0.0, 0.0]])))
+        tensor([-2.])
+    """
     if not isinstance(name, str):
         raise TypeError(f"a detector's name must be a string, not {name!r}")
     if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:

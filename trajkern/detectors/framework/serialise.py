@@ -6,57 +6,56 @@ from typing import Any
 from torch import Tensor
 
 from trajkern.core.errors import FileFormatError
-from trajkern.detectors.framework.component import CPU, KINDS, Component, walk
+from trajkern.detectors.framework.component import Component
+from trajkern.detectors.framework.component_base import KINDS
 from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework.fitting import CPU
+from trajkern.detectors.framework.graph import all_components
 from trajkern.ops import KnnBank, Mahalanobis, Surprise
 
-MAX_PARTS = 1000
+MAX_COMPONENTS = 1000
 
 _OPS: dict[str, Any] = {"knn-bank": KnnBank, "mahalanobis": Mahalanobis, "surprise": Surprise}
 
 
 def dump_detector(detector: Detector) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A part that several others use is written once. The detector itself is the last part."""
+    """Returns the description and the tensors. Its "parts" list each component once, with the detector last."""
     description: dict[str, Any] = {"layout": detector.layout, "parts": []}
     tensors: dict[str, Tensor] = {}
-    parts = walk([detector])
-    for number, part in enumerate(parts):
-        prefix = f"detector.{number}.{part.kind}"
-        description["parts"].append(
-            {
-                **_recipe(part),
-                "uses": {name: parts.index(used) for name, used in part.used.items()},
-                "state": {name: _encode(value, f"{prefix}.{name}", tensors) for name, value in part.state.items()},
-            }
-        )
+    components = all_components([detector])
+    for number, component in enumerate(components):
+        prefix = f"detector.{number}.{component.kind}"
+        uses = {name: components.index(used) for name, used in component.used.items()}
+        state = {name: _encode(value, f"{prefix}.{name}", tensors) for name, value in component.state.items()}
+        description["parts"].append({**_recipe(component), "uses": uses, "state": state})
     return description, tensors
 
 
 def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Detector:
-    """The inverse of `dump_detector`, for tensors on the CPU."""
-    if (count := len(description["parts"])) > MAX_PARTS:
-        raise ValueError(f"it declares {count:,} parts, over the limit of {MAX_PARTS:,}")
-    parts: list[Component] = []
+    """Rebuilds a fitted detector from the result of `dump_detector`. The tensors must be on the CPU."""
+    if (count := len(description["parts"])) > MAX_COMPONENTS:
+        raise ValueError(f"it declares {count:,} parts, over the limit of {MAX_COMPONENTS:,}")
+    components: list[Component] = []
     unused = dict(tensors)  # each serves once, so that a small file cannot ask for many copies
     for entry in description["parts"]:
-        part = _from_recipe(entry)
-        vars(part).update({name: parts[entry["uses"][name]] for name in part.used})
-        vars(part).update({name: _decode(entry["state"][name], unused) for name in part.stored_names()})
-        parts.append(part)
-    detector = parts[-1]
+        component = _from_recipe(entry)
+        vars(component).update({name: components[entry["uses"][name]] for name in component.used})
+        vars(component).update({name: _decode(entry["state"][name], unused) for name in component.stored_names()})
+        components.append(component)
+    detector = components[-1]
     if not isinstance(detector, Detector):
         raise ValueError(f"its last part, {detector.kind}, is not a detector")
     detector.mark_fitted(description["layout"], CPU)
     return detector
 
 
-def _recipe(part: Component) -> dict[str, Any]:
-    if KINDS.get(getattr(part, "kind", "")) is not type(part):
-        raise TypeError(f"{type(part).__name__} cannot be saved until it is registered, or declares a kind")
+def _recipe(component: Component) -> dict[str, Any]:
+    if KINDS.get(getattr(component, "kind", "")) is not type(component):
+        raise TypeError(f"{type(component).__name__} cannot be saved until it is registered, or declares a kind")
     settings = {
-        name: _recipe(value) if isinstance(value, Component) else value for name, value in part.settings.items()
+        name: _recipe(value) if isinstance(value, Component) else value for name, value in component.settings.items()
     }
-    return {"kind": part.kind, "settings": settings}
+    return {"kind": component.kind, "settings": settings}
 
 
 def _from_recipe(recipe: Mapping[str, Any]) -> Component:

@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import check_choice, check_percentile
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.shaping import sum_ratio
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import LinearHead

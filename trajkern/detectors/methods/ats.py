@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.errors import UnsuitableDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.maps import MapDetector
 from trajkern.models.readings import MeanActivation
 from trajkern.ops.select import count_at_most

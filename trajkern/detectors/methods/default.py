@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import check_count, check_finite
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored, uses
 from trajkern.detectors.framework.standardise import mean_and_spread, z_score
-from trajkern.detectors.methods.knn import FeatureBank
-from trajkern.detectors.methods.surprise import Transitions
+from trajkern.detectors.statistics.bank import FeatureBank
 from trajkern.detectors.statistics.gaussians import Gaussians
+from trajkern.detectors.statistics.routes import Transitions
 from trajkern.detectors.statistics.shortfall import Shortfall
 
 _PRIOR = 2.0

@@ -4,11 +4,8 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import check_choice, check_finite, check_positive
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored, uses
-from trajkern.detectors.framework.detector import ComparesClasses, Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored, uses
+from trajkern.detectors.methods.softmax import ComparesClasses
 from trajkern.detectors.statistics.head import FeatureMean, LinearHead
 
 _LEAST_LENGTH = 1e-12

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import check_count
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.maps import MapDetector
 from trajkern.detectors.methods.softmax import best_known, max_softmax
 from trajkern.models.readings import GramSums

@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.detector import ComparesClasses
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
-from trajkern.detectors.methods.softmax import LEAST_LOG
+from trajkern.detectors.framework import Batch, Fitting, register, stored
+from trajkern.detectors.methods.softmax import LEAST_LOG, ComparesClasses
 from trajkern.detectors.statistics.moments import sum_by_class
 
 _ROWS_PER_PASS = 1024

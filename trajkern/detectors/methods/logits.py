@@ -5,10 +5,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from trajkern.core.checks import check_count, check_positive
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.detector import ComparesClasses, Detector
-from trajkern.detectors.framework.registry import register
-from trajkern.detectors.methods.softmax import energy, log_odds_against, max_softmax
+from trajkern.detectors.framework import Batch, Detector, register
+from trajkern.detectors.methods.softmax import ComparesClasses, energy, log_odds_against, max_softmax
 
 
 @register("msp")

@@ -3,11 +3,7 @@
 from torch import Tensor
 
 from trajkern.core.errors import TooLittleDataError
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Detector, Fitting, register, uses
 from trajkern.detectors.statistics.gaussians import Gaussians
 
 

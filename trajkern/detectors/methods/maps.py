@@ -6,9 +6,8 @@ from torch import Tensor
 
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError, UnsuitableDataWarning
-from trajkern.detectors.framework.batch import TO_READ, Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.detector import Detector
+from trajkern.detectors.framework import Batch, Detector, stored
+from trajkern.detectors.framework.batch import TO_READ
 from trajkern.models.readings import MapReading, Reading
 
 

@@ -11,11 +11,7 @@ from trajkern.core.checks import check_count, check_positive, within
 from trajkern.core.errors import UnsuitableDataWarning
 from trajkern.core.sampling import Thinning
 from trajkern.core.seeds import SeedStream
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import energy
 from trajkern.ops import KnnBank
 

@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from trajkern.core.checks import check_finite, check_positive
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.detector import ComparesClasses
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, register
+from trajkern.detectors.methods.softmax import ComparesClasses
 from trajkern.models.readings import OdinPerturbation, Reading
 
 

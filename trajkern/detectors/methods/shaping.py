@@ -9,11 +9,7 @@ from torch.nn.functional import linear
 
 from trajkern.core.checks import check_choice, check_percentile
 from trajkern.core.errors import TooLittleDataError, UnsuitableDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import FeatureMean, LinearHead
 from trajkern.ops.select import kth_largest

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from trajkern.core.checks import check_choice
 from trajkern.core.errors import SmallDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import best_known
 from trajkern.detectors.statistics.moments import sum_by_class
 from trajkern.trajectory import unit

@@ -4,8 +4,25 @@ import math
 
 from torch import Tensor
 
+from trajkern.core.errors import TooLittleDataError
+from trajkern.detectors.framework import Detector, Fitting
+
 LEAST_LOG = -60
 """Smaller probabilities add nothing, and as denormal numbers they would be slow."""
+
+
+class ComparesClasses(Detector):
+    """This base refuses a single logit, for detectors that would then give every input the same score."""
+
+    def start(self, fitting: Fitting) -> None:
+        (columns,) = (
+            fitting.layout["logits"] if fitting.head is None or "logits" in self.inputs else fitting.head[1].shape
+        )
+        if columns < 2:
+            raise TooLittleDataError(
+                f"{self.name} needs two logits or more. For a binary model's one logit z, pass the two logits (0, z), "
+                "or give Scorer labels, so that it fits a head"
+            )
 
 
 def log_odds_against(logits: Tensor) -> Tensor:

@@ -8,12 +8,8 @@ from torch import Tensor
 
 from trajkern.core.checks import check_positive
 from trajkern.core.errors import MissingInputError, SmallDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.detector import ComparesClasses
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
-from trajkern.detectors.methods.softmax import max_softmax
+from trajkern.detectors.framework import Batch, Fitting, register, stored
+from trajkern.detectors.methods.softmax import ComparesClasses, max_softmax
 
 _ROWS_PER_PASS = 512
 _MAX_STEPS = 60

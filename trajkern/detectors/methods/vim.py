@@ -9,11 +9,7 @@ from torch import Tensor
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, within
 from trajkern.core.errors import SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.framework.spool import Spool
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.gaussians import FeatureMoments

@@ -5,11 +5,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from trajkern.core.activations import Activations
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import stored
-from trajkern.detectors.framework.detector import Detector
-from trajkern.detectors.framework.fitting import Fitting
-from trajkern.detectors.framework.registry import register
+from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored
 from trajkern.detectors.framework.spool import Spool
 from trajkern.detectors.statistics.gaussians import factor
 from trajkern.detectors.statistics.moments import ClassMoments

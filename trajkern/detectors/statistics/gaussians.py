@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.errors import SmallDataWarning
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored, uses
-from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
 from trajkern.detectors.statistics.moments import ClassMoments
 from trajkern.ops import Mahalanobis
 

@@ -5,9 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trajkern.detectors.framework.batch import Batch
-from trajkern.detectors.framework.component import Component, stored
-from trajkern.detectors.framework.fitting import Fitting
+from trajkern.detectors.framework import Batch, Component, Fitting, stored
 from trajkern.ops.paths import PathProjector
 
 

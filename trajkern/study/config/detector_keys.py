@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from trajkern.detectors.framework.component import Component, walk
+from trajkern.detectors.framework.component import Component
+from trajkern.detectors.framework.graph import all_components
 from trajkern.study.config.digests import digest
 
 # Caches of release 0.1.0 name each kind by the class that it then had. These are only text now, and must never change.
@@ -25,7 +26,9 @@ _RELEASED_PATHS = dict(pair.split("=") for pair in _RELEASED_CLASSES.split())
 
 def detectors_key(detectors: Iterable[Component]) -> str:
     """Returns a hash of the kind and settings of each detector, and of every component that it uses."""
-    return digest([_as_text(component.identity()) for detector in detectors for component in walk([detector])])
+    return digest(
+        [_as_text(component.identity()) for detector in detectors for component in all_components([detector])]
+    )
 
 
 def _as_text(value: object) -> str:

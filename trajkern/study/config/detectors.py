@@ -6,7 +6,7 @@ from functools import cached_property
 from trajkern.core.errors import hint
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.framework.batch import tensor_names
-from trajkern.detectors.framework.detector import readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.study.config.detector_keys import detectors_key
 from trajkern.study.config.problems import Problems

@@ -10,7 +10,7 @@ import torch
 
 from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
-from trajkern.detectors.framework.detector import fit_each, readings_of
+from trajkern.detectors.framework.detector_base import fit_each, readings_of
 from trajkern.models.readings import MapReading
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.splits import Split

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from trajkern.core.errors import describe
 from trajkern.detectors import Detector
-from trajkern.detectors.framework.detector import readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.io.atomic import replacing
 from trajkern.models.readings import Perturbation, Reading
 from trajkern.study.config.detectors import StudyDetector

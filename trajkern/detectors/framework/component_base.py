@@ -1,0 +1,201 @@
+"""Derives a component's settings, state and identity from its declaration, and holds the hooks that few need."""
+
+from dataclasses import Field, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+
+from trajkern.core.activations import Activations
+from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.fitting import CPU, Fitting
+from trajkern.models.readings import Reading
+
+_Self = TypeVar("_Self", bound="ComponentBase")
+
+KINDS: dict[str, type[Any]] = {}
+"""This maps each kind that a saved file can name to its class."""
+
+
+@dataclass(eq=False, kw_only=True)
+class ComponentBase:
+    """This base makes each subclass a dataclass whose settings cannot change. Subclass `Component`, not this."""
+
+    kind: ClassVar[str]
+    """Saved files name the class by its kind, which must never change."""
+    needs: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        dataclass(eq=False, kw_only=True)(cls)
+        if kind is not None:
+            cls.claim_kind(kind)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **settings: Any) -> None: ...
+
+    def __post_init__(self) -> None:
+        # A file or a command line gives a list, which `identity` could not hash.
+        self.__dict__.update({name: tuple(value) for name, value in self.settings.items() if isinstance(value, list)})
+        self.check_settings()
+        self.__dict__.update({f.name: f.metadata["build"](self) for f in self._fields("build")}, device=CPU)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        declared = self.__dataclass_fields__.get(name)
+        constructed = "device" in self.__dict__
+        if constructed and not name.startswith("_") and (declared is None or declared.init):
+            raise AttributeError(
+                f"{name} cannot be changed on an existing detector: fit the one that with_settings({name}=...) returns"
+            )
+        super().__setattr__(name, value)
+
+    # Optional hooks, in the order in which they are called.
+
+    def check_settings(self) -> None:
+        """Checks the settings when the component is constructed.
+
+        Raises:
+            ValueError: A setting is out of range.
+        """
+
+    def own_readings(self) -> tuple[Reading, ...]:
+        """Returns what this component needs from the running model, besides features, logits and states."""
+        return ()
+
+    def adapt(self, first: Activations) -> None:
+        """Lets the component choose its inputs by what the data has, before the fit asks for `requirements`.
+
+        Args:
+            first: The first batch of training data.
+        """
+
+    def requirements(self) -> set[str]:
+        """Returns `needs` and the keys of the component's readings. Override it where they depend on a setting."""
+        return {*self.needs, *(reading.key for reading in self.own_readings())}
+
+    def absorb(self: _Self, other: _Self) -> None:
+        """Adopts the settings of a component that this one replaces, so that it can serve the users of both.
+
+        Args:
+            other: A component that differs from this one only in settings declared with `compare=False`.
+        """
+
+    def simplify(self, fitting: Fitting) -> None:
+        """Resets a setting that has no effect on this data, so that more components are equal and finish once.
+
+        Args:
+            fitting: The fit, after the last `update`.
+        """
+
+    def announce(self, batch: Batch) -> None:
+        """Says what this component will ask of a shared one, which can then serve all its users in one computation.
+
+        Args:
+            batch: The batch that is about to be evaluated. Add to its `requests`.
+        """
+
+    # What follows from the declaration.
+
+    @classmethod
+    def claim_kind(cls, kind: str) -> None:
+        """Gives this class its name in saved files.
+
+        Args:
+            kind: The name.
+
+        Raises:
+            ValueError: Another class has that name.
+        """
+        if kind in KINDS:
+            raise ValueError(f"the kind {kind!r} is taken by {KINDS[kind].__name__}")
+        cls.kind = kind
+        KINDS[kind] = cls
+
+    @property
+    def learns(self) -> bool:
+        """Returns whether the class overrides `update`. If no component does, a fit reads only the first chunk."""
+        return sum("update" in vars(base) for base in type(self).__mro__) > 1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Returns the constructor's arguments, by name."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+
+    @property
+    def used(self) -> dict[str, Any]:
+        """Returns the components that are declared with `uses`, by field name."""
+        return {f.name: getattr(self, f.name) for f in self._fields("build")}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Returns the values of a fitted component's `stored` fields, by name."""
+        return {name: getattr(self, name) for name in self.stored_names()}
+
+    def stored_names(self) -> list[str]:
+        """Returns the names of the fields that are declared with `stored`."""
+        return [f.name for f in self._fields("stored")]
+
+    def setting_names(self) -> set[str]:
+        """Returns the names that `with_settings` accepts."""
+        return set(self.settings)
+
+    def with_settings(self: _Self, **changes: Any) -> _Self:
+        """Makes an unfitted copy with some settings changed.
+
+        Args:
+            **changes: The new values. NumPy's and torch's become plain Python values.
+
+        Returns:
+            The copy.
+
+        Raises:
+            TypeError: There is no setting of a given name.
+            ValueError: A value is out of range.
+        """
+        known = self.setting_names()
+        if unknown := sorted(set(changes) - known):
+            raise TypeError(
+                f"there is no setting {unknown[0]!r}: this detector has {', '.join(sorted(known)) or 'none'}"
+            )
+        return self.replaced({name: _plain(value) for name, value in changes.items()})
+
+    def replaced(self: _Self, changes: dict[str, Any]) -> _Self:
+        """Builds the copy for `with_settings`. A detector that passes settings on to others overrides it.
+
+        Args:
+            changes: The new values, whose names are already checked.
+
+        Returns:
+            An unfitted copy.
+        """
+        return replace(self, **changes)
+
+    def identity(self) -> tuple[Any, ...]:
+        """Returns the class and its settings. Components of equal identity give the same fit on the same data."""
+        values = (getattr(self, f.name) for f in fields(self) if f.init and f.compare)
+        return (type(self), *(value.identity() if isinstance(value, ComponentBase) else value for value in values))
+
+    def move(self, device: torch.device) -> None:
+        """Moves this component's stored fields, but not those of the components that it uses.
+
+        Args:
+            device: Where to move them.
+        """
+        if device != self.__dict__["device"]:
+            self.__dict__.update({name: _moved(value, device) for name, value in self.state.items()}, device=device)
+
+    def _fields(self, marker: str) -> list[Field[Any]]:
+        return [f for f in fields(self) if marker in f.metadata]
+
+
+def _plain(value: Any) -> Any:
+    """Converts NumPy's and torch's values, as a grid may hold, to ones that a file's JSON can store."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    return value.to(device) if hasattr(value, "to") else value
