@@ -30,7 +30,11 @@ def pytest_addoption(parser):
         "--tiny", action="store_true", help="run each GPU benchmark once, at sizes that the emulator takes"
     )
     parser.addoption(
-        "--sweep", action="append", default=[], metavar="NAME=1,2", help="try these values of a constant in ops/cuda.py"
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="NAME=1,2",
+        help="the values to try for a constant of ops/*/cuda.py",
     )
 
 

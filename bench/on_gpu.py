@@ -45,7 +45,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--skip", type=step_names, default=[], metavar="STEP,...", help="leave these out")
     parser.add_argument("--minutes", type=minutes, help="the limit for the whole run (default: 9.5, or 20 to rehearse)")
     parser.add_argument(
-        "--sweep", action="append", default=[], metavar="NAME=1,2", help="try these values of a constant in ops/cuda.py"
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="NAME=1,2",
+        help="the values to try for a constant of ops/*/cuda.py",
     )
     options = parser.parse_args(arguments)
     options.folder = options.folder.resolve()

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gpu_cases import BUDGET, run_once
 
-from trajkern.ops import fallback
+from trajkern.ops.knn import fallback
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -16,7 +16,7 @@ FALLBACK = "trajkern on the fallback"
 
 def knn_contender(name, case, rows, k):
     if name == FALLBACK:
-        search = fallback.knn(rows)
+        search = fallback.pack(rows)
         return lambda queries: search(queries, k, True)[0][:, 0]
     if name == "faiss":
         if not hasattr(pytest.importorskip("faiss"), "StandardGpuResources"):

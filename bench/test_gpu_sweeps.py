@@ -1,4 +1,6 @@
-"""Times each op at each of its tile shapes, and at other values of the thresholds in ops/cuda.py, one at a time."""
+"""Times each op at each of its tile shapes, and at other values of the thresholds in its cuda.py, one at a time."""
+
+import sys
 
 import pytest
 import torch
@@ -31,10 +33,9 @@ def asked(pytestconfig):
 @pytest.fixture
 def sweep(measure, results, monkeypatch, asked):
     """Checks and times `case` with the setting as it is, and then at each other value."""
-    from trajkern.ops import cuda
 
     def run(case, name):
-        owner = case.kernel if name == "tile" else cuda
+        owner = case.kernel if name == "tile" else sys.modules[type(case.kernel).__module__]
         own = getattr(owner, name)
         values = case.kernel.tiles if name == "tile" else asked.get(name) or ALTERNATIVES[name](own)
         expected, times, cells = case.run(*case.calls[0]), {}, []
@@ -73,10 +74,10 @@ def test_knn_tiles(sweep, cases, sizes, count):
 @pytest.mark.parametrize("batch", ["b1", "b8", "b32", "b128", "b1024"])
 @pytest.mark.parametrize("op", ["mahalanobis", "surprise"])
 def test_fused_tiles(sweep, cases, sizes, monkeypatch, op, batch):
-    from trajkern.ops import cuda
+    from trajkern.ops.surprise import cuda as surprise_cuda
 
     if op == "surprise":  # beyond the threshold, cuBLAS would run whatever the tile
-        monkeypatch.setattr(cuda, "MAX_FUSED_ROWS", 1 << 14)
+        monkeypatch.setattr(surprise_cuda, "MAX_FUSED_ROWS", 1 << 14)
     sweep(getattr(cases, op)(sizes.batches[batch]), "tile")
 
 

@@ -128,9 +128,10 @@ def test_streams_are_recorded_for_launches_and_tensors():
 @only_stand_in
 def test_a_launch_is_refused_host_memory_and_the_wrong_stream(monkeypatch):
     from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
 
     rows = torch.eye(4, device=GPU)
-    kernel = cuda.knn(rows)
+    kernel = knn_cuda.CudaKnn(rows)
     with pytest.raises(RuntimeError, match="got memory on cpu and cuda:0"):
         kernel(torch.eye(4), 1, True)
     monkeypatch.setattr(cuda, "current_stream", lambda index: 0)

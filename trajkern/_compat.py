@@ -1,8 +1,12 @@
-"""Keeps the import paths and names of earlier releases working. Nothing else in the package uses them."""
+"""Keeps the import paths and names of earlier releases working."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
+from typing import Any
+
+_OPS = ("knn", "mahalanobis", "surprise")
 
 
 def _into(package: str, names: str, out_of: str = "") -> dict[str, str]:
@@ -26,6 +30,9 @@ MODULES = {
     "detectors.part": "detectors.framework.component",
     # scorer and tuning
     # ops
+    "ops.exportable": "ops.base",
+    "ops.folding": "ops.surprise.folding",
+    "ops.whitening": "ops.mahalanobis.whitening",
     # study
     **_into("study.config", "digests leaks presets problems spec splits toml", "study"),
     **_into("study.running", "cache environment evaluation plan stages summaries", "study"),
@@ -59,6 +66,11 @@ NAMES = {
     "probes.classifier.check_labels_meet": "probes.classifier.check_labels_overlap",
     "probes.training.Training": "probes.training.ProbeTrainer",
     # ops
+    **{f"ops.custom.{op}": f"ops.{op}.op.custom_op" for op in ("mahalanobis", "surprise")},
+    "ops.custom.knn": "ops.knn.bank.custom_op",
+    "ops.knn.KnnBank": "ops.knn.bank.KnnBank",
+    "ops.mahalanobis.Mahalanobis": "ops.mahalanobis.op.Mahalanobis",
+    "ops.surprise.Surprise": "ops.surprise.op.Surprise",
     # study
     **_into("study.running.main", "Outcome dry_run run", "study.running"),
     **_into("study.report.page", "best_detectors write_report", "study.report"),
@@ -71,17 +83,43 @@ NAMES = {
     "study.team.assembled": "study.running.processes.open_process_group",
 }
 
+# These are looked up on first use, since they may need an extension that was not built.
+LAZY_NAMES = {
+    **{f"ops.{end}.{op}": f"ops.{op}.{end}.pack" for op in _OPS for end in ("cpu", "cuda")},
+    **{f"ops.reference.{op}": f"ops.{op}.twin.pack" for op in _OPS},
+    **_into("ops.knn.index", "KnnIndex build_index head_size", "ops.knn_index"),
+}
+
+
+def moved_from(module: str) -> Callable[[str], Any]:
+    """Returns a `__getattr__` that finds the module's entries in `LAZY_NAMES`."""
+
+    def find(name: str) -> Any:
+        if not (new := LAZY_NAMES.get(f"{module.removeprefix('trajkern.')}.{name}")):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return _value(new)
+
+    return find
+
 
 def install(*, study: bool = False) -> None:
-    """Make the old paths point to today's modules. The study needs optional packages, so it installs its own."""
+    """Makes the old paths point to today's modules. The study needs optional packages, so it installs its own."""
     for old, new in MODULES.items():
         if old.startswith("study.") == study:
             sys.modules[f"trajkern.{old}"] = _module(new)
             _define(old, _module(new))
     for old, new in NAMES.items():
         if old.startswith("study.") == study:
-            module, _, name = new.rpartition(".")
-            _define(old, getattr(_module(module), name))
+            _define(old, _value(new))
+    for old in () if study else ("ops.reference", "ops.knn_index"):
+        module = sys.modules[f"trajkern.{old}"] = ModuleType(f"trajkern.{old}")
+        vars(module)["__getattr__"] = moved_from(module.__name__)
+        _define(old, module)
+
+
+def _value(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(_module(module), name)
 
 
 def _module(path: str) -> ModuleType:

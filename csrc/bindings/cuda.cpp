@@ -1,4 +1,4 @@
-// Exports the CUDA launchers. Device memory arrives as addresses, which trajkern.ops.cuda has checked and keeps alive.
+// Exports the CUDA launchers. Device memory arrives as addresses, which trajkern.ops has checked and keeps alive.
 #include <pybind11/pybind11.h>
 
 #include "cuda/launchers.h"

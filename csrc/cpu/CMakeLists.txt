@@ -11,7 +11,7 @@ add_library(cpu_kernels STATIC dispatch.cpp knn_bank.cpp knn_candidates.cpp knn_
                                pooling.cpp projection.cpp surprise.cpp threads.cpp)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
 
-# Compiles the leaves over simd/HEADER.h, if the compiler knows the flags that follow.
+# Compiles the inner loops over simd/HEADER.h, if the compiler knows the flags that follow.
 function(add_cpu_target name header)
   string(REPLACE "-" "_" symbol ${name})
   if(ARGN)

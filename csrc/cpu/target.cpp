@@ -1,10 +1,10 @@
 // Compiled once for each instruction set, with the TRAJKERN_ names below defined by the build.
 #include TRAJKERN_SIMD_HEADER
-// The leaves are written over that header.
-#include "cpu/leaves/elementwise.h"
-#include "cpu/leaves/encode.h"
-#include "cpu/leaves/filter.h"
-#include "cpu/leaves/product.h"
+// The inner loops are written over that header.
+#include "cpu/inner_loops/elementwise.h"
+#include "cpu/inner_loops/encode.h"
+#include "cpu/inner_loops/filter.h"
+#include "cpu/inner_loops/product.h"
 
 namespace trajkern::cpu {
 

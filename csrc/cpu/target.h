@@ -1,4 +1,4 @@
-// The leaf kernels of one instruction set. The ops reach the vector units only through this table.
+// The inner loops of one instruction set. The ops reach the vector units only through this table.
 #pragma once
 
 #include "common/int8_bound.h"
@@ -11,7 +11,7 @@ namespace trajkern::cpu {
 constexpr int kTileRows = 12, kPanel = 32;
 using Word = uint32_t;
 
-// Vectors that a leaf rotates or converts are padded with zeros to a multiple of this.
+// Vectors that an inner loop rotates or converts are padded with zeros to a multiple of this.
 constexpr int kMaxLanes = 16;
 
 // A bank's codes are stored plus this, since x86 multiplies unsigned bytes by signed ones.

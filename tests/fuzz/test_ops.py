@@ -29,8 +29,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trajkern.io import storage
-from trajkern.ops import KnnBank, Mahalanobis, Surprise, backend, reference
+from trajkern.ops import KnnBank, Mahalanobis, Surprise, backend
 from trajkern.ops.paths import MeanOver, PathProjector, project_path, unit
+from trajkern.ops.surprise import twin
 
 # Drawn, since a parametrised test would repeat the same seeded examples on each back end.
 MACHINES = st.tuples(st.sampled_from([*backend.cpu_targets(), "reference"]), st.sampled_from([1, 2, 3, 5]))
@@ -204,7 +205,7 @@ def test_surprise_matches_its_twin(data, call, machine):
     with running_on(machine):
         op = Surprise(**{name: data.draw(laid_out(array)) for name, array in model.items()})
         terms = op(data.draw(laid_out(states)), data.draw(laid_out(classes)))
-    exact = reference.surprise(**tensors(model))(torch.from_numpy(states), torch.from_numpy(classes))
+    exact = twin.pack(**tensors(model))(torch.from_numpy(states), torch.from_numpy(classes))
     finite = exact.isfinite()
     assert torch.equal(terms.isfinite(), finite)
     torch.testing.assert_close(terms[finite], exact[finite], rtol=1e-4, atol=1e-4)

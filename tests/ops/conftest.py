@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import trajkern.ops
 from trajkern.ops import backend as backends
+from trajkern.ops.implementations import implementation
 
 settings.register_profile(
     "kernels",
@@ -75,14 +76,18 @@ def device(backend, monkeypatch, request):
         monkeypatch.setenv(backends.VARIABLE, backend)
     if backend in ("cuda", "emulated"):
         from trajkern.ops import cuda
+        from trajkern.ops.knn import cuda as knn_cuda
+        from trajkern.ops.surprise import cuda as surprise_cuda
 
         monkeypatch.setattr(cuda, "empty", _garbage)
-        monkeypatch.setattr(cuda, "FIRST_SEGMENT", 256)  # so that small banks have several segments
+        monkeypatch.setattr(knn_cuda, "FIRST_SEGMENT", 256)  # so that small banks have several segments
     if backend == "emulated":
-        monkeypatch.setattr(cuda, "MAX_FUSED_ROWS", 200)  # so that the self-check is quick
+        monkeypatch.setattr(surprise_cuda, "MAX_FUSED_ROWS", 200)  # so that the self-check is quick
         monkeypatch.setattr(cuda, "device_index", lambda tensor: 0)
         monkeypatch.setattr(cuda, "current_stream", lambda index: 0)
-        monkeypatch.setattr(backends, "_pack_for_cpu", lambda name, state, options: getattr(cuda, name)(**state))
+        monkeypatch.setattr(
+            backends, "_pack_for_cpu", lambda name, state, _: implementation(name, "cuda").pack(**state)
+        )
     return torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
 
 

@@ -12,7 +12,8 @@ from oracles import check_knn, draw
 
 from trajkern import ops
 from trajkern.ops import backend as backends
-from trajkern.ops import describe_backends, fallback, reference
+from trajkern.ops import describe_backends
+from trajkern.ops.implementations import implementation
 
 CPU = torch.device("cpu")
 X86 = ["avx512-vnni", "avx512-bw", "avx2-vnni", "avx2", "portable"]
@@ -43,13 +44,12 @@ def without(monkeypatch):
 
 
 def target_packed_for(name, monkeypatch):
-    from trajkern.ops import cpu
-
     packed = []
     with monkeypatch.context() as patch:
-        patch.setattr(cpu, name, lambda target, **state: packed.append(target) or print)
-        patch.setattr(reference, name, lambda **state: packed.append("reference") or print)
-        patch.setattr(fallback, name, lambda **state: packed.append("fallback") or print)
+        patch.setattr(implementation(name, "cpu"), "pack", lambda target, **state: packed.append(target) or print)
+        patch.setattr(implementation(name, "twin"), "pack", lambda **state: packed.append("reference") or print)
+        if name == "knn":  # the others fall back on their twins
+            patch.setattr(implementation(name, "fallback"), "pack", lambda **state: packed.append("fallback") or print)
         build(name, CPU, rows=100)
     (target,) = packed
     return target
@@ -62,7 +62,8 @@ def test_each_op_runs_on_the_fastest_target_unless_another_is_named(name, force,
     assert target_packed_for(name, monkeypatch) == targets[0]
     for target in ["reference", "fallback", *targets]:
         force(target)
-        assert target_packed_for(name, monkeypatch) == target
+        expected = "reference" if target == "fallback" and name != "knn" else target
+        assert target_packed_for(name, monkeypatch) == expected
 
 
 @needs_kernels

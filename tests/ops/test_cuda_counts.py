@@ -44,7 +44,7 @@ def banks():
 @pytest.fixture
 def search(device, banks, monkeypatch):
     """Checks a search's answers, and returns its work. Lists have the least room that a real search gives them."""
-    from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
 
     def run(queries, copies=0):
         if copies not in banks:
@@ -53,8 +53,8 @@ def search(device, banks, monkeypatch):
             banks[copies] = ops.KnnBank(rows)
         bank = banks[copies]
         kernel = bank._kernel(device)
-        capacity = cuda.SEGMENT_GROWTH * cuda.FIRST_SEGMENT
-        monkeypatch.setattr(cuda, "CANDIDATE_BUDGET", capacity * len(queries))
+        capacity = knn_cuda.SEGMENT_GROWTH * knn_cuda.FIRST_SEGMENT
+        monkeypatch.setattr(knn_cuda, "CANDIDATE_BUDGET", capacity * len(queries))
         assert kernel.plan(len(queries), K) == (len(queries), capacity)
         kernel.overflowed = torch.zeros(1, dtype=torch.int32)
         (packed,) = [tensor for tensor in kernel._held.tensors if tensor.dtype is torch.int8]

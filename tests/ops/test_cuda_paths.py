@@ -35,9 +35,9 @@ def test_every_tile_shape_of_surprise(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_surprise_in_stages_around_cublas(device, monkeypatch, dtype):
-    from trajkern.ops import cuda
+    from trajkern.ops.surprise import cuda as surprise_cuda
 
-    monkeypatch.setattr(cuda, "MAX_FUSED_ROWS", 0)
+    monkeypatch.setattr(surprise_cuda, "MAX_FUSED_ROWS", 0)
     model, states = predictor(3, 4, 150, 70), draw(11, 4, 150, dtype=dtype)
     op = surprise_on(device, model)
     with torch.autocast(device.type, torch.bfloat16):
@@ -99,13 +99,13 @@ def test_more_queries_than_the_largest_tile_holds(device):
 @pytest.mark.parametrize("bank_type", [torch.float32, torch.float64])
 @pytest.mark.parametrize("query_type", [torch.float32, torch.float64])
 def test_the_full_scan_gives_the_same_bits_as_the_filter(device, monkeypatch, bank_type, query_type):
-    from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
 
     bank = ops.KnnBank(draw(333, 36, dtype=bank_type).to(device))
     queries = draw(6, 36, seed=1, dtype=query_type).to(device)
     queries[2, 0] = math.inf
     filtered = bank.topk(queries, 9)
-    monkeypatch.setattr(cuda.knn, "plan", lambda self, queries, k: (queries, 100))
+    monkeypatch.setattr(knn_cuda.CudaKnn, "plan", lambda self, queries, k: (queries, 100))
     counter = bank._kernel(device).overflowed = torch.zeros(1, dtype=torch.int32, device=device)
     torch.testing.assert_close(bank.topk(queries, 9), filtered, rtol=0, atol=0, equal_nan=True)
     assert counter.item() == 5
@@ -114,9 +114,9 @@ def test_the_full_scan_gives_the_same_bits_as_the_filter(device, monkeypatch, ba
 @pytest.mark.parametrize("kind", ["normal", "two tight groups", "few values"])
 @pytest.mark.parametrize("count", [2, 7])
 def test_more_candidates_than_fit(device, monkeypatch, kind, count):
-    from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
 
-    monkeypatch.setattr(cuda.knn, "plan", lambda self, queries, k: (5, k + 129))
+    monkeypatch.setattr(knn_cuda.CudaKnn, "plan", lambda self, queries, k: (5, k + 129))
     data = DATA[kind](900 + count, 6)
     check_knn(data[count:], data[:count], [10], device)
 
@@ -129,10 +129,13 @@ def test_the_self_check_passes(device, name):
 
 
 def test_the_fallback_takes_over_from_a_kernel_that_fails_its_self_check(device, monkeypatch):
-    from trajkern.ops import cuda, self_check
+    from trajkern.ops import self_check
+    from trajkern.ops.knn import cuda as knn_cuda
 
-    right = cuda.knn.__call__
-    monkeypatch.setattr(cuda.knn, "__call__", lambda self, *call: tuple(part + 1 for part in right(self, *call)))
+    right = knn_cuda.CudaKnn.__call__
+    monkeypatch.setattr(
+        knn_cuda.CudaKnn, "__call__", lambda self, *call: tuple(part + 1 for part in right(self, *call))
+    )
     monkeypatch.setattr(self_check, "failure", self_check.failure.__wrapped__)
     monkeypatch.setattr(backends, "OPS", ("knn",))
     monkeypatch.setattr(backends.cuda_support, "obstacle_on", lambda device: None)
@@ -151,12 +154,13 @@ def test_the_fallback_takes_over_from_a_kernel_that_fails_its_self_check(device,
 
 def test_a_cuda_error_becomes_an_exception(device, monkeypatch):
     from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
 
     with monkeypatch.context() as patch:
         patch.setattr(cuda, "device_index", lambda tensor: 99)
         # Only the launcher may see that index: torch checks it too, in some versions by a failed assertion.
         patch.setattr(cuda, "current_stream", lambda index: 0)
         with pytest.raises(RuntimeError, match=r"CUDA error in a trajkern kernel: invalid device ordinal"):
-            cuda.knn(draw(50, 8).to(device))
+            knn_cuda.CudaKnn(draw(50, 8).to(device))
     assert torch.ones(2, device=device).sum() == 2
     check_knn(draw(50, 8), draw(2, 8, seed=1), [3], device)

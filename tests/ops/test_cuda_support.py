@@ -1,7 +1,6 @@
 """What a user is told when the CUDA kernels cannot run. The GPU, its driver and the build are simulated."""
 
 import re
-import sys
 import warnings
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import torch
 from oracles import draw
 
 from trajkern import cli, ops
-from trajkern.ops import backend, cuda_support
+from trajkern.ops import backend, cuda_support, self_check
 
 GPU = torch.device("cuda", 0)
 STATE = {"rows": draw(5, 3)}
@@ -112,8 +111,6 @@ def test_info_when_torch_sees_no_gpu(machine, setup, message):
 def failing_check(machine, monkeypatch):
     """Runs a self-check whose launch raises. After a sticky error, every wait for the device raises too."""
     machine()
-    names = {"cuda", "self_check"} - {name.removeprefix("trajkern.ops.") for name in sys.modules}
-    from trajkern.ops import self_check
 
     def run(error, sticky, earlier=False):
         faults = [error] if earlier else []
@@ -131,9 +128,7 @@ def failing_check(machine, monkeypatch):
         monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
         return backend._pack_for_cuda("knn", STATE, GPU)
 
-    yield run
-    for name in names:  # they would keep the simulated build
-        del sys.modules[f"trajkern.ops.{name}"], vars(ops)[name]
+    return run
 
 
 def test_a_launch_that_is_refused_leads_to_the_fallback(failing_check):

@@ -6,7 +6,8 @@ from oracles import DATA, check_knn, draw
 from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trajkern.ops import KnnBank, fallback, reference
+from trajkern.ops import KnnBank
+from trajkern.ops.knn import fallback, twin
 
 pytestmark = pytest.mark.only("fallback")
 
@@ -14,13 +15,13 @@ pytestmark = pytest.mark.only("fallback")
 @pytest.fixture
 def twin_queries(monkeypatch):
     """Lists the number of queries in each search that is left to the twin."""
-    counts, build = [], reference.knn
+    counts, build = [], twin.pack
 
     def counting(rows):
         search = build(rows)
         return lambda queries, *options: counts.append(len(queries)) or search(queries, *options)
 
-    monkeypatch.setattr(reference, "knn", counting)
+    monkeypatch.setattr(twin, "pack", counting)
     return counts
 
 

@@ -27,7 +27,7 @@ def test_awkward_data_in_a_bank_large_enough_to_prune(device, kind):
 @pytest.mark.only("cpu")
 def test_a_threshold_that_was_guessed_too_low_is_noticed(device, backend):
     """Scales that are 10% off, with errors that admit it, put true distances at the ends of their intervals."""
-    from trajkern.ops.knn_index import build_index
+    from trajkern.ops.knn.index import build_index
 
     rows = draw(1, 96) + 0.2 * draw(3000, 96, seed=1)
     rows, queries = torch.cat([rows, -rows]), 2.5 * rows[:9]

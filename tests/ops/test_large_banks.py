@@ -11,7 +11,8 @@ from oracles import DATA, draw
 import trajkern
 from trajkern.errors import FileFormatError
 from trajkern.io import storage
-from trajkern.ops import KnnBank, backend, cpu
+from trajkern.ops import KnnBank, backend
+from trajkern.ops.knn import cpu
 
 ROWS = DATA["clustered"](4500, 130)
 QUERIES = torch.cat([1.01 * ROWS[:5], draw(3, 130)])

@@ -47,10 +47,11 @@ def is_installed() -> bool:
 
 def shrink_thresholds() -> None:
     """Lets small inputs reach every kernel, which also makes the self-checks small enough to emulate quickly."""
-    from trajkern.ops import cuda
+    from trajkern.ops.knn import cuda as knn_cuda
+    from trajkern.ops.surprise import cuda as surprise_cuda
 
-    cuda.FIRST_SEGMENT = min(cuda.FIRST_SEGMENT, 256)
-    cuda.MAX_FUSED_ROWS = min(cuda.MAX_FUSED_ROWS, 200)
+    knn_cuda.FIRST_SEGMENT = min(knn_cuda.FIRST_SEGMENT, 256)
+    surprise_cuda.MAX_FUSED_ROWS = min(surprise_cuda.MAX_FUSED_ROWS, 200)
 
 
 def _properties(device: Any = None) -> SimpleNamespace:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trajkern.ops import cuda_support, fallback, reference
+from trajkern.ops import cuda_support, self_check
 from trajkern.ops.cuda_support import Obstacle
+from trajkern.ops.implementations import has_implementation, implementation
 
 VARIABLE = "TRAJKERN_BACKEND"
 FAMILIES = ("reference", "fallback", "portable", "avx2", "avx512", "neon", "cuda")
-OPS = ("knn", "mahalanobis", "surprise")
+OPS: list[str] = []
+"""The name of each op, which its class adds."""
 
 Kernel = Callable[..., Any]
 
@@ -29,19 +31,24 @@ _warned: set[str] = set()
 
 
 def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_options: Any) -> Kernel:
-    """Build op `name` for `device`, where `state` already is."""
+    """Returns the function that computes op `name` on `device`, where `state` already is."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("call an op once on this device before capturing it in a CUDA graph")
     forced = _forced()
     kernel = None if forced in _IN_TORCH else _pack_native(name, state, device, cpu_options)
-    kernel = kernel or getattr(reference if forced == "reference" else fallback, name)(**state)
+    in_torch = "fallback" if forced != "reference" and has_implementation(name, "fallback") else "twin"
+    kernel = kernel or implementation(name, in_torch).pack(**state)
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may come on any stream
     return kernel
 
 
 def describe_backends() -> dict[str, str]:
-    """Which back end runs on each device, and why."""
+    """Returns a line of text for each device, which says what back end runs there, and why.
+
+    Raises:
+        RuntimeError: If `TRAJKERN_BACKEND` names a back end that cannot run here.
+    """
     lines = {"CPU back end": _describe_cpu()}
     if _forced() in _IN_TORCH:
         return lines | {"CUDA back end": _describe_cpu()}
@@ -54,7 +61,7 @@ def describe_backends() -> dict[str, str]:
 
 
 def cpu_targets() -> list[str]:
-    """The instruction sets that the kernels can use here, fastest first. `TRAJKERN_BACKEND` may name any of them."""
+    """Returns the instruction sets that the kernels can use here, fastest first. `TRAJKERN_BACKEND` may name any."""
     if find_spec("trajkern.ops._cpu") is None:
         return []
     from trajkern.ops import _cpu
@@ -63,7 +70,7 @@ def cpu_targets() -> list[str]:
 
 
 def cpu_target() -> str | None:
-    """The instruction set to use, or None for plain torch."""
+    """Returns the instruction set to use, or None for plain torch."""
     return next(iter(_targets_named(_forced())), None)
 
 
@@ -78,7 +85,7 @@ def _forced() -> str | None:
 
 
 def _targets_named(name: str | None) -> list[str]:
-    """The target of that name, or else its family's."""
+    """Returns the target of that name, or else its family's."""
     targets = cpu_targets()
     if name in (None, "cuda"):
         return targets
@@ -86,27 +93,27 @@ def _targets_named(name: str | None) -> list[str]:
 
 
 def _needs_float64(state: dict[str, Tensor]) -> bool:
-    """Whether a covariance was too ill-conditioned for the kernels' float32 whitening."""
+    """Returns whether a covariance was too ill-conditioned for the kernels' float32 whitening."""
     return any(key.endswith("factor") and tensor.dtype is torch.float64 for key, tensor in state.items())
 
 
 def _pack_native(name: str, state: dict[str, Tensor], device: torch.device, options: dict[str, Any]) -> Kernel | None:
+    if device.type not in ("cpu", "cuda") or not has_implementation(name, device.type):
+        return None
     if _needs_float64(state):
         if device.type == "cuda":
             _warn_once(_ILL_CONDITIONED, device)
         return None
     if device.type == "cuda":
         return _pack_for_cuda(name, state, device)
-    return _pack_for_cpu(name, state, options) if device.type == "cpu" else None
+    return _pack_for_cpu(name, state, options)
 
 
 def _pack_for_cpu(name: str, state: dict[str, Tensor], options: dict[str, Any]) -> Kernel | None:
     if not (target := cpu_target()):
         warnings.warn(f"trajkern runs on its slow {_describe_cpu()}", RuntimeWarning, stacklevel=2)
         return None
-    from trajkern.ops import cpu
-
-    return getattr(cpu, name)(target, **state, **options)
+    return implementation(name, "cpu").pack(target, **state, **options)
 
 
 def _describe_cpu() -> str:
@@ -123,9 +130,7 @@ def _describe_cpu() -> str:
 def _pack_for_cuda(name: str, state: dict[str, Tensor], device: torch.device) -> Kernel | None:
     obstacle = cuda_support.obstacle_on(device) or _width_obstacle(name, state) or _failed_check(name, device)
     if obstacle is None:
-        from trajkern.ops import cuda
-
-        return getattr(cuda, name)(**state)
+        return implementation(name, "cuda").pack(**state)
     if _forced() == "cuda":
         raise RuntimeError(f"{VARIABLE}=cuda, but {obstacle}")
     _warn_once(obstacle, device)
@@ -144,8 +149,6 @@ def _width_obstacle(name: str, state: dict[str, Tensor]) -> Obstacle | None:
 
 
 def _failed_check(name: str, device: torch.device) -> Obstacle | None:
-    from trajkern.ops import self_check
-
     if failure := self_check.failure(name, device):
         return Obstacle(f"the CUDA {name} kernel failed its self-check: {failure}", _REPORT)
     return None
@@ -167,10 +170,9 @@ def _describe_no_gpu() -> str:
 def _describe_gpu(device: torch.device) -> str:
     if obstacle := cuda_support.obstacle_on(device):
         return f"torch fallback, because {obstacle}"
-    from trajkern.ops import self_check
-
     build = cuda_support.describe_build()
-    if failures := [f"{name} ({failure})" for name in OPS if (failure := self_check.failure(name, device))]:
+    with_kernels = [name for name in OPS if has_implementation(name, "cuda")]
+    if failures := [f"{name} ({failure})" for name in with_kernels if (failure := self_check.failure(name, device))]:
         return f"the self-check failed, so the torch fallback runs for {', '.join(failures)}; {build}"
     return f"cuda, and every op passed its self-check; {build}"
 

@@ -1,12 +1,15 @@
-"""Shields torch arithmetic from the caller's autocast and reduced-precision matmul settings."""
+"""Keeps torch arithmetic accurate, whatever the caller's autocast and matmul settings."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trajkern.core.forking import fork_safe_lock
+
+_CHUNK_ELEMENTS = 1 << 22
 
 # torch keeps the matmul mode per process, so the last thread to leave restores it.
 _lock = fork_safe_lock()
@@ -37,7 +40,7 @@ def _force_ieee_matmul() -> None:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Inside, float32 products are computed in float32."""
+    """Returns a context in which float32 products are computed in float32, without autocast or TF32."""
     global _holders
     with ExitStack() as stack:
         for device_type in ("cpu", "cuda"):
@@ -54,3 +57,13 @@ def full_precision() -> Iterator[None]:
                 _holders -= 1
                 if _holders == 0:
                     _restore.close()
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Returns the tensor in float64, which autocast and TF32 leave alone, or in float32 on an Apple GPU."""
+    return tensor.float() if tensor.is_mps else tensor.double()
+
+
+def in_chunks(tensor: Tensor, elements_per_row: int) -> tuple[Tensor, ...]:
+    """Splits the rows so that float64 temporaries of `elements_per_row` for each stay small."""
+    return tensor.split(max(1, _CHUNK_ELEMENTS // max(1, elements_per_row)))

@@ -3,64 +3,47 @@
 The emulated tests share our reading of the hardware manual; this does not.
 """
 
-from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trajkern.ops import _cuda, cuda, reference
+from trajkern.ops.implementations import implementation
 
 # Wide enough that every tile's ring of copies wraps.
-_WIDTH = 700
-
-Case = tuple[dict[str, Tensor], list[tuple[Any, ...]]]
+WIDTH = 700
 
 
-def _case(name: str, draw: Callable[..., Tensor]) -> Case:
-    """Returns an op's state, and calls that between them reach each of its kernels."""
-    if name == "knn":
-        return {"rows": draw(cuda.FIRST_SEGMENT + 300, _WIDTH // 2)}, [
-            (draw(count, _WIDTH // 2), 5, False) for count in (1, 3, 18)
-        ]
-    if name == "mahalanobis":
-        state = {"means": draw(70, _WIDTH), "factor": draw(40, _WIDTH).triu() / _WIDTH**0.5}
-        state |= {"background_mean": draw(_WIDTH), "background_factor": draw(33, _WIDTH).triu()}
-        # The small-batch kernel has another way for a sample that is close to its mean.
-        return state, [(torch.cat([draw(17, _WIDTH), state["means"][:1] + 1e-3 * draw(_WIDTH)]), True)]
-    shapes = {"routes": (3, 3, _WIDTH), "depth": (2, _WIDTH), "w1": (24, _WIDTH), "b1": (24,), "w2": (_WIDTH, 24)}
-    state = {key: draw(*shape) for key, shape in shapes.items()} | {
-        "b2": draw(_WIDTH),
-        "variance": draw(2, _WIDTH).exp(),
-    }
-    batches = (9, cuda.MAX_FUSED_ROWS // 2 + 1)
-    return state, [(draw(batch, 3, _WIDTH), torch.arange(batch, device="cpu") % 3) for batch in batches]
+class SelfCheck:
+    """What the `self_check` function of an op's `cuda` module works with. Its calls must reach every kernel."""
 
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device, self._generator = name, device, torch.Generator().manual_seed(0)
 
-def _compare(name: str, device: torch.device) -> None:
-    generator = torch.Generator().manual_seed(0)
-    state, calls = _case(
-        name, lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    )
-    twin = getattr(reference, name)(**state)
-    kernel = getattr(cuda, name)(**{key: tensor.to(device) for key, tensor in state.items()})
+    def draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
-    def check(arguments: tuple[Any, ...], tiles: Iterable[int]) -> None:
-        on_device = [value.to(device) if isinstance(value, Tensor) else value for value in arguments]
-        right = twin(*arguments)
-        for kernel.tile in tiles:
+    def pack(self, **state: Tensor) -> Any:
+        """Packs the twin and the CUDA kernel that `compare` runs, and returns the kernel."""
+        self._twin = implementation(self._name, "twin").pack(**state)
+        self._kernel = implementation(self._name, "cuda").pack(**{key: x.to(self._device) for key, x in state.items()})
+        return self._kernel
+
+    def compare(self, *arguments: Any, every_tile: bool = False) -> None:
+        """Raises a RuntimeError unless the kernel gives the twin's results for these arguments."""
+        on_device = [value.to(self._device) if isinstance(value, Tensor) else value for value in arguments]
+        kernel, right = self._kernel, self._twin(*arguments)
+        for tile in [*(kernel.tiles if every_tile else ()), kernel.tile]:
+            kernel.tile = tile
             results = kernel(*on_device), right
             for actual, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
                 if not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
                     raise RuntimeError("its results differ from the torch twin's")
 
-    for arguments in calls:
-        check(arguments, [_cuda.CHOOSE_TILE])
-    check(calls[-1] if name == "knn" else calls[0], kernel.tiles)
-    if name == "knn":
-        kernel.plan = lambda queries, k: (queries, cuda.FIRST_SEGMENT // 2)  # too little room, for the full scan
-        check(calls[1], [_cuda.CHOOSE_TILE])
+
+def _compare(name: str, device: torch.device) -> None:
+    implementation(name, "cuda").self_check(SelfCheck(name, device))
 
 
 @cache

@@ -13,8 +13,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.graph import all_components
 from trajkern.io.atomic import FilePath, replacing
 from trajkern.models import Recorder
-from trajkern.ops.base import Op
-from trajkern.ops.exportable import exportable
+from trajkern.ops.base import Op, exportable
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images
 from trajkern.scorer.state import State

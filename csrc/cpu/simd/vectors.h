@@ -1,7 +1,7 @@
 // What every instruction set's header builds on: the compiler's vector types, at a width of TRAJKERN_LANES.
 //
-// All of simd/ and leaves/ is compiled once for each instruction set. It has internal linkage and calls nothing from
-// the standard library, or the linker could give one instruction set another's copy of a function.
+// All of simd/ and inner_loops/ is compiled once for each instruction set. It has internal linkage and calls nothing
+// from the standard library, or the linker could give one instruction set another's copy of a function.
 #pragma once
 
 #include <utility>

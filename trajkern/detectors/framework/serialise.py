@@ -11,11 +11,9 @@ from trajkern.detectors.framework.component_base import KINDS
 from trajkern.detectors.framework.detector import Detector
 from trajkern.detectors.framework.fitting import CPU
 from trajkern.detectors.framework.graph import all_components
-from trajkern.ops import KnnBank, Mahalanobis, Surprise
+from trajkern.ops.base import SAVED_OPS
 
 MAX_COMPONENTS = 1000
-
-_OPS: dict[str, Any] = {"knn-bank": KnnBank, "mahalanobis": Mahalanobis, "surprise": Surprise}
 
 
 def dump_detector(detector: Detector) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -74,7 +72,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return {"tensor": name}
     if isinstance(value, list):
         return [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
-    for op_name, op in _OPS.items():
+    for op_name, op in SAVED_OPS.items():
         if isinstance(value, op):
             state = {key: _encode(tensor, f"{name}.{key}", tensors) for key, tensor in value.state_dict().items()}
             return {"op": op_name, "state": state}
@@ -87,5 +85,7 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     if "op" in value:
-        return _OPS[value["op"]].from_state_dict({key: _decode(item, tensors) for key, item in value["state"].items()})
+        return SAVED_OPS[value["op"]].from_state_dict(
+            {key: _decode(item, tensors) for key, item in value["state"].items()}
+        )
     return tensors.pop(value["tensor"])

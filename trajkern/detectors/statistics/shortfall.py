@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
 from trajkern.detectors.statistics.gaussians import Gaussians
-from trajkern.ops.whitening import discriminants
+from trajkern.ops.mahalanobis.whitening import discriminants
 
 _SHORTEST_AXIS = 0.25
 """Of the median squared length. A class near the centre has no direction, and would give only noise."""

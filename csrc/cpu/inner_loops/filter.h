@@ -1,7 +1,7 @@
 // The int8 filter over one panel of the bank, and the selection of a threshold. docs/kernels.md proves the bounds.
 #pragma once
 
-#include "cpu/leaves/product.h"
+#include "cpu/inner_loops/product.h"
 
 namespace trajkern::cpu {
 namespace {

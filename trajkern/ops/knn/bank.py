@@ -1,4 +1,4 @@
-"""Exact k-nearest-neighbour search."""
+"""The `KnnBank` class, and its form in `torch.compile`."""
 
 import operator
 import os
@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 
 from trajkern.core.tensors import as_dense_tensor
 from trajkern.io import storage
-from trajkern.ops import custom
 from trajkern.ops.base import Op, lend
+from trajkern.ops.custom import packed_op
 from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
 from trajkern.ops.rows import RowCollector, joined
 
@@ -27,6 +27,7 @@ class KnnBank(Op):
     """
 
     kernel_name = "knn"
+    _saved_name = "knn-bank"
 
     def __init__(self, rows: Array) -> None:
         given = as_dense_tensor(rows, "the bank")
@@ -109,8 +110,8 @@ class KnnBank(Op):
         return self._search(queries, k, kth_only=False)
 
     def _search(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
-        if is_compiling():
-            results = custom.knn(torch.as_tensor(queries).detach(), self._handle, k, kth_only)
+        if is_compiling() and not self._for_export:
+            results = custom_op(torch.as_tensor(queries).detach(), self._handle, k, kth_only)
             return results[0], results[-1]
         return self.run(queries, k, kth_only)
 
@@ -124,3 +125,18 @@ class KnnBank(Op):
             raise ValueError(f"k = {k} must be between 1 and the bank's size, {count} rows")
         queries = as_batch(queries, "queries", (width,))
         return self._kernel(queries.device)(queries, k, kth_only)
+
+
+# torch 2.6 infers no schema from `list[Tensor]`.
+@torch.library.custom_op(
+    "trajkern::knn", mutates_args=(), schema="(Tensor queries, SymInt handle, SymInt k, bool kth_only) -> Tensor[]"
+)
+def custom_op(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Tensor]:
+    distances, indices = packed_op(handle, "knn").run(queries, k, kth_only)
+    return [distances.contiguous()] if kth_only else [distances.contiguous(), indices.contiguous()]
+
+
+@custom_op.register_fake
+def _result_shapes(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Tensor]:
+    distances = queries.new_empty((queries.shape[0], 1 if kth_only else k), dtype=torch.float32)
+    return [distances] if kth_only else [distances, torch.empty_like(distances, dtype=torch.int64)]

@@ -1,7 +1,7 @@
 // Rotates a vector, to even out its entries, and rounds it to 8 bits.
 #pragma once
 
-#include "cpu/leaves/elementwise.h"
+#include "cpu/inner_loops/elementwise.h"
 
 namespace trajkern::cpu {
 namespace {

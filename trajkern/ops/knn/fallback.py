@@ -1,7 +1,6 @@
-"""The ops in plain torch, for a device on which no kernel runs.
+"""The kNN search for a device on which no kernel runs.
 
-The kNN search multiplies in the bank's own precision, and measures directly the rows that rounding leaves in doubt.
-The other two ops are their twins.
+It multiplies in the bank's own precision, and measures directly the rows that rounding leaves in doubt.
 """
 
 import math
@@ -13,12 +12,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from trajkern.ops import reference
-from trajkern.ops.precision import full_precision
-from trajkern.ops.reference import mahalanobis, surprise, wide
+from trajkern.ops.knn import twin
+from trajkern.ops.precision import full_precision, wide
 from trajkern.ops.streams import HeldTensors, current_stream
-
-__all__ = ["knn", "mahalanobis", "surprise"]
 
 # The pairs of query and row in one product, and the queries in it: enough that arithmetic outweighs reading the bank.
 TILE_PAIRS = 1 << 26
@@ -38,7 +34,7 @@ _GREATEST_LENGTH = 1e19
 _TIE_MARGIN = 4 * torch.finfo(torch.float32).eps
 
 
-class knn:
+class FallbackKnn:
     """An exact search by matrix products.
 
     With c the bank's mean, the squared distance from q to r is the score |r − c|² − 2(q − c)·r plus a constant of the
@@ -172,4 +168,7 @@ class knn:
     @cached_property
     def _twin(self) -> Callable[..., Any]:
         """The float64 search, for queries with more rows in doubt than candidates, or with squares that overflow."""
-        return reference.knn(self._rows)
+        return twin.pack(self._rows)
+
+
+pack = FallbackKnn

@@ -1,4 +1,4 @@
-"""How far each step of a path departs from its prediction."""
+"""The `Surprise` class, and its form in `torch.compile`."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from trajkern.ops import custom
 from trajkern.ops.base import Op
+from trajkern.ops.custom import packed_op
 from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter, check_finite
 
 
@@ -22,6 +22,7 @@ class Surprise(Op):
     """
 
     kernel_name = "surprise"
+    _saved_name = "surprise"
 
     def __init__(
         self,
@@ -70,8 +71,8 @@ class Surprise(Op):
 
         A class out of range raises on the CPU. On a GPU, where that would mean waiting, its row is NaN.
         """
-        if is_compiling():
-            return custom.surprise(torch.as_tensor(states).detach(), torch.as_tensor(classes), self._handle)
+        if is_compiling() and not self._for_export:
+            return custom_op(torch.as_tensor(states).detach(), torch.as_tensor(classes), self._handle)
         return self.run(states, classes)
 
     def run(self, states: Array, classes: Array) -> Tensor:
@@ -80,3 +81,13 @@ class Surprise(Op):
         device = states.device
         classes = as_classes(classes, states.shape[0], device)
         return self._kernel(device)(states, classes)
+
+
+@torch.library.custom_op("trajkern::surprise", mutates_args=())
+def custom_op(states: Tensor, classes: Tensor, handle: int) -> Tensor:
+    return packed_op(handle, "surprise").run(states, classes).contiguous()
+
+
+@custom_op.register_fake
+def _result_shapes(states: Tensor, classes: Tensor, handle: int) -> Tensor:
+    return states.new_empty((states.shape[0], states.shape[1] - 1), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The nearest class mean under one shared covariance."""
+"""The `Mahalanobis` class, and its form in `torch.compile`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from trajkern.ops import custom
 from trajkern.ops.base import Op
+from trajkern.ops.custom import packed_op
 from trajkern.ops.inputs import Array, as_batch, as_parameter
-from trajkern.ops.whitening import whitening_factor
+from trajkern.ops.mahalanobis.whitening import whitening_factor
 
 
 class Mahalanobis(Op):
@@ -21,6 +21,7 @@ class Mahalanobis(Op):
     """
 
     kernel_name = "mahalanobis"
+    _saved_name = "mahalanobis"
 
     def __init__(self, means: Array, covariance: Array, background: tuple[Array, Array] | None = None) -> None:
         means = as_parameter(means, "means", ("C", "D"))
@@ -69,11 +70,25 @@ class Mahalanobis(Op):
         return self._nearest(x, True)
 
     def _nearest(self, x: Array, with_background: bool) -> Any:
-        if is_compiling():
-            return tuple(custom.mahalanobis(torch.as_tensor(x).detach(), self._handle, with_background))
+        if is_compiling() and not self._for_export:
+            return tuple(custom_op(torch.as_tensor(x).detach(), self._handle, with_background))
         return self.run(x, with_background)
 
     def run(self, x: Array, with_background: bool) -> tuple[Tensor, ...]:
         """What the custom op calls."""
         x = as_batch(x, "x", self._row_shape)
         return self._kernel(x.device)(x, with_background)
+
+
+@torch.library.custom_op(
+    "trajkern::mahalanobis", mutates_args=(), schema="(Tensor x, SymInt handle, bool with_background) -> Tensor[]"
+)
+def custom_op(x: Tensor, handle: int, with_background: bool) -> list[Tensor]:
+    # Copies, as a back end may return views of one buffer, and an op's results must not share memory.
+    return [result.clone() for result in packed_op(handle, "mahalanobis").run(x, with_background)]
+
+
+@custom_op.register_fake
+def _result_shapes(x: Tensor, handle: int, with_background: bool) -> list[Tensor]:
+    dtypes = (torch.float32, torch.int64, torch.float32)[: 2 + with_background]
+    return [x.new_empty(x.shape[:1], dtype=dtype) for dtype in dtypes]

@@ -1,0 +1,1 @@
+"""The nearest class mean under one shared covariance."""
