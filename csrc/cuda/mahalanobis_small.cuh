@@ -189,18 +189,20 @@ __device__ inline float class_distance(const MahalanobisModel& model, Values x, 
     const float size = difference[i] * __ldg(model.column_norms + i);
     direct_terms2 += size * size;
   }
-  // Under an ill-conditioned covariance, the direct way may be little better.
+  // Under an ill-conditioned covariance, the direct way may be little better, so a larger error is let pass.
   direct_terms2 = block_reduce(direct_terms2, Sum{}) + distance;
-  return in_range && terms2 / 16 <= direct_terms2 ? distance : whiten_directly(model, difference);
+  const bool good_enough = in_range && terms2 / 16 <= direct_terms2 && 1e-6f * terms2 <= distance;
+  return good_enough ? distance : whiten_directly(model, difference);
 }
 
-// Inlined, it would make the kernel spill registers.
+// Inlined, it would make the kernel spill registers. What its loops read is copied, or each load would wait for one.
 static __device__ __noinline__ void finish_sample(const MahalanobisModel& model, Values x, int sample,
-                                                  const Outputs& out, const SmallBatchWorkspace& work) {
+                                                  const Outputs& out, SmallBatchWorkspace work) {
+  const int width = model.width;
   double norm2 = 0;
   float terms2 = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < model.width; i += kFusedThreads) {
+  for (int i = threadIdx.x; i < width; i += kFusedThreads) {
     const float centred = static_cast<float>(x[i] - __ldg(model.centre + i)),
                 size = centred * __ldg(model.column_norms + i);
     norm2 += double{centred} * centred, terms2 += size * size;
@@ -227,7 +229,7 @@ static __device__ __noinline__ void finish_sample(const MahalanobisModel& model,
 
 __global__ void __launch_bounds__(kFusedThreads, 2)
     small_batch_kernel(const __grid_constant__ MahalanobisModel model, Values x, int batch,
-                       const __grid_constant__ Outputs out, const __grid_constant__ SmallBatchWorkspace work) {
+                       const __grid_constant__ Outputs out, SmallBatchWorkspace work) {
   if (is_turing()) return;  // never launched there
   int part = blockIdx.x;
   for (int which = 0; which <= (out.background ? kBackgroundFactor : kFactor); ++which) {

@@ -57,10 +57,11 @@ class StageCopy {
                   [&](int pass, bool exists) { copy16_async_if(exists, target(stage, pass), source(step, pass)); });
   }
 
-  // Without asynchronous copies, the data waits in registers between these two.
+  // Without asynchronous copies, the data waits in registers between these two. An earlier phase of the same kernel
+  // may have written it, so it must not come through the read-only cache.
   __device__ void load(int step) {
     for_each_pass(step, [&](int pass, bool exists) {
-      if (exists) held_[pass] = __ldg(source(step, pass));
+      if (exists) held_[pass] = __ldcg(source(step, pass));
     });
   }
   __device__ void store(int step, char* stage) const {

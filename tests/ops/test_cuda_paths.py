@@ -73,8 +73,20 @@ def test_small_batches_of_mahalanobis_stay_accurate_near_a_mean(device, decades)
     means = 30 * draw(5, 40, dtype=torch.float64) @ shape
     x = means[torch.arange(14) % 5] + torch.logspace(1, -5.5, 14)[:, None] * draw(14, 40, dtype=torch.float64) @ shape
     op = ops.Mahalanobis(means, shape.T @ shape).to(device)
-    assert op._kernel(device)._max_small_batch or torch.cuda.get_device_capability(device) < (8, 0)
+    op._kernel(device)._max_small_batch = op._kernel(device)._native.max_small_batch()
     assert_relative(op.nearest(x.to(device))[0], mahalanobis_distances(means, shape.T @ shape, x).amin(1), 3e-4)
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_small_batches_of_mahalanobis_stay_accurate_with_one_thin_direction(device, width):
+    for seed in range(10):
+        rotation = torch.linalg.qr(draw(width, width, seed=seed, dtype=torch.float64)).Q
+        shape = torch.tensor([3e-4] + (width - 1) * [1.0])[:, None] * rotation
+        means = 3 * draw(10, width, seed=100 + seed, dtype=torch.float64) @ shape
+        x = means[torch.arange(16) % 10] + draw(16, width, seed=200 + seed, dtype=torch.float64) @ shape
+        op = ops.Mahalanobis(means, shape.T @ shape).to(device)
+        op._kernel(device)._max_small_batch = op._kernel(device)._native.max_small_batch()  # it must hold if it is used
+        assert_relative(op.nearest(x.to(device))[0], mahalanobis_distances(means, shape.T @ shape, x).amin(1), 3e-4)
 
 
 def test_every_tile_shape_of_knn(device):
@@ -132,7 +144,7 @@ def test_the_fallback_takes_over_from_a_kernel_that_fails_its_self_check(device,
     from trajkern.ops import cuda, self_check
 
     right = cuda.knn.__call__
-    monkeypatch.setattr(cuda.knn, "__call__", lambda self, *call: tuple(part + 1 for part in right(self, *call)))
+    monkeypatch.setattr(cuda.knn, "__call__", lambda self, *call: (right(self, *call)[0] + 1, None))
     monkeypatch.setattr(self_check, "failure", self_check.failure.__wrapped__)
     monkeypatch.setattr(backends, "OPS", ("knn",))
     monkeypatch.setattr(backends.cuda_support, "obstacle_on", lambda device: None)

@@ -109,17 +109,18 @@ class mahalanobis(_Kernel):
         if background_factor is None:
             background_factor = factor[:0]
         centre, weights, offsets = discriminants(means, factor, background_mean)
-        whitened_means = (means.double() - centre) @ factor.double().T
+        centred_means, column_norms = means.double() - centre, factor.double().norm(dim=0)
         self._native = _cuda.Mahalanobis(
             *(self._index, *means.shape, len(factor), len(background_factor)),
             *(*self._hold(means), means.dtype is float64),
             *self._hold(centre, weights, offsets, _padded(weights), offsets.float(), weights.norm(dim=1).float()),
             *self._hold(_padded(factor), _padded(background_factor)),
-            *self._hold(whitened_means.float(), factor.double().norm(dim=0).float()),
+            *self._hold((centred_means @ factor.double().T).float(), column_norms.float()),
         )
-        # The small-batch kernel whitens a sample again, slowly, if its mean is 100 times nearer than the centre.
-        classes_far_apart = offsets.median() > 50**2 * len(factor)
-        self._max_small_batch = 0 if classes_far_apart else self._native.max_small_batch()
+        # The small-batch kernel whitens a sample again, slowly, where taking away the whitened mean cancels too much.
+        terms = (centred_means * column_norms).square().sum(1)
+        often_cancels = torch.maximum(offsets / 50**2, terms / 500**2).median() > len(factor)
+        self._max_small_batch = 0 if often_cancels else self._native.max_small_batch()
 
     def __call__(self, x: Tensor, with_background: bool) -> tuple[Any, ...]:
         batch, native, device = x.shape[0], self._native, self._device

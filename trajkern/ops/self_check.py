@@ -21,8 +21,9 @@ Case = tuple[dict[str, Tensor], list[tuple[Any, ...]]]
 def _case(name: str, draw: Callable[..., Tensor]) -> Case:
     """Returns an op's state, and calls that between them reach each of its kernels."""
     if name == "knn":
-        return {"rows": draw(cuda.FIRST_SEGMENT + 300, _WIDTH // 2)}, [
-            (draw(count, _WIDTH // 2), 5, False) for count in (1, 3, 18)
+        width = _WIDTH // 2 + 2  # a multiple of four, like most features, which the kernels read four at a time
+        return {"rows": draw(cuda.FIRST_SEGMENT + 300, width)}, [
+            (draw(count, width), 5, count == 1) for count in (1, 3, 18)
         ]
     if name == "mahalanobis":
         state = {"means": draw(70, _WIDTH), "factor": draw(40, _WIDTH).triu() / _WIDTH**0.5}
@@ -52,7 +53,7 @@ def _compare(name: str, device: torch.device) -> None:
         for kernel.tile in tiles:
             results = kernel(*on_device), right
             for actual, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
-                if not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
+                if actual is not None and not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
                     raise RuntimeError("its results differ from the torch twin's")
 
     for arguments in calls:

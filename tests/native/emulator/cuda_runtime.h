@@ -91,6 +91,10 @@ T __ldg(const T* address) {
   emulator::count_read(address, sizeof(T));
   return *address;
 }
+template <class T>
+T __ldcg(const T* address) {
+  return __ldg(address);
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::copy_bits<unsigned>(value); }
