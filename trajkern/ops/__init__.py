@@ -1,4 +1,4 @@
-"""The kernels. Constructors pack once; calls are the hot path, and answer on the input's device."""
+"""The exact kernels. An op packs its tensors once, when it is built, and each call answers on the input's device."""
 
 from trajkern.ops.backend import describe_backends
 from trajkern.ops.knn.bank import KnnBank

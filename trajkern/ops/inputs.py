@@ -15,7 +15,7 @@ _INTEGER_DTYPES = {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") f
 
 
 def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
-    """Check `value` against `shape`, in which a letter stands for any size. Float64 keeps its precision."""
+    """Returns `value` in float32 or float64, checked against `shape`, in which a letter stands for any size."""
     tensor = as_dense_tensor(value, name)
     if tensor.dtype not in _KERNEL_DTYPES:
         is_packed = str(tensor.dtype).endswith("_x2")  # two numbers in an element, which torch cannot convert
@@ -27,7 +27,7 @@ def as_floats(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
 
 
 def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
-    """`as_floats` for the hot path, where a whole GPU call takes a few microseconds."""
+    """Does what `as_floats` does, but quickly enough for a GPU call that takes a few microseconds."""
     if (
         type(value) is Tensor
         and value.dtype is torch.float32
@@ -40,7 +40,7 @@ def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
 
 
 def as_parameter(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
-    """A fitted quantity: not empty, finite, and a copy, so that the caller's later writes cannot reach it."""
+    """Returns a copy that the caller's later writes cannot reach, after checking that it is finite and not empty."""
     tensor = as_filled(value, name, shape)
     check_finite(tensor, name)
     return tensor.clone()

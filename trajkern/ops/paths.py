@@ -1,4 +1,4 @@
-"""From a block's output to a path. On a CPU these steps are native, since at batch 1 they would show beside a model."""
+"""Turns blocks' outputs into a path. On a CPU the steps are native, since at batch 1 they would show beside a model."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,7 +12,14 @@ from trajkern.ops.inputs import as_floats
 
 
 def unit(x: Tensor) -> Tensor:
-    """Scale the last dimension to length 1. A zero vector stays zero."""
+    """Scales vectors to length 1.
+
+    Args:
+        x: The vectors, along the last dimension.
+
+    Returns:
+        A tensor like `x`, in which a zero vector stays zero.
+    """
     # In float32 the squares can overflow, which would turn a huge vector into an innocent zero.
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
     divisor = length.clamp_min_(1e-37).to(torch.promote_types(x.dtype, torch.float32))  # float16 would make it 0
@@ -20,7 +27,7 @@ def unit(x: Tensor) -> Tensor:
 
 
 class MeanOver:
-    """The float32 mean over `axes`. It runs in hooks, when the caches are cold and every Python call counts."""
+    """Takes the float32 mean over `axes`. It runs in hooks, when the caches are cold and every Python call counts."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self._axes, self._pool = axes, None
@@ -39,9 +46,18 @@ class MeanOver:
 
 
 def project_path(states: Sequence[Tensor], projections: Sequence[Tensor], *, unit_states: bool) -> Tensor:
-    """The float32 (N, L, D) path, with a matrix for each run of states of one width, or with none.
+    """Brings the states of a network's blocks to one width.
 
-    Each state is scaled to unit length before its projection if `unit_states`.
+    Args:
+        states: An (N, width) tensor for each of the L blocks.
+        projections: A (width, D) matrix for each run of states of one width. With only one width, it may be empty.
+        unit_states: Whether to scale each state to length 1 before it is projected.
+
+    Returns:
+        The float32 (N, L, D) path.
+
+    Raises:
+        ValueError: If there is no state, or the projections do not match the runs.
     """
     runs = [torch.stack(run, 1).float() for run in _runs(states)]
     if unit_states:
@@ -54,13 +70,20 @@ def project_path(states: Sequence[Tensor], projections: Sequence[Tensor], *, uni
 
 
 class PathProjector:
-    """`project_path`, for calls that always bring the same matrices, which it packs for the CPU once."""
+    """Computes `project_path` for calls that always bring the same matrices, which it packs for the CPU once."""
 
     def __init__(self) -> None:
         self._target = backend.cpu_target()
         self._packed: Any = None
 
     def __call__(self, states: Sequence[Tensor], projections: Sequence[Tensor], *, unit_states: bool) -> Tensor:
+        """Returns what `project_path` returns.
+
+        Args:
+            states: An (N, width) tensor for each block.
+            projections: The same matrices as in every other call.
+            unit_states: Whether to scale each state to length 1 before it is projected.
+        """
         states = [state.float().contiguous() for state in states]
         if not (projections and self._target and all(map(_is_plain, states))):
             return project_path(states, projections, unit_states=unit_states)

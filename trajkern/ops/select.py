@@ -5,12 +5,12 @@ from torch import Tensor
 
 
 def kth_largest(x: Tensor, k: int) -> Tensor:
-    """The (N, 1) k-th largest value of each row."""
+    """Returns the (N, 1) k-th largest value of each row."""
     return x.topk(k, sorted=False).values.amin(1, keepdim=True)
 
 
 def count_at_most(ascending: Tensor, values: Tensor) -> Tensor:
-    """How many of `ascending` (..., N) are no larger than each of `values` (..., M)."""
+    """Counts how many of `ascending` (..., N) are no larger than each of `values` (..., M)."""
     if not torch.compiler.is_compiling():
         return torch.searchsorted(ascending, values, right=True)
     # ONNX has no such operator, so here is the bisection.

@@ -38,7 +38,7 @@ class SelfCheck:
             kernel.tile = tile
             results = kernel(*on_device), right
             for actual, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
-                if not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
+                if actual is not None and not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):
                     raise RuntimeError("its results differ from the torch twin's")
 
 

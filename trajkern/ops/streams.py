@@ -17,14 +17,14 @@ def current_stream(index: int) -> int:
 
 
 class HeldTensors:
-    """Tensors of one device that live as long as a kernel does."""
+    """Keeps the tensors of one device that live as long as a kernel does."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self.tensors = list(tensors)
         self._streams: set[int] = set()
 
     def use_on(self, stream: int) -> int:
-        """Tell the allocator of `stream`, which must be the current one, if it is new. Returns `stream`."""
+        """Tells the allocator of `stream`, which must be the current one, if it is new. Returns `stream`."""
         if stream not in self._streams:
             for tensor in self.tensors:
                 if tensor.is_cuda:

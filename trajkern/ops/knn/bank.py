@@ -21,9 +21,20 @@ _FILE_CONTENT = "bank"
 
 
 class KnnBank(Op):
-    """Searches `rows` (N, D), which it copies and does not normalise, by squared Euclidean distance.
+    """An exact nearest-neighbour search by squared Euclidean distance.
 
     A query with a NaN or an infinity gets NaN distances and the index −1.
+
+    Args:
+        rows: The (N, D) rows to search. They are copied, and are not normalised.
+
+    Raises:
+        ValueError: If `rows` is empty, has another shape, or is not finite.
+
+    Example:
+        >>> bank = KnnBank(torch.tensor([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]]))
+        >>> bank.topk(torch.tensor([[3.0, 3.0]]), k=2)
+        (tensor([[ 1., 13.]]), tensor([[1, 2]]))
     """
 
     kernel_name = "knn"
@@ -39,9 +50,17 @@ class KnnBank(Op):
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Array], *, directory: str | os.PathLike[str] | None = None) -> "KnnBank":
-        """Build from (n, D) chunks, read once.
+        """Builds a bank that may be larger than the memory.
 
-        From 1 GiB on, the rows go to a temporary file under `directory`. A bank on the CPU leaves them there.
+        Args:
+            chunks: The rows, as (n, D) pieces that are read once.
+            directory: Where the rows go, in a temporary file, from 1 GiB on. A bank on the CPU leaves them there.
+
+        Returns:
+            The bank, on the first chunk's device.
+
+        Raises:
+            ValueError: If there are no rows, or a chunk has another width or is not finite.
         """
         collector = RowCollector(directory)
         for chunk in chunks:
@@ -50,11 +69,30 @@ class KnnBank(Op):
 
     @classmethod
     def from_collector(cls, collector: RowCollector) -> "KnnBank":
+        """Builds a bank without copying its rows.
+
+        Args:
+            collector: The collector that the rows were added to.
+
+        Returns:
+            The bank.
+        """
         return cls.__new__(cls)._adopt(collector.rows(), {})
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "KnnBank":
-        """Rows of 1 GiB or more are used where they are, and not read if their index comes with them."""
+        """Builds a bank from saved tensors.
+
+        Args:
+            state: What `state_dict` returned. Rows of 1 GiB or more are used where they are, and are not read if
+                their index comes with them.
+
+        Returns:
+            The bank, on the tensors' device.
+
+        Raises:
+            ValueError: If a tensor has the wrong shape, or a row that is read is not finite.
+        """
         rows = as_filled(state["rows"], "the bank", ("N", "D"))
         parts = {
             key.removeprefix(_INDEX_PREFIX): as_dense_tensor(part, key) for key, part in state.items() if key != "rows"
@@ -66,21 +104,33 @@ class KnnBank(Op):
         return cls.__new__(cls)._adopt(joined([rows]) if small else rows, index)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The rows, and for a large bank on the CPU the index too, which saves packing it again."""
+        """Returns the rows, and for a large bank on the CPU the index too, which saves packing it again."""
         index = getattr(self._kernels.get(torch.device("cpu")), "index", None)
         if index is None or self.rows.nbytes < storage.MAPPED_BYTES:
             return super().state_dict()
         return super().state_dict() | {_INDEX_PREFIX + key: lend(part) for key, part in index._asdict().items()}
 
     def save(self, path: storage.FilePath) -> None:
-        """Write one safetensors file, atomically."""
+        """Writes the bank to one safetensors file, atomically.
+
+        Args:
+            path: The file to write or replace.
+        """
         storage.write(path, {}, self.state_dict(), {}, content=_FILE_CONTENT)
 
     @classmethod
     def load(cls, path: storage.FilePath, *, verify: bool = False) -> "KnnBank":
-        """Open a saved bank on the CPU.
+        """Opens a saved bank.
 
-        Rows of 1 GiB or more stay in the file, which must not be edited in place. Only `verify` checks their values.
+        Args:
+            path: The file. Rows of 1 GiB or more stay in it, so it must not be edited in place.
+            verify: Whether to check those rows for damage too, which reads them all.
+
+        Returns:
+            The bank, on the CPU.
+
+        Raises:
+            FileFormatError: If the file is damaged, or holds something else.
         """
         with storage.read(path, content=_FILE_CONTENT, verify=verify) as (_, tensors):
             return cls.from_state_dict(tensors)
@@ -102,11 +152,33 @@ class KnnBank(Op):
         return len(self.rows)
 
     def kth_distance(self, queries: Array, k: int) -> Tensor:
-        """The (Q,) distances to each query's k-th nearest row."""
+        """Measures each query's distance to its k-th nearest row, which is quicker than `topk`.
+
+        Args:
+            queries: The (Q, D) queries, on any device.
+            k: The number of neighbours.
+
+        Returns:
+            The (Q,) squared distances.
+
+        Raises:
+            ValueError: If `queries` has another shape, or `k` is not between 1 and the bank's size.
+        """
         return self._search(queries, k, kth_only=True)[0][:, 0]
 
     def topk(self, queries: Array, k: int) -> tuple[Tensor, Tensor]:
-        """The (Q, k) distances and indices of the nearest rows, ascending. Ties go to the lower index."""
+        """Finds each query's k nearest rows.
+
+        Args:
+            queries: The (Q, D) queries, on any device.
+            k: The number of neighbours.
+
+        Returns:
+            The (Q, k) squared distances, ascending, and the rows' indices. Ties go to the lower index.
+
+        Raises:
+            ValueError: If `queries` has another shape, or `k` is not between 1 and the bank's size.
+        """
         return self._search(queries, k, kth_only=False)
 
     def _search(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
@@ -116,7 +188,16 @@ class KnnBank(Op):
         return self.run(queries, k, kth_only)
 
     def run(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
-        """What the custom op calls."""
+        """Searches outside any compiled graph. It is what the custom op calls.
+
+        Args:
+            queries: The (Q, D) queries, on any device.
+            k: The number of neighbours.
+            kth_only: Whether only the k-th distance is wanted.
+
+        Returns:
+            What `topk` returns, or with `kth_only` the (Q, 1) distances and a value to be ignored.
+        """
         count, width = self._state["rows"].shape
         if isinstance(k, bool) or not hasattr(k, "__index__"):
             raise TypeError(f"k must be an integer, not {k!r}")

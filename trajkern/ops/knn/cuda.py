@@ -67,9 +67,10 @@ pack = CudaKnn
 
 
 def self_check(check: SelfCheck) -> None:
-    kernel = check.pack(rows=check.draw(FIRST_SEGMENT + 300, WIDTH // 2))
-    one, few, many = (check.draw(count, WIDTH // 2) for count in (1, 3, 18))
-    check.compare(one, 5, False)
+    width = WIDTH // 2 + 2  # a multiple of four, like most features, which the kernels read four at a time
+    kernel = check.pack(rows=check.draw(FIRST_SEGMENT + 300, width))
+    one, few, many = (check.draw(count, width) for count in (1, 3, 18))
+    check.compare(one, 5, True)
     check.compare(few, 5, False)
     check.compare(many, 5, False, every_tile=True)
     kernel.plan = lambda queries, k: (queries, FIRST_SEGMENT // 2)  # too little room, for the full scan

@@ -19,7 +19,7 @@ _CHUNK_ELEMENTS = 1 << 20
 
 
 class KnnIndex(NamedTuple):
-    """csrc/cpu/knn.h describes each part."""
+    """The packed form of a bank. csrc/cpu/knn.h describes each field."""
 
     centre: Tensor
     mirror: Tensor
@@ -34,7 +34,7 @@ class KnnIndex(NamedTuple):
 
 
 def head_size(count: int, width: int) -> int:
-    """How many principal components to split off: none where projecting a query would cost more than it saves."""
+    """Returns how many principal components to split off: none where projecting a query costs more than it saves."""
     if width < 128 or count < max(4096, 4 * width):
         return 0
     return min(256, -(-width // 512) * 64)
@@ -70,13 +70,13 @@ def build_index(rows: Tensor, target: str) -> KnnIndex:
 
 
 def _principal_components(centred: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Orthonormal columns, by subspace iteration. Rows count alike, so that a few huge ones cannot take over."""
+    """Returns them as orthonormal columns. Rows count alike, so that a few huge ones cannot take over."""
     directions = normalize(centred, eps=1e-300).nan_to_num().float()
     return torch.linalg.qr(leading_subspace(directions, count, 4, generator).double()).Q
 
 
 def _mirror(components: Tensor) -> Tensor:
-    """The W for which I − 2WWᵀ maps the components' span onto the first axes. It bisects their principal angles."""
+    """Returns the W for which I − 2WWᵀ maps the components' span onto the first axes, by bisecting their angles."""
     count = components.shape[1]
     axes, _, directions = torch.linalg.svd(components[:count])
     bisectors = components @ directions.T

@@ -14,10 +14,22 @@ from trajkern.ops.mahalanobis.whitening import whitening_factor
 
 
 class Mahalanobis(Op):
-    """Squared Mahalanobis distances to `means` (C, D), by the pseudo-inverse of `covariance` (D, D).
+    """The squared Mahalanobis distance to the nearest class mean, under one shared covariance.
 
-    `background`, a (mean, covariance) pair, is the second Gaussian of the relative variant.
-    A query with a NaN or an infinity gets NaN distances and class 0.
+    A sample with a NaN or an infinity gets NaN distances and class 0.
+
+    Args:
+        means: The (C, D) class means.
+        covariance: The (D, D) covariance within classes. Its pseudo-inverse is used, so it may be singular.
+        background: The (mean, covariance) of the second Gaussian that the relative distance needs.
+
+    Raises:
+        ValueError: If a shape is wrong, a value is not finite, or a covariance is not positive semi-definite.
+
+    Example:
+        >>> op = Mahalanobis(torch.tensor([[0.0, 0.0], [10.0, 0.0]]), 4 * torch.eye(2))
+        >>> op.nearest(torch.tensor([[10.0, 6.0]]))
+        (tensor([9.]), tensor([1]))
     """
 
     kernel_name = "mahalanobis"
@@ -56,15 +68,35 @@ class Mahalanobis(Op):
 
     @property
     def rank(self) -> int:
-        """How many directions of the covariance count; the rest are ignored."""
+        """The number of directions of the covariance that count. The others are ignored."""
         return int(torch.count_nonzero(self._state["factor"].any(1)))
 
     def nearest(self, x: Array) -> tuple[Tensor, Tensor]:
-        """The (B,) distances to the nearest mean, and its class."""
+        """Finds each sample's nearest class.
+
+        Args:
+            x: The (B, D) samples, on any device.
+
+        Returns:
+            The (B,) squared distances, and the (B,) classes. Ties go to the lower class.
+
+        Raises:
+            ValueError: If `x` has another shape.
+        """
         return self._nearest(x, False)
 
     def nearest_and_background(self, x: Array) -> tuple[Tensor, Tensor, Tensor]:
-        """`nearest`, and from the same pass the (B,) distances to the background."""
+        """Finds each sample's nearest class, and in the same pass its distance to the background.
+
+        Args:
+            x: The (B, D) samples, on any device.
+
+        Returns:
+            What `nearest` returns, and then the (B,) squared distances to the background.
+
+        Raises:
+            ValueError: If `x` has another shape, or the op has no background.
+        """
         if "background_mean" not in self._state:
             raise ValueError("this Mahalanobis has no background: pass background=(mean, covariance)")
         return self._nearest(x, True)
@@ -75,7 +107,15 @@ class Mahalanobis(Op):
         return self.run(x, with_background)
 
     def run(self, x: Array, with_background: bool) -> tuple[Tensor, ...]:
-        """What the custom op calls."""
+        """Measures outside any compiled graph. It is what the custom op calls.
+
+        Args:
+            x: The (B, D) samples, on any device.
+            with_background: Whether to measure the distance to the background too.
+
+        Returns:
+            What `nearest` or `nearest_and_background` returns.
+        """
         x = as_batch(x, "x", self._row_shape)
         return self._kernel(x.device)(x, with_background)
 

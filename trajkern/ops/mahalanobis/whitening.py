@@ -15,7 +15,7 @@ _MAX_FLOAT32_ENTRY = 1e25
 
 
 def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
-    """An upper-triangular R, with a row for each direction that counts, such that RᵀR is the pseudo-inverse.
+    """Returns an upper-triangular R, with a row for each direction that counts, such that RᵀR is the pseudo-inverse.
 
     R is float32, unless the covariance is so ill-conditioned, large or small that only float64 can apply it.
     """
@@ -48,7 +48,7 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
 
 
 def _rounding_noise(matrix: Tensor, values: Tensor, vectors: Tensor, dtype: torch.dtype) -> Tensor:
-    """How much of each eigenvalue may be only the rounding of a covariance that came in float32 or less."""
+    """Returns how much of each eigenvalue may be only the rounding of a covariance that came in float32 or less."""
     width, eps = len(matrix), torch.finfo(torch.float32).eps
     # A constant column has the variance of its mean's rounding.
     floor = (width * eps) ** 2 * values[-1]
@@ -70,7 +70,7 @@ class Discriminants(NamedTuple):
 
 
 def discriminants(means: Tensor, factor: Tensor, background_mean: Tensor | None) -> Discriminants:
-    """Centring on the background, where there is one, lets both products read the same x − centre."""
+    """Returns the linear class scores. They are centred on any background, so that both read the same x − centre."""
     dtype = torch.float32 if means.is_mps else torch.float64
     means, factor = means.to(dtype), factor.to(dtype)
     centre = means.mean(0) if background_mean is None else background_mean.to(dtype)

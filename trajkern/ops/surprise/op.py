@@ -12,13 +12,30 @@ from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter, check
 
 
 class Surprise(Op):
-    """With r = states − routes[classes], term l is Σ_d (r[l+1] − f(r[l] + depth[l]))² / variance[l].
+    """How far each step of a path departs from the step that a small network predicts.
 
+    With r = states − routes[classes], term l is Σ_d (r[l+1] − f(r[l] + depth[l]))² / variance[l]. The network is
     f(x) = w2·gelu(w1·x + b1) + b2, with the erf form of GELU.
-    Shapes: routes (C, L, D), depth and variance (L−1, D), w1 (H, D), b1 (H,), w2 (D, H), b2 (D,).
 
-    `bfloat16` allows both products to round their operands to 8 bits, which a CPU with AVX-512 BF16 multiplies twice
-    as fast. Elsewhere it changes nothing.
+    Args:
+        routes: Each class's mean path, (C, L, D).
+        depth: The embedding of each transition, (L−1, D).
+        w1: The first layer's weights, (H, D).
+        b1: The first layer's bias, (H,).
+        w2: The second layer's weights, (D, H).
+        b2: The second layer's bias, (D,).
+        variance: The variance of each transition's prediction error, (L−1, D).
+        bfloat16: Whether both products may round their operands to 8 bits, which a CPU with AVX-512 BF16 multiplies
+            twice as fast. Elsewhere it changes nothing.
+
+    Raises:
+        ValueError: If a shape is wrong, a value is not finite, or a variance is not positive.
+
+    Example:
+        >>> zeros = torch.zeros
+        >>> op = Surprise(zeros(1, 2, 3), zeros(1, 3), zeros(4, 3), zeros(4), zeros(3, 4), zeros(3), torch.ones(1, 3))
+        >>> op(torch.ones(1, 2, 3), torch.tensor([0]))
+        tensor([[3.]])
     """
 
     kernel_name = "surprise"
@@ -67,16 +84,33 @@ class Surprise(Op):
         return {"bfloat16": self._bfloat16}
 
     def __call__(self, states: Array, classes: Array) -> Tensor:
-        """The (B, L−1) terms for states (B, L, D).
+        """Computes the surprise of each transition.
 
-        A class out of range raises on the CPU. On a GPU, where that would mean waiting, its row is NaN.
+        Args:
+            states: The (B, L, D) paths, on any device.
+            classes: The (B,) classes whose routes they are compared with.
+
+        Returns:
+            The (B, L−1) terms.
+
+        Raises:
+            ValueError: If a shape is wrong, or on the CPU if a class is out of range. On a GPU, where checking would
+                mean waiting, such a row is NaN.
         """
         if is_compiling() and not self._for_export:
             return custom_op(torch.as_tensor(states).detach(), torch.as_tensor(classes), self._handle)
         return self.run(states, classes)
 
     def run(self, states: Array, classes: Array) -> Tensor:
-        """What the custom op calls."""
+        """Computes outside any compiled graph. It is what the custom op calls.
+
+        Args:
+            states: The (B, L, D) paths, on any device.
+            classes: The (B,) classes whose routes they are compared with.
+
+        Returns:
+            The (B, L−1) terms.
+        """
         states = as_batch(states, "states", self._path_shape)
         device = states.device
         classes = as_classes(classes, states.shape[0], device)
