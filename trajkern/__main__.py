@@ -1,4 +1,4 @@
-"""`python -m trajkern`."""
+"""Runs the command line as `python -m trajkern`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Understanding a network from its inputs' paths."""
+"""Analyses what a network's blocks do to its inputs, from their states."""
 
 from trajkern.analysis.plots import plot_continuity, plot_profiles
 from trajkern.analysis.prediction import Continuity, continuity

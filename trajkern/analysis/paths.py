@@ -1,4 +1,4 @@
-"""Checked states, with a class for each row."""
+"""Checks the states that are to be analysed, and gives each row a class."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from trajkern.detectors.statistics.moments import ClassMeans
 
 
 def labelled_states(data: Data) -> tuple[Activations, list[Tensor], Tensor]:
-    """The rows, their float32 states, and each one's place among the sorted labels: 0 if there are none."""
+    """Returns the rows, their float32 states, and each row's position among the sorted labels (0 without labels)."""
     acts = checked_whole(data, "the data", ("states",), reader="the analysis")
     if len(acts) < 3:
         raise TooLittleDataError(f"the analysis needs three rows or more, but there are {len(acts)}")

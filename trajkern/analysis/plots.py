@@ -1,4 +1,4 @@
-"""Figures of the analysis. Each function returns a matplotlib `Figure`, with a series for each named result."""
+"""Draws the results of the analysis."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +28,17 @@ CONDITIONS = {
 
 
 def plot_profiles(profiles: Profile | Mapping[str, Profile]) -> Any:
+    """Draws the four measurements of each block.
+
+    Args:
+        profiles: A result of `profile`, or several by name, each of which gets a line.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Raises:
+        ModuleNotFoundError: matplotlib is not installed.
+    """
     profiles = {"": profiles} if isinstance(profiles, Profile) else profiles
     figure = new_figure(9, 5.5)
     for axes, (field, title) in zip(figure.subplots(2, 2, sharex=True).flat, MEASUREMENTS.items(), strict=True):
@@ -46,6 +57,17 @@ def plot_profiles(profiles: Profile | Mapping[str, Profile]) -> Any:
 
 
 def plot_continuity(results: Continuity | Mapping[str, Continuity]) -> Any:
+    """Draws the R² of each condition of the continuity test, and its decay with distance.
+
+    Args:
+        results: A result of `continuity`, or several by name, each of which gets a colour.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Raises:
+        ModuleNotFoundError: matplotlib is not installed.
+    """
     results = {"": results} if isinstance(results, Continuity) else results
     figure = new_figure(9, 3.8)
     conditions, decay = figure.subplots(1, 2, width_ratios=(3, 2))

@@ -1,4 +1,4 @@
-"""The continuity test: does a residual tell what the same input's next residual will be?"""
+"""Runs the continuity test, which asks how well an input's residual predicts its residual at the next block."""
 
 import math
 from collections.abc import Callable
@@ -29,25 +29,34 @@ _ORDERS_DRAWN = 50
 
 @dataclass(frozen=True)
 class Continuity:
-    """Held-out R² of predicting residuals, averaged over the transitions. The predictor is an MLP unless named."""
+    """Holds the held-out R² of predicting residuals in each condition, averaged over the transitions.
+
+    The residual r[l] is an input's state at block l minus its class's mean. The predictor is an MLP, unless the field's
+    name says GRU.
+
+    Attributes:
+        matched: The R² of r[l+1] from the same input's r[l].
+        shuffled: The R² of r[l+1] from another input's r[l].
+        history: The R² of r[l+1] from r[l] and r[l−1].
+        shuffled_history: The same with another input's r[l−1]. What `history` gains over this comes from information,
+            and not from a larger predictor.
+        reverse: The R² of r[l] from r[l+1].
+        permuted: The same as `matched`, with the layers in the order `permutation`. It is NaN for two layers.
+        gru: The R² of r[l+1] from all the residuals up to r[l].
+        gru_reverse: The R² of r[l] from all the later residuals.
+        by_distance: The R² of r[l+d] from r[l], for d = 1, 2 and so on.
+        permutation: An order of the layers that separates neighbours as far as it can.
+    """
 
     matched: float
-    """r[l+1] from the same input's r[l]."""
     shuffled: float
-    """r[l+1] from another input's r[l]."""
     history: float
-    """r[l+1] from r[l] and r[l−1]."""
     shuffled_history: float
-    """The same predictor with another input's r[l−1]. What `history` gains over it is information, not size."""
     reverse: float
-    """r[l] from r[l+1]."""
     permuted: float
-    """As `matched`, with the layers in the order `permutation`, which parts neighbours. NaN for two layers."""
     gru: float
-    """r[l+1] from all the residuals up to r[l]."""
     gru_reverse: float
     by_distance: list[float]
-    """r[l+d] from r[l], for d = 1, 2 and so on."""
     permutation: list[int]
 
 
@@ -61,9 +70,31 @@ def continuity(
     seed: int = 0,
     progress: bool = True,
 ) -> Continuity:
-    """Train a predictor for each condition on up to `max_rows` rows, less the quarter that measures R².
+    """Trains a predictor of residuals for each condition, and measures it on a held-out quarter of the rows.
 
-    States are projected to at most `width`. The class routes come from the training rows alone.
+    Args:
+        acts: `Activations` with states, or an iterable of them. Without labels, all rows are one class. The class means
+            come from the training rows alone.
+        width: The most channels that a state keeps. Wider states are projected at random.
+        hidden: The number of hidden units in each predictor.
+        epochs: How many epochs each predictor is trained for.
+        max_rows: The most rows to use, held-out ones included.
+        seed: The seed of the splits, the projections and the training.
+        progress: Whether to show a progress bar on a terminal.
+
+    Returns:
+        The R² of every condition.
+
+    Raises:
+        MissingInputError: There are no states, or only those of one block.
+        TooLittleDataError: Fewer than four rows can be held out.
+        ValueError: A setting is out of range, or a state holds a NaN or an infinity.
+
+    Example:
+        >>> first = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+        >>> result = continuity(Activations(states=[first, -first]), epochs=30)
+        >>> result.matched > result.shuffled
+        True
     """
     for name, value in {"width": width, "hidden": hidden, "epochs": epochs, "max_rows": max_rows}.items():
         check_count(name, value)
@@ -105,7 +136,7 @@ def continuity(
 
 
 def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int, seed: int) -> tuple[Tensor, int]:
-    """The (N, L, D) residuals, and how many of the first rows are for training."""
+    """Returns the (N, L, D) residuals, and how many of the first rows are for training."""
     sample = stratified_split(
         Activations(labels=classes), len(classes) - min(max_rows, len(classes)), (seed, SeedStream.CONTINUITY_SAMPLE)
     )[0]
@@ -125,7 +156,7 @@ def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int,
 
 
 def _others(count: int, generator: torch.Generator) -> Tensor:
-    """A random partner for each row, never itself."""
+    """Returns a random partner for each row, which is never the row itself."""
     cycle = torch.randperm(count, generator=generator)
     return cycle.roll(1)[cycle.argsort()]
 

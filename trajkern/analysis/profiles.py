@@ -1,4 +1,4 @@
-"""The paper's four measurements of each transition."""
+"""Takes the trajectory paper's four measurements of each transition from one block to the next."""
 
 import math
 from dataclasses import dataclass
@@ -17,26 +17,51 @@ _GEOMETRY_ROWS = 1000
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """Each field but `prototype_accuracy` has an entry for each of the L − 1 transitions."""
+    """Holds the measurements. Each but `prototype_accuracy` has an entry for each of the L − 1 transitions.
+
+    Attributes:
+        movement: The RMS length of the update, divided by that of the state before it.
+        deformation: One minus the correlation between the pairwise distances before and after.
+        residual_share: The innovation's share of the update's mean square. The rest is transport.
+        prototype_accuracy: The accuracy of the nearest class mean at each of the L states, with each row left out of
+            its own mean. It is NaN for one class.
+        projected: Whether the width changes. Where it does, `movement` and `residual_share` compare unrelated
+            coordinates.
+    """
 
     movement: Tensor
-    """The RMS length of the update, over that of the state before it."""
     deformation: Tensor
-    """One minus the correlation between the pairwise distances before and after."""
     residual_share: Tensor
-    """The innovation's share of the update's mean square. The rest is transport."""
     prototype_accuracy: Tensor
-    """Of the nearest class mean at each state, with each row left out of its own mean. NaN for one class."""
     projected: Tensor
-    """Where the width changes. There `movement` and `residual_share` compare unrelated coordinates."""
 
     @property
     def prototype_gain(self) -> Tensor:
+        """This is the change in `prototype_accuracy` at each transition."""
         return self.prototype_accuracy.diff()
 
 
 def profile(acts: Data, *, seed: int = 0) -> Profile:
-    """Measure states and labels. `seed` picks the rows whose distances are compared, and the projections."""
+    """Measures what each block does to the states.
+
+    Args:
+        acts: `Activations` with states, or an iterable of them. Without labels, all rows are one class.
+        seed: The seed that picks the rows whose distances are compared, and the projections.
+
+    Returns:
+        The measurements of every transition.
+
+    Raises:
+        MissingInputError: There are no states, or only those of one block.
+        TooLittleDataError: There are fewer than three rows.
+        ValueError: The seed is out of range, or a state holds a NaN or an infinity.
+
+    Example:
+        >>> from trajkern import Activations
+        >>> state = torch.randn(20, 4)
+        >>> profile(Activations(states=[state, 2 * state, 3 * state])).movement
+        tensor([1.0000, 0.5000])
+    """
     check_seed(seed)
     _, states, classes = labelled_states(acts)
     sample = torch.randperm(len(classes), generator=torch.Generator().manual_seed(seed))[:_GEOMETRY_ROWS]

@@ -1,4 +1,4 @@
-"""Eq. 4: each update as what its class shares plus what is its own."""
+"""Splits each update into the part that its class shares and the part that is its own (the paper's Eq. 4)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,24 +15,50 @@ from trajkern.trajectory import random_projections
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """One transition. `after − before` = `transport[classes]` + `innovation`."""
+    """Describes one transition, in which `after − before` equals `transport[classes] + innovation`.
+
+    Attributes:
+        before: The (N, D) states before the block.
+        after: The (N, D) states after it.
+        transport: The (C, D) mean update of each class, with the classes in sorted order.
+        classes: The (N,) position of each row's class in that order.
+        projected: Whether the block changes the width. If so, both states were projected at random, and they share no
+            coordinates.
+    """
 
     before: Tensor
     after: Tensor
     transport: Tensor
-    """(C, D): the step of each class's route, with the classes in sorted order."""
     classes: Tensor
     projected: bool
-    """The block changes the width, so its two states were projected at random, and share no coordinates."""
 
     @property
     def innovation(self) -> Tensor:
-        """(N, D): the step of each row's residual."""
+        """This is each row's update minus the mean update of its class, of shape (N, D)."""
         return self.after - self.before - self.transport[self.classes]
 
 
 def decompose(acts: Data, *, seed: int = 0) -> list[Update]:
-    """The L − 1 updates of states and labels. Without labels, all rows are one class."""
+    """Splits the update that each block makes into transport and innovation.
+
+    Args:
+        acts: `Activations` with states, or an iterable of them. Without labels, all rows are one class.
+        seed: The seed of the projections, which are used where a block changes the width.
+
+    Returns:
+        The L − 1 updates between L states.
+
+    Raises:
+        MissingInputError: There are no states, or only those of one block.
+        TooLittleDataError: There are fewer than three rows.
+        ValueError: The seed is out of range, or a state holds a NaN or an infinity.
+
+    Example:
+        >>> from trajkern import Activations
+        >>> (update,) = decompose(Activations(states=[[[0], [0], [0]], [[1], [3], [5]]], labels=["a", "a", "b"]))
+        >>> update.transport.tolist(), update.innovation.tolist()
+        ([[2.0], [5.0]], [[-1.0], [1.0], [0.0]])
+    """
     check_seed(seed)
     return list(updates_of(*labelled_states(acts)[1:], seed))
 

@@ -1,4 +1,4 @@
-"""The `trajkern` command."""
+"""Implements the `trajkern` command."""
 
 from trajkern.cli.program import main
 

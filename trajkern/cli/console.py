@@ -1,4 +1,4 @@
-"""What a command shows: trouble as one line on standard error and an exit status, and names as plain text."""
+"""Shows a command's problems as single lines on standard error, and escapes all that it prints."""
 
 import logging
 import sys
@@ -14,6 +14,8 @@ from trajkern.data import UnreadableImageError
 
 
 class Status(IntEnum):
+    """Lists the exit statuses."""
+
     OK = 0
     FAILED = 1  # argparse takes 2, for a wrong command line
     IMAGES_SKIPPED = 3
@@ -21,13 +23,13 @@ class Status(IntEnum):
 
 
 def print_notice(message: object) -> None:
-    """Goes through tqdm, so as not to tear a progress bar."""
+    """Prints one line on standard error. It goes through tqdm, so that it does not break up a progress bar."""
     tqdm.write(_plain(f"trajkern: {message}", sys.stderr), file=sys.stderr)
 
 
 @contextmanager
 def plain_output() -> Iterator[None]:
-    """Whatever is printed or logged meanwhile cannot steer the terminal, or fail for its encoding."""
+    """Escapes whatever is printed or logged meanwhile, so that it cannot control the terminal or fail to encode."""
     log, handler = logging.getLogger("trajkern"), _NoticeHandler(logging.WARNING)
     log.addHandler(handler)
     try:
@@ -38,7 +40,7 @@ def plain_output() -> Iterator[None]:
 
 
 def report_failures(failures: list[dict[str, str]]) -> None:
-    """Those of a study."""
+    """Prints a line for each detector that failed in a study."""
     for failure in failures:
         print_notice("{detector} failed on {model}: {reason}".format_map(failure))
 

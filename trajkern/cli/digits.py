@@ -1,4 +1,4 @@
-"""The demo's images: the handwritten digits and the two photographs that scikit-learn ships."""
+"""Writes the demo's images, which are the handwritten digits and the two photographs that scikit-learn ships."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _DIGIT_WHITE = 16
 
 
 def write_images(folder: Path) -> None:
-    """Fill one subfolder of `folder` for each of the five sets, always with the same images."""
+    """Fills one subfolder of `folder` for each of the five sets, always with the same images."""
     datasets = import_optional("sklearn.datasets", "scikit-learn")
     random = np.random.default_rng(0)
 

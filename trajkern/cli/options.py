@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Declares the options that several commands share."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ def add_labelled_data_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    """For a command that is told which model to load."""
+    """Adds the options of a command that is told which model to load."""
     parser.add_argument(
         "--model",
         required=True,
@@ -25,7 +25,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_saved_model_options(parser: argparse.ArgumentParser) -> None:
-    """For a command that takes its model's name from a scorer file."""
+    """Adds the options of a command that takes its model's name from a scorer file."""
     parser.add_argument("--model", metavar="NAME_OR_FILE", help="where the model is now (default: what FILE names)")
     _add_architecture(parser)
     parser.add_argument("--verify", action="store_true", help="also check a bank of 1 GiB or more for damage")
@@ -40,7 +40,7 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    """For a command that runs a model on many images."""
+    """Adds the options of a command that runs a model on many images."""
     add_device_option(parser)
     parser.add_argument("--batch-size", type=positive, default=32, metavar="N", help="(default: %(default)s)")
 

@@ -1,4 +1,4 @@
-"""Write a command's results, whole or not at all."""
+"""Checks where a command will write, and writes its figures whole or not at all."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +9,7 @@ from trajkern.io.atomic import replacing
 
 
 def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
-    """Refuse, before the long work, a path that cannot be written or that would replace one of `inputs`."""
+    """Refuses, before the long work, a path that cannot be written or that would replace one of `inputs`."""
     if path.exists():
         if not path.is_file():
             raise ValueError(f"cannot write {path}: it is a folder or a device, and --out takes a file")

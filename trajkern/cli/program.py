@@ -1,4 +1,4 @@
-"""Parse the command line, run a subcommand, and turn its failure into a message."""
+"""Parses the command line, runs a subcommand, and turns its failure into a message."""
 
 import argparse
 import importlib
@@ -17,6 +17,7 @@ from trajkern.data.images import MAX_PIXELS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command that `arguments` or else `sys.argv` gives, and returns its exit status."""
     options = _parser().parse_args(arguments)
     # Pillow refuses above twice this. It is the whole process's setting, so only the program raises it.
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2

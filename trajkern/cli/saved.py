@@ -1,4 +1,4 @@
-"""Scorer files that name their model, so that one path is enough to use them."""
+"""Saves and loads scorer files that name their model, so that one path is enough to use them."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def save_scorer(scorer: Scorer, loaded: LoadedModel, path: Path) -> None:
 def open_scorer(
     path: Path, device: torch.device, source: str | None = None, architecture: str | None = None, verify: bool = False
 ) -> tuple[Scorer, LoadedModel]:
-    """Load a scorer with the model that it names, or with `source` in its place."""
+    """Loads a scorer with the model that it names, or with `source` in its place."""
     metadata = storage.read_metadata(path)
     source = source or metadata.get("model")
     if not source:

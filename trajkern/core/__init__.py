@@ -1,1 +1,1 @@
-"""What every layer uses: activations, labels, errors, metrics and small helpers."""
+"""Holds what every layer uses: activations, labels, errors, metrics and small helpers."""

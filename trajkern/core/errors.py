@@ -1,4 +1,4 @@
-"""The errors and warnings that a caller may want to tell apart."""
+"""Defines the errors and warnings that a caller may want to tell apart, and helps to word their messages."""
 
 import difflib
 import re
@@ -36,7 +36,11 @@ class ExportError(ValueError):
 
 
 class StudyError(ValueError):
-    """A study file or a results table has mistakes. `problems` lists all that were found."""
+    """A study file or a results table has mistakes.
+
+    Args:
+        problems: A message for each mistake that was found. The attribute of this name keeps them.
+    """
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__(problems)
@@ -57,7 +61,19 @@ class UnsuitableDataWarning(UserWarning):
 
 
 def describe(error: Exception, advice: str = "") -> str:
-    """For a user. An error whose text alone would say little gets its type, and `advice`."""
+    """Words an error for a user.
+
+    Args:
+        error: The exception that was caught.
+        advice: What to append if the error is of an unexpected type, such as a `KeyError`.
+
+    Returns:
+        The error's own message, or its `repr` and the advice where the message alone would say little.
+
+    Example:
+        >>> describe(KeyError("logits"), "; please report it")
+        "KeyError('logits'); please report it"
+    """
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
@@ -65,7 +81,15 @@ def describe(error: Exception, advice: str = "") -> str:
 
 
 def plain_text(text: str, encoding: str = "utf-8") -> str:
-    """With escapes for whatever would steer a terminal, or fail to encode."""
+    """Escapes the characters that would control a terminal, or that it could not encode.
+
+    Args:
+        text: Any text, such as a file's name.
+        encoding: The encoding of the stream that will show it.
+
+    Returns:
+        The text, with a backslash escape for each such character. Tabs and newlines stay.
+    """
     escaped = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -1,4 +1,4 @@
-"""What lets a forked child go on scoring."""
+"""Keeps locks and OpenMP working in a forked child, so that it can go on scoring."""
 
 import ctypes
 import os
@@ -12,19 +12,23 @@ _OMP_PAUSE_SOFT = 1
 
 
 def fork_safe_lock() -> AbstractContextManager[bool]:
-    """A fork waits for it, since a thread that held it would not be in the child. Make an inner lock first."""
+    """Returns a re-entrant lock that `fork` waits for, since a thread that held it would not exist in the child.
+
+    Of two locks that nest, create the inner one first.
+    """
     lock = threading.RLock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
 def torchs_openmp(name: str) -> Any:
-    """A function of torch's own runtime, or None: a lookup in its extension also searches what that has loaded."""
+    """Returns a function of the OpenMP runtime that torch has loaded, or None if it has no such function."""
+    # A lookup in torch's extension also searches the libraries that it has loaded.
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 def _make_openmp_fork_safe() -> None:
-    """In a child, GNU OpenMP waits for ever on threads that stayed in the parent, and so would any model."""
+    """Stops a child from waiting for ever on GNU OpenMP's threads, which stay in the parent."""
     if pause := torchs_openmp("omp_pause_resource_all"):
         # Both sides then start new threads when they need them.
         os.register_at_fork(before=lambda: torch.get_num_threads() > 1 and pause(_OMP_PAUSE_SOFT))

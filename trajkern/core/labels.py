@@ -1,4 +1,4 @@
-"""Between a user's labels, of any type, and the columns of a classifier."""
+"""Maps a user's labels, of any type, to the columns of a classifier and back."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from trajkern.core.activations import Labels, as_labels
 from trajkern.core.tensors import as_array
 
 MAX_LABEL_BYTES = 1 << 30
-"""In memory, where NumPy pads each name to the width that a file declares."""
+"""This limits the memory of loaded labels, since NumPy pads each name to the width that a file declares."""
 
 
 def check_labels(labels: Iterable[Any]) -> None:
@@ -24,23 +24,24 @@ def sorted_labels(labels: Iterable[Any]) -> list[Any]:
 
 
 def classes_of(labels: Labels) -> Labels:
-    """The distinct labels, sorted."""
+    """Returns the distinct labels in sorted order."""
     check_labels(values := labels.tolist())
     return as_labels(np.array(sorted_labels(values), dtype=object if labels.dtype == object else None))
 
 
 def columns_of(labels: Labels, classes: list[Any]) -> Tensor:
-    """Each label's place in `classes`, or −1."""
+    """Returns each label's position in `classes`, or −1 if it is not there."""
     column_of = {label: column for column, label in enumerate(classes)}
     return torch.tensor([column_of.get(label, -1) for label in labels.tolist()], dtype=torch.int64)
 
 
 def labels_at(classes: Labels, columns: Tensor) -> Labels:
+    """Returns the label of each of the columns."""
     return classes.to(columns.device)[columns] if isinstance(classes, Tensor) else classes[as_array(columns)]
 
 
 def dump_labels(labels: Labels) -> dict[str, Any]:
-    """For JSON."""
+    """Returns the labels in a form that JSON can hold, and that `restore_labels` reads."""
     labels = as_array(labels)
     # Latin-1 gives every byte a character.
     values = (np.char.decode(labels, "latin-1") if labels.dtype.kind == "S" else labels).tolist()

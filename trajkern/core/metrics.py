@@ -1,4 +1,4 @@
-"""How well scores separate in-distribution (ID) from out-of-distribution (OOD) samples."""
+"""Measures how well scores separate in-distribution (ID) from out-of-distribution (OOD) samples."""
 
 from dataclasses import dataclass
 
@@ -14,22 +14,41 @@ Bounds = tuple[float, float]
 
 @dataclass(frozen=True)
 class Metrics:
-    """Fractions between 0 and 1."""
+    """Holds the results of `evaluate`, each as a fraction between 0 and 1.
+
+    Attributes:
+        auroc: The probability that an ID score is above an OOD score, with a tie counting half.
+        fpr95: The share of OOD that is accepted when 95% of ID is, as most papers report it.
+        fpr95_ood_positive: The share of ID that is rejected when 95% of OOD is, as OpenOOD and pytorch-ood report it.
+        aupr_in: The trapezoid area under the precision-recall curve, with ID as the positive class.
+        aupr_out: The same area with OOD as the positive class.
+    """
 
     auroc: float
-    """P(ID score > OOD score), with a tie counting half."""
     fpr95: float
-    """The share of OOD accepted when 95% of ID is, as in most papers."""
     fpr95_ood_positive: float
-    """The share of ID rejected when 95% of OOD is, as in OpenOOD and pytorch-ood."""
     aupr_in: float
-    """The trapezoid area under the precision-recall curve, with ID as the positive class."""
     aupr_out: float
-    """The same with OOD as the positive class."""
 
 
 def evaluate(id_scores: Values, ood_scores: Values) -> Metrics:
-    """Compare two sets of scores, which are higher for ID. Only their order matters."""
+    """Measures how well two sets of scores are separated. Only the order of the scores matters.
+
+    Args:
+        id_scores: The (N,) scores of ID samples, as a tensor, an array or a list. They should be the higher ones.
+        ood_scores: The (M,) scores of OOD samples.
+
+    Returns:
+        The AUROC, and the FPR95 and AUPR with either set as the positive class.
+
+    Raises:
+        ValueError: A set is empty, is not one-dimensional, or holds a NaN.
+
+    Example:
+        >>> result = evaluate([0.9, 0.8, 0.3], [0.4, 0.1])
+        >>> round(result.auroc, 3), result.fpr95
+        (0.833, 0.5)
+    """
     inside, outside = _sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")
     flipped = -outside[::-1], -inside[::-1]
     return Metrics(
@@ -42,12 +61,40 @@ def evaluate(id_scores: Values, ood_scores: Values) -> Metrics:
 
 
 def auroc(id_scores: Values, ood_scores: Values) -> float:
-    """That field of `evaluate`, without the work for the others."""
+    """Computes the area under the ROC curve alone, which is quicker than `evaluate`.
+
+    Args:
+        id_scores: The (N,) scores of ID samples, which should be the higher ones.
+        ood_scores: The (M,) scores of OOD samples.
+
+    Returns:
+        The probability that an ID score is above an OOD score, with a tie counting half.
+
+    Raises:
+        ValueError: A set is empty, is not one-dimensional, or holds a NaN.
+
+    Example:
+        >>> auroc([3, 2], [2, 1])
+        0.875
+    """
     return _auroc(_sorted(id_scores, "ID"), _sorted(ood_scores, "OOD"))
 
 
 def bootstrap(id_scores: Values, ood_scores: Values, resamples: int = 500, seed: int = 0) -> dict[str, Bounds]:
-    """The 95% percentile intervals of `auroc` and `fpr95`, when both sets are drawn again with replacement."""
+    """Estimates the uncertainty of the AUROC and the FPR95, by drawing both sets again with replacement.
+
+    Args:
+        id_scores: The (N,) scores of ID samples, which should be the higher ones.
+        ood_scores: The (M,) scores of OOD samples.
+        resamples: How many times the sets are drawn.
+        seed: The seed of the draws.
+
+    Returns:
+        The 95% percentile intervals, each as (low, high), under the keys "auroc" and "fpr95".
+
+    Raises:
+        ValueError: `resamples` is below 1, or a set is empty, is not one-dimensional or holds a NaN.
+    """
     if resamples < 1:
         raise ValueError(f"resamples must be at least 1, not {resamples}")
     sets, random, results = (_sorted(id_scores, "ID"), _sorted(ood_scores, "OOD")), np.random.default_rng(seed), []
@@ -62,7 +109,23 @@ def bootstrap(id_scores: Values, ood_scores: Values, resamples: int = 500, seed:
 
 
 def calibration_error(confidences: Values, correct: Values, bins: int = 15) -> float:
-    """The expected calibration error (ECE) of top-class probabilities, in bins of equal width, the last closed."""
+    """Computes the expected calibration error (ECE) of a classifier.
+
+    Args:
+        confidences: The (N,) probabilities that it gave to its predicted classes.
+        correct: Whether each prediction was right, as (N,) booleans or as ones and zeros.
+        bins: The number of bins of equal width. The last one includes a confidence of 1.
+
+    Returns:
+        The gap between confidence and accuracy in each sample's bin, averaged over the samples.
+
+    Raises:
+        ValueError: The inputs are empty or not both of shape (N,), or a confidence is outside 0 to 1.
+
+    Example:
+        >>> calibration_error([0.75, 0.75], [True, False])
+        0.25
+    """
     confidences, correct = as_array(confidences, float64=True), as_array(correct, float64=True)
     if confidences.ndim != 1 or confidences.shape != correct.shape or not len(correct):
         raise ValueError(

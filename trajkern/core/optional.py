@@ -1,11 +1,11 @@
-"""Import an optional package, or say how to install it."""
+"""Imports an optional package, or says how to install it."""
 
 import importlib
 from types import ModuleType
 
 
 def import_optional(module: str, packages: str | None = None) -> ModuleType:
-    """Import `module`. `packages` is what to install for it, where that is not its own name."""
+    """Imports `module`. If it is missing, the error says to install `packages`, or else the module's own name."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

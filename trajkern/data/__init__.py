@@ -1,4 +1,4 @@
-"""From image files to batches."""
+"""Finds and decodes images, and stacks them into batches."""
 
 from trajkern.data.batches import ImageBatch, ImageBatches
 from trajkern.data.files import ImageFiles, find_images

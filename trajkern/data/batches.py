@@ -1,4 +1,4 @@
-"""Stack image files into batches."""
+"""Stacks image files into batches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,13 @@ from trajkern.data.images import MAX_PIXELS, UnreadableImageError, read_image
 
 
 class ImageBatch(NamedTuple):
-    """Starts with (inputs, labels), as `extract` and `Scorer.fit` expect."""
+    """Holds one batch. It starts with (inputs, labels), as `extract` and `Scorer.fit` expect.
+
+    Attributes:
+        inputs: The preprocessed images, stacked along the first axis.
+        labels: The label of each image, or None.
+        paths: Where each image came from.
+    """
 
     inputs: Tensor
     labels: list[Any] | None
@@ -24,10 +30,28 @@ class ImageBatch(NamedTuple):
 
 
 class ImageBatches:
-    """Preprocessed images in the order given, one batch in memory at a time. Can be iterated many times.
+    """Yields preprocessed images in the order given, with one batch in memory at a time.
 
-    An unreadable image raises, unless `on_unreadable` is given: that receives the error, and the image is left out.
-    With another `read`, `paths` may hold whatever that takes.
+    It can be iterated many times. Iterating raises `UnreadableImageError` for an image that cannot be read, unless
+    `on_unreadable` is given, and `ValueError` if the preprocessed images of a batch differ in shape.
+
+    Args:
+        paths: The image files, or whatever else `read` takes.
+        preprocess: The function that turns an RGB image into a tensor.
+        labels: A label for each image.
+        batch_size: The most images in a batch.
+        on_unreadable: A function that receives the error of each unreadable image, which is then left out.
+        read: The function that turns one of `paths` into an RGB image.
+
+    Raises:
+        ValueError: The batch size is below 1, or the numbers of images and labels differ.
+
+    Example:
+        >>> from PIL.Image import new
+        >>> new("RGB", (8, 8), "red").save("red.png")
+        >>> batches = ImageBatches(3 * ["red.png"], lambda image: torch.tensor(image.getpixel((0, 0))), batch_size=2)
+        >>> [batch.inputs.tolist() for batch in batches]
+        [[[255, 0, 0], [255, 0, 0]], [[255, 0, 0]]]
     """
 
     def __init__(
@@ -51,7 +75,7 @@ class ImageBatches:
         self._on_unreadable = on_unreadable
 
     def __len__(self) -> int:
-        """The number of batches, if every image is readable."""
+        """Returns the number of batches that there are if every image is readable."""
         return math.ceil(len(self._paths) / self._batch_size)
 
     def __iter__(self) -> Iterator[ImageBatch]:

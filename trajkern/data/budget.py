@@ -1,4 +1,4 @@
-"""Bound the memory of threads that decode images."""
+"""Bounds the memory of threads that decode images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from threading import Condition
 
 
 class PixelBudget:
-    """Small images are decoded side by side, and the largest one at a time."""
+    """Limits the pixels being decoded at once, so that small images run side by side and the largest run alone."""
 
     def __init__(self, pixels: int) -> None:
         self._total = self._free = pixels
@@ -14,6 +14,7 @@ class PixelBudget:
 
     @contextmanager
     def reserve(self, pixels: int) -> Iterator[None]:
+        """Waits until that many pixels are free, and holds them until the block ends."""
         pixels = min(pixels, self._total)
         with self._released:
             self._released.wait_for(lambda: self._free >= pixels)

@@ -1,4 +1,4 @@
-"""Other projects' data: OpenOOD's image lists, and the data sets of torchvision and Hugging Face."""
+"""Opens other projects' data: OpenOOD's image lists, and the data sets of torchvision and Hugging Face."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from trajkern.data.sets import ImageSet
 
 
 def open_imglist(path: Path, root: Path) -> ImageSet:
-    """Lines of `relative/path label`, with the paths under `root`."""
+    """Opens a list whose lines are `relative/path label`, with the paths under `root`."""
     paths, labels = [], []
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
@@ -39,7 +39,7 @@ def open_torchvision(name: str, root: Path, options: Mapping[str, Any]) -> Image
 
 
 def from_dataset(dataset: Any) -> ImageSet:
-    """A sequence of (PIL image, label), as torchvision's data sets are without a transform."""
+    """Wraps a sequence of (PIL image, label), which is what torchvision's data sets are without a transform."""
     if not len(dataset) or not isinstance(dataset[0], tuple | list) or not isinstance(dataset[0][0], Image.Image):
         raise ValueError("a data set must hold (PIL image, label) pairs, with no transform: each model brings its own")
     transform = getattr(dataset, "target_transform", None)
@@ -58,7 +58,10 @@ def _plain(labels: Iterable[Any]) -> list[Any]:
 def open_huggingface(
     name: str, split: str, image: str | None, label: str | None, options: Mapping[str, Any]
 ) -> ImageSet:
-    """`image` and `label` name columns. By default: the first of images, and `label` or the first of classes."""
+    """Opens a split of a Hugging Face data set, in which `image` and `label` name columns.
+
+    By default they are the first column of images, and the column `label` or else the first one of classes.
+    """
     datasets = import_optional("datasets")
     table = datasets.load_dataset(name, split=split, **options)
 

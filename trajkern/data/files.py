@@ -1,4 +1,4 @@
-"""List the images in a folder or a text file, before any is decoded."""
+"""Lists the images in a folder or a text file, before any is decoded."""
 
 import codecs
 import os
@@ -22,11 +22,22 @@ _SYSTEM_FOLDERS = {
 
 @dataclass(frozen=True)
 class ImageFiles:
+    """Holds what `find_images` found.
+
+    Attributes:
+        paths: The image files.
+        folders: The name of each image's class folder, or "" if it is in none.
+    """
+
     paths: list[Path]
-    folders: list[str]  # the name of each image's class folder, or "" if it is in none
+    folders: list[str]
 
     def classes(self) -> list[str] | None:
-        """The class of each image, or None if no image is in a class folder."""
+        """Returns the class of each image, or None if no image is in a class folder.
+
+        Raises:
+            ValueError: Some images are in class folders, and others are not.
+        """
         if not any(self.folders):
             return None
         if not all(self.folders):
@@ -36,10 +47,25 @@ class ImageFiles:
 
 
 def find_images(source: str | os.PathLike[str]) -> ImageFiles:
-    """The images of a folder in sorted order, those of a `.txt` list in its order, or one image.
+    """Lists image files and their class folders, without opening any image.
 
-    In a folder, an image's class is the subfolder at the top of its path. A list has one path per line, relative to
-    the list, and the class is the folder that holds the image.
+    Args:
+        source: A folder, a `.txt` list or one image. In a folder, an image's class is the subfolder at the top of its
+            path. A list has one path on each line, relative to the list, and the class is the folder that holds the
+            image.
+
+    Returns:
+        The images of a folder in sorted order, or those of a list in its order.
+
+    Raises:
+        FileNotFoundError: The source, or a file that it lists, does not exist.
+        ValueError: The source is another kind of file, holds no images, or is a list in an unknown encoding.
+
+    Example:
+        >>> Path("pets/cat").mkdir(parents=True)
+        >>> Path("pets/cat/1.jpg").touch()
+        >>> find_images("pets").classes()
+        ['cat']
     """
     source = Path(source)
     if source.is_dir():
@@ -62,22 +88,27 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
 
 
 def composed(name: str) -> str:
-    """macOS may store é as e and an accent. It is the same name."""
+    """Returns the name in Unicode's composed form (NFC), since macOS may store é as e and an accent."""
     return unicodedata.normalize("NFC", name)
 
 
 def match_spelling(labels: Iterable[Any], known: Iterable[Any]) -> list[Any]:
-    """Each name as `known` first spells it. Composing all would change their order, which a head's columns follow."""
+    """Returns the labels, with each name in the Unicode form that it first has in `known`.
+
+    Composing all names instead would change their sorted order, which a head's columns follow.
+    """
     spellings = {composed(name): name for name in reversed(dict.fromkeys(known)) if isinstance(name, str)}
     return [spellings.get(composed(label), label) if isinstance(label, str) else label for label in labels]
 
 
 def check_disjoint(first: list[Path], second: list[Path], rule: str) -> None:
+    """Raises an error that starts with `rule` if a file is in both lists."""
     if shared := {path.resolve() for path in first} & {path.resolve() for path in second}:
         raise ValueError(f"{rule}, but {len(shared)} images are in both, such as {min(shared)}")
 
 
 def check_listed(paths: list[Path], source: Path) -> None:
+    """Raises an error if a file that `source` lists does not exist."""
     if missing := [path for path in paths if not path.is_file()]:
         others = f" (nor do {len(missing) - 1} more)" if len(missing) > 1 else ""
         if missing[0].is_symlink():
@@ -86,7 +117,7 @@ def check_listed(paths: list[Path], source: Path) -> None:
 
 
 def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
-    """Follow links, as data sets are often assembled from them, but not around a loop."""
+    """Yields the images under a folder. It follows links, as data sets often hold them, but not around a loop."""
     real = folder.resolve()
     if real in parents:
         return
@@ -101,7 +132,7 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
 
 
 def _is_hidden(path: Path) -> bool:
-    """By its name, or by the mark that macOS keeps beside it."""
+    """Tells whether a file is hidden, by its name or by the flag that macOS keeps beside it."""
     if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
         return True
     with suppress(FileNotFoundError):  # it may have gone since the listing
@@ -110,12 +141,12 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _read_list(path: Path) -> list[Path]:
-    """Windows tools add quotes and backslashes."""
+    """Returns the paths in a list, without the quotes and backslashes that Windows tools add."""
     return [Path(name.replace("\\", "/")) for line in read_lines(path) if (name := line.strip().strip('"'))]
 
 
 def read_lines(path: Path) -> list[str]:
-    """PowerShell's `dir > list.txt` writes UTF-16."""
+    """Returns the lines of a file in UTF-8, or in the UTF-16 that PowerShell's `dir > list.txt` writes."""
     content = path.read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return decoded(content, path, "utf-16" if is_utf16 else "utf-8-sig").splitlines()

@@ -1,4 +1,4 @@
-"""Decode an image file into the 8-bit RGB picture that a viewer would show."""
+"""Decodes an image file into the 8-bit RGB picture that a viewer would show."""
 
 import io
 import os
@@ -29,9 +29,23 @@ class UnreadableImageError(OSError):
 
 
 def read_image(path: str | os.PathLike[str], *, reserve: Callable[[int], object] | None = None) -> Image.Image:
-    """The first frame in RGB, the right way up, with white behind whatever is transparent.
+    """Decodes an image file as a viewer would show it.
 
-    `reserve` gets the number of pixels before any is decoded. Pillow's `Image.MAX_IMAGE_PIXELS` applies too.
+    Args:
+        path: The file. Its format is told from its content.
+        reserve: A function that is called with the number of pixels, before any is decoded.
+
+    Returns:
+        The first frame in RGB, the right way up, with white behind whatever is transparent.
+
+    Raises:
+        UnreadableImageError: The file is missing, damaged, of an unknown format or too large. Pillow's limit
+            `Image.MAX_IMAGE_PIXELS` applies too.
+
+    Example:
+        >>> Image.new("RGBA", (4, 4)).save("transparent.png")
+        >>> read_image("transparent.png").getpixel((0, 0))
+        (255, 255, 255)
     """
     with decoding(path):
         return _decoded(path, reserve)
@@ -82,7 +96,7 @@ def _decoded(path: str | os.PathLike[str], reserve: Callable[[int], object] | No
 
 
 def _drop_locals(error: BaseException | None, callers: BaseException | None) -> None:
-    """A batch keeps its errors, whose tracebacks would keep the pixels."""
+    """Clears the frames of an error's tracebacks. A batch keeps its errors, which would otherwise keep the pixels."""
     while error is not None and error is not callers:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -101,7 +115,7 @@ def _reason(error: Exception) -> str:
 
 
 def _check_planes(image: Image.Image) -> None:
-    """Pillow reads such planes as 8-bit ones, without complaint."""
+    """Refuses uncompressed 16-bit colour planes, which Pillow would silently read as 8-bit ones."""
     tags = getattr(image, "tag_v2", {})
     is_raw_planar = tags.get(Tag.PlanarConfiguration) == 2 and image.info.get("compression") == "raw"
     if is_raw_planar and len(image.getbands()) > 1 and 16 in tags.get(Tag.BitsPerSample, ()):
@@ -118,7 +132,7 @@ def _turn_upright(image: Image.Image) -> None:
 
 
 def _to_8_bits(grey: Image.Image) -> Image.Image:
-    """`convert` would clip 16-bit levels to white, and round floating-point ones to black."""
+    """Scales grey levels to 8 bits. `convert` would clip 16-bit levels to white, and round floats to black."""
     white = 1 if grey.mode == "F" else 65535
     levels = np.asarray(grey)
     if not 0 <= levels.min() <= levels.max() <= white:

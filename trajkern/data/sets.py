@@ -1,4 +1,4 @@
-"""Labelled images, whether they are files or rows of an array."""
+"""Opens sets of labelled images, whether they are files or the rows of an array."""
 
 import os
 import zipfile
@@ -21,21 +21,44 @@ _SEVERITIES = 5
 
 @dataclass(frozen=True)
 class ImageSet:
+    """Describes a set of images, which are decoded only when they are read.
+
+    Attributes:
+        keys: What `read` takes for each image: a path, or a row's number.
+        read: The function that turns a key into an RGB image.
+        labels: The label of each image, or None.
+        recipe: For generated images, a text that decides the pixels together with a key.
+    """
+
     keys: Sequence[Any]
-    """What `read` takes for each image: a path, or a row's number."""
     read: Callable[[Any], Image.Image]
     labels: list[Any] | None
     recipe: str = ""
-    """For generated images: with a key, it decides the pixels."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def take(self, rows: Sequence[int]) -> "ImageSet":
+        """Selects some of the images.
+
+        Args:
+            rows: Their positions in this set.
+
+        Returns:
+            A set of those images and their labels, in that order.
+        """
         labels = None if self.labels is None else [self.labels[row] for row in rows]
         return replace(self, keys=[self.keys[row] for row in rows], labels=labels)
 
     def read_or_none(self, key: Any) -> Image.Image | None:
+        """Reads one image, if it can be read.
+
+        Args:
+            key: One of `keys`.
+
+        Returns:
+            The RGB image, or None if it is unreadable.
+        """
         try:
             return self.read(key)
         except UnreadableImageError:
@@ -47,13 +70,43 @@ class ImageSet:
         batch_size: int = 32,
         on_unreadable: Callable[[UnreadableImageError], None] | None = None,
     ) -> ImageBatches:
+        """Prepares the images for `extract` or `Scorer.fit`.
+
+        Args:
+            preprocess: The function that turns an RGB image into a tensor.
+            batch_size: The most images in a batch.
+            on_unreadable: A function that receives the error of each unreadable image, which is then left out. Without
+                it, the error is raised.
+
+        Returns:
+            The batches, which can be iterated many times.
+
+        Raises:
+            ValueError: The batch size is below 1.
+        """
         return ImageBatches(self.keys, preprocess, self.labels, batch_size, on_unreadable, read=self.read)
 
 
 def open_images(source: str | os.PathLike[str], *, allow_loose: bool = False) -> ImageSet:
-    """What `find_images` takes, or an `.npz` with `images` (uint8, N×H×W×3 or N×H×W) and perhaps `labels`.
+    """Opens a set of images and their labels.
 
-    With `allow_loose`, images beside the class folders get the label "".
+    Args:
+        source: Anything that `find_images` takes, or an `.npz` with the array `images` (uint8, N×H×W×3 or N×H×W) and
+            perhaps `labels`.
+        allow_loose: Whether images may lie beside the class folders. They then get the label "".
+
+    Returns:
+        The set. The labels of files are the names of their class folders.
+
+    Raises:
+        FileNotFoundError: The source, or a file that it lists, does not exist.
+        ValueError: The source is damaged or holds no usable images, or only some images are in class folders.
+
+    Example:
+        >>> np.savez("digits.npz", images=np.zeros((3, 8, 8), np.uint8), labels=[7, 7, 1])
+        >>> images = open_images("digits.npz")
+        >>> len(images), images.take([2, 0]).labels
+        (3, [1, 7])
     """
     source = Path(source)
     if source.suffix.lower() != ".npz":
@@ -73,7 +126,18 @@ def open_images(source: str | os.PathLike[str], *, allow_loose: bool = False) ->
 
 
 def open_cifar_c(source: str | os.PathLike[str]) -> dict[str, ImageSet]:
-    """The sets of the published CIFAR-10-C or CIFAR-100-C folder, or of one file in it, as "fog 1" to "fog 5"."""
+    """Opens the corrupted test sets of CIFAR-10-C or CIFAR-100-C.
+
+    Args:
+        source: The published folder, or one `.npy` file in it.
+
+    Returns:
+        A set for each corruption and severity, under names such as "fog 1" to "fog 5".
+
+    Raises:
+        FileNotFoundError: The file, or the `labels.npy` beside it, does not exist.
+        ValueError: There are no images, or a file does not hold five severities of equal size that match the labels.
+    """
     source = Path(source)
     folder = source if source.is_dir() else source.parent
     files = sorted(set(folder.glob("*.npy")) - {folder / "labels.npy"}) if source.is_dir() else [source]
@@ -91,6 +155,7 @@ def open_cifar_c(source: str | os.PathLike[str]) -> dict[str, ImageSet]:
 
 
 def from_arrays(images: np.ndarray, labels: np.ndarray | None, origin: object) -> ImageSet:
+    """Wraps uint8 images and their labels as a set. Errors say that they came from `origin`."""
     if images.dtype != np.uint8 or not images.size or images.ndim < 3 or images.shape[3:] not in ((), (1,), (3,)):
         raise ValueError(
             f"the images of {origin} must be uint8, of shape N×H×W×3 or N×H×W, not {images.dtype} {images.shape}"

@@ -1,4 +1,4 @@
-"""NINCO's 17 synthetic unit tests: images that any detector should reject."""
+"""Generates NINCO's 17 synthetic unit tests, which are images that any detector should reject."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -10,11 +10,11 @@ from PIL import Image
 _LOW_FREQUENCIES = (10, 15, 25, 40, 60, 85)
 _STRIPE_COUNTS = (4, 5, 7, 10, 15, 20)
 _SIDE_OF_A_PHOTOGRAPH = 375
-"""NINCO's lengths are in pixels of an ImageNet image, whose short side is about this."""
+"""NINCO's lengths are in pixels of an ImageNet image, whose short side is about this long."""
 
 
 class _Canvas:
-    """Draws one (H, W, 3) image of levels in [0, 1], the size of `source`."""
+    """Draws one (H, W, 3) image of levels in [0, 1], which has the size of `source`."""
 
     def __init__(self, source: np.ndarray, random: np.random.Generator) -> None:
         self.source, self.shape, self.random = source, source.shape, random
@@ -29,7 +29,7 @@ class _Canvas:
         return self.random.permutation(self.source.reshape(-1, 3)).reshape(self.shape) / 255
 
     def blurred(self, levels: np.ndarray, *sigmas: float) -> np.ndarray:
-        """A Gaussian filter with wrap-around borders, its width in proportion to the image's."""
+        """Applies a Gaussian filter with wrap-around borders, whose width is in proportion to the image's."""
         sigma = self.pick(*sigmas) * min(self.shape[:2]) / _SIDE_OF_A_PHOTOGRAPH
         frequencies = np.fft.fftfreq(self.shape[0])[:, None] ** 2 + np.fft.rfftfreq(self.shape[1]) ** 2
         gain = np.exp(-2 * (np.pi * sigma) ** 2 * frequencies)[:, :, None]
@@ -81,7 +81,7 @@ UNIT_TESTS = tuple(_PATTERNS)
 
 
 def unit_test_image(name: str, index: int, sources: Sequence[Image.Image], seed: int = 0) -> Image.Image:
-    """Image `index` of a test. It takes its size, and in two tests its pixels, from one of the ID `sources`."""
+    """Returns image `index` of a test. Its size, and in two tests its pixels, come from one of the ID `sources`."""
     if name not in _PATTERNS:
         raise ValueError(f"there is no unit test {name!r}: choose from {', '.join(UNIT_TESTS)}")
     random = np.random.default_rng([seed, UNIT_TESTS.index(name), index])

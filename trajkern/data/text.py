@@ -1,10 +1,10 @@
-"""Read a text file as editors and spreadsheets save it."""
+"""Reads a text file as editors and spreadsheets save it."""
 
 from pathlib import Path
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """UTF-8, with or without a byte-order mark. Line ends are left as they are."""
+    """Reads a file in UTF-8, with or without a byte-order mark. Line ends are left as they are."""
     with path.open("rb") as file:
         content = file.read(most_bytes + 1)  # a pipe or a device has no size to check
     if len(content) > most_bytes:

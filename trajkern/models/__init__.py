@@ -1,4 +1,4 @@
-"""From an unmodified model to `Activations`."""
+"""Loads models, and records the `Activations` of a model without changing it."""
 
 from trajkern.models.batches import extract, split_batch, stream
 from trajkern.models.loading import LoadedModel, load_model

@@ -1,4 +1,4 @@
-"""Find a model's native blocks in a trace."""
+"""Finds a model's native blocks in a trace."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _MAX_LAYERS_PER_BLOCK = 4  # the deepest stage of VGG; a container of more holds
 
 
 def find_blocks(trace: Trace) -> list[Call]:
-    """The blocks in running order, by the first rule that gives a trajectory; empty if the structure is unknown."""
+    """Returns the blocks in running order, by the first rule that finds two or more. The list may be empty."""
     residual = residual_blocks(trace)
     if len(residual) > 1:
         return residual
@@ -30,11 +30,12 @@ def find_blocks(trace: Trace) -> list[Call]:
 
 
 def residual_blocks(trace: Trace) -> list[Call]:
-    """Modules that add a branch to a shortcut, and their peers that lack the shortcut because they downsample."""
+    """Returns the modules that add a branch to a shortcut, and their peers that downsample and so lack one."""
     return _branching_blocks(trace, ADDITIONS)
 
 
 def _branching_blocks(trace: Trace, joins: tuple[str, ...]) -> list[Call]:
+    """Returns the outermost modules that branch and rejoin by one of the operations `joins`, and their peers."""
     found = {_enclosing_call(value) for value in trace.values if value.operation in joins and len(value.sources) > 1}
     joining = {call for call in found if call is not None and call.output is not None}
     branching = set(_outermost(trace.root, lambda call: call in joining and not _is_stage(call, joining)))
@@ -55,7 +56,7 @@ def _branching_blocks(trace: Trace, joins: tuple[str, ...]) -> list[Call]:
 
 
 def _enclosing_call(join: Value) -> Call | None:
-    """The innermost call that holds both `join` and the point where its operands parted."""
+    """Returns the innermost call that holds both `join` and the point where its operands parted."""
     fork = (join.sources[0].lineage & join.sources[-1].lineage).bit_length() - 1
     call = join.call
     while call is not None and call.newest_input > fork:
@@ -64,7 +65,7 @@ def _enclosing_call(join: Value) -> Call | None:
 
 
 def _is_stage(call: Call, joining: set[Call]) -> bool:
-    """Whether `call` repeats some kind of block, although it has a shortcut of its own."""
+    """Tells whether `call` repeats some kind of block, although it has a shortcut of its own."""
     modules = {inner.module for inner in call.descendants() if inner in joining}
     return any(count > 1 for count in Counter(map(type, modules)).values())
 
@@ -78,7 +79,7 @@ def _outermost(call: Call, accept: Callable[[Call], bool]) -> Iterator[Call]:
 
 
 def _name_pattern(call: Call) -> str:
-    """The name without its numbers, which `blocks.0.0` and `blocks.3.1` share."""
+    """Returns the call's name without its numbers, so that `blocks.0.0` and `blocks.3.1` give the same."""
     return re.sub(r"\d+", "", call.name)
 
 
@@ -91,7 +92,10 @@ def _rank(call: Call) -> int:
 
 
 def _sequential_blocks(trace: Trace, layers: tuple[type[nn.Module], ...]) -> list[Call]:
-    """For a network with no branches: the modules that wrap `layers`, or the last module of each run of them."""
+    """Returns the blocks of a network without branches.
+
+    A block is a module that wraps a few `layers`, or the last norm, activation or pooling after a bare layer.
+    """
     listed = {item for module in trace.root.module.modules() if isinstance(module, _CONTAINERS) for item in module}
 
     def blocks_in(call: Call) -> list[Call]:
@@ -120,7 +124,7 @@ def _sequential_blocks(trace: Trace, layers: tuple[type[nn.Module], ...]) -> lis
 
 
 def _continues_run(previous: Call, call: Call) -> bool:
-    """Norms, activations and local pooling belong to the layer before them; global pooling starts the head."""
+    """Tells whether `call` belongs to the layer before it. Global pooling does not, since it starts the head."""
     assert previous.output is not None
     assert call.output is not None
     is_global_pool = isinstance(call.module, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d)

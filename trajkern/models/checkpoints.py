@@ -1,4 +1,4 @@
-"""Load a file of weights into an architecture, without running anything from the file."""
+"""Loads a file of weights into an architecture, without running anything from the file."""
 
 import argparse
 import pickle  # noqa: TID251 (only for its error)
@@ -19,7 +19,7 @@ _UNUSUAL_CLASS_COUNT = 1009  # a prime, so no other layer's width
 
 
 def load_checkpoint(path: Path, build: Callable[..., nn.Module]) -> nn.Module:
-    """Return `build(num_classes=...)` holding the weights in `path`, with as many classes as they have."""
+    """Returns `build(num_classes=...)` holding the weights in `path`, with as many classes as they have."""
     model = build()
     weights = _read_weights_for(model, path)
     if _differing(model.state_dict(), weights):
@@ -31,7 +31,7 @@ def load_checkpoint(path: Path, build: Callable[..., nn.Module]) -> nn.Module:
 
 
 def load_weights(path: Path, model: nn.Module) -> nn.Module:
-    """Return `model`, holding the weights in `path`."""
+    """Loads the weights in `path` into `model`, and returns it."""
     return _filled(model, _read_weights_for(model, path), path)
 
 
@@ -56,7 +56,7 @@ def _filled(model: nn.Module, weights: dict[str, Tensor], path: Path) -> nn.Modu
 
 
 def _differing(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
-    """The names of the tensors that are missing, extra or of another shape."""
+    """Returns the names of the tensors that are missing, extra or of another shape."""
     unmatched = {(name, tensor.shape) for name, tensor in expected.items()}
     unmatched ^= {(name, tensor.shape) for name, tensor in found.items()}
     # Old checkpoints lack this counter, and torch fills it in.

@@ -1,4 +1,4 @@
-"""One hooked forward pass, and the further passes that perturbations need."""
+"""Runs one forward pass with hooks, and the further passes that perturbations need."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from trajkern.ops import full_precision
 
 
 class Outputs(NamedTuple):
-    """The fields of `Activations`, still attached to autograd."""
+    """Holds the fields of `Activations` while they are still attached to autograd."""
 
     features: Tensor
     logits: Tensor | None
@@ -31,7 +31,7 @@ class Outputs(NamedTuple):
 
 
 class Forward:
-    """The forward pass, with everything that does not change between calls worked out beforehand."""
+    """Runs a model whose structure is known. All that stays the same between calls is worked out beforehand."""
 
     def __init__(self, model: nn.Module, structure: Structure, input_rank: int, maps: Sequence[MapReading]) -> None:
         self.model = model
@@ -94,7 +94,10 @@ class Forward:
     def perturbing(
         self, images: Tensor, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None
     ) -> Outputs:
-        """The first pass also gives the gradients. They are taken for the images alone, so the model gets none."""
+        """Runs the ordinary pass, and then one on the perturbed images for each perturbation.
+
+        The gradients come from the first pass. They are taken for the images alone, so the model's weights get none.
+        """
         with torch.inference_mode(False), torch.enable_grad():
             leaf = images.detach().clone().requires_grad_()
             outputs = self(leaf.clone(), gradients=True)  # a model may write to its input

@@ -1,4 +1,4 @@
-"""Find the linear layer that makes a model's logits."""
+"""Finds the linear layer that makes a model's logits."""
 
 from typing import Any, NamedTuple
 
@@ -19,14 +19,14 @@ _PRODUCTS = ("mul", "rmul", "imul")
 
 
 class HeadTerm(NamedTuple):
-    """The logits are the sum of `scale` times the output of `call`, over the terms. Distilled DeiT has two."""
+    """Describes one term of the logits' sum: `scale` times the output of `call`. Distilled DeiT has two."""
 
     call: Call
     scale: float
 
 
 def find_head(trace: Trace) -> list[HeadTerm]:
-    """Walk back from the output to the layers that it is linear in. Empty for a model with no head."""
+    """Walks back from the output, and returns the layers that it is linear in. A model with no head has none."""
     value = trace.output
     if trace.is_embedding or any(size != 1 for size in value.shape[2:]):
         return []
@@ -38,7 +38,7 @@ def find_head(trace: Trace) -> list[HeadTerm]:
 
 
 def head_weights(terms: list[HeadTerm]) -> tuple[Tensor, Tensor]:
-    """(W, b) in float32, such that logits = features @ W.T + b when the terms' inputs are joined as the features."""
+    """Returns (W, b) in float32, such that logits = features @ W.T + b with the terms' inputs joined as features."""
     weights, biases = [], []
     for call, scale in terms:
         assert isinstance(call.module, nn.Linear | nn.Conv2d)
@@ -49,7 +49,7 @@ def head_weights(terms: list[HeadTerm]) -> tuple[Tensor, Tensor]:
 
 
 def head_logits(features: Any, head: tuple[Tensor, Tensor]) -> Tensor:
-    """The logits of a head that stands in for the model's."""
+    """Returns the logits that the head (W, b) gives for the features."""
     if features.shape[1] != head[0].shape[1]:
         raise ValueError(f"the head takes {head[0].shape[1]} features, but these have {features.shape[1]}")
     # Autograd refuses tensors that were made in inference mode.
@@ -80,7 +80,7 @@ def _terms(value: Value, scale: float) -> list[HeadTerm]:
 
 
 def _width(call: Call) -> int:
-    """The number of outputs of a linear layer or a pointwise convolution, and 0 for any other module."""
+    """Returns the number of outputs of a linear layer or a pointwise convolution, and 0 for any other module."""
     module = call.module
     if isinstance(module, nn.Linear):
         return module.out_features

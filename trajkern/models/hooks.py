@@ -1,4 +1,4 @@
-"""Use someone else's model for one pass, and leave it as it was found."""
+"""Runs one pass of a caller's model with hooks and in eval mode, and leaves the model as it was found."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ _eager_stance = ExitStack()
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Look through `torch.compile` and data-parallel wrappers, which run hooks in other threads or not at all."""
+    """Returns the model inside `torch.compile` and data-parallel wrappers, which skip hooks or run them elsewhere."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -34,7 +34,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 def eval_with_hooks(
     modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None, *, gradients: bool = False
 ) -> Iterator[None]:
-    """Hold `modules` in eval mode, with forward hooks that see only this thread's pass."""
+    """Holds `modules` in eval mode, with hooks `before` and `after` their calls that see only this thread's pass."""
     handles = []
     switched = []
     try:
@@ -63,7 +63,7 @@ def eval_with_hooks(
 
 @contextmanager
 def _uncompiled(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Compiled parts of a model would skip the hooks, or try to compile them."""
+    """Runs compiled parts of a model eagerly, since they would skip the hooks or try to compile them."""
     global _eager_passes
     if not any(map(_is_compiled, modules)):
         yield
@@ -82,7 +82,7 @@ def _uncompiled(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _is_compiled(module: nn.Module) -> bool:
-    """`module.compile()` sets the first attribute; `torch.compile` of a module or of its `forward` sets the second."""
+    """Tells whether the module was compiled by `module.compile()`, or by `torch.compile` of it or its `forward`."""
     own = vars(module)
     return own.get("_compiled_call_impl") is not None or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
 

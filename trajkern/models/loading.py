@@ -1,4 +1,4 @@
-"""Turn a name or a path into a model and the preprocessing that it was trained with."""
+"""Turns a name or a path into a model and the preprocessing that it was trained with."""
 
 import json
 from collections.abc import Callable
@@ -24,19 +24,42 @@ _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """Holds what `load_model` returns.
+
+    Attributes:
+        model: The model, on the CPU in float32 and in eval mode.
+        preprocess: The function that turns an RGB image into the (3, H, W) tensor that the model expects.
+        source: A name or an absolute path. With `architecture`, it loads the same model from any working directory.
+        architecture: The name of the architecture, if the source is a file of weights that needed one.
+    """
+
     model: nn.Module
-    preprocess: Preprocess  # from an RGB image to a (3, H, W) tensor
-    source: str  # with `architecture`, loads the same model from any working directory
+    preprocess: Preprocess
+    source: str
     architecture: str | None
 
 
 def load_model(source: str, architecture: str | None = None) -> LoadedModel:
-    """Load a pretrained model, on the CPU in float32 and in eval mode.
+    """Loads a pretrained model and its preprocessing. Published weights are downloaded on first use.
 
     Args:
-        source: a timm name (`resnet18.a1_in1k`), a Hugging Face repository (`facebook/dinov2-small`, `timm/...`),
+        source: A timm name (`resnet18.a1_in1k`), a Hugging Face repository (`facebook/dinov2-small`, `timm/...`),
             `torchvision/NAME[.WEIGHTS]`, a folder saved by timm or transformers, or a file of weights.
-        architecture: the timm or torchvision name of the model that a file of weights belongs to.
+        architecture: The timm or torchvision name of the model that a file of weights belongs to.
+
+    Returns:
+        The model, on the CPU in float32 and in eval mode, with its preprocessing.
+
+    Raises:
+        ValueError: The name is unknown, the model takes text, or the weights are damaged or do not fit.
+        OSError: The path does not exist, or Hugging Face did not provide the repository.
+        ModuleNotFoundError: The package that defines the model is not installed.
+
+    Example:
+        >>> import timm, torch
+        >>> torch.save(timm.create_model("test_resnet", num_classes=5).state_dict(), "weights.pt")
+        >>> load_model("weights.pt", architecture="test_resnet").model.num_classes
+        5
     """
     path = Path(source).expanduser()
     is_local = path.is_file() or (path / "config.json").is_file()
@@ -57,7 +80,7 @@ def load_model(source: str, architecture: str | None = None) -> LoadedModel:
 
 
 def is_published(source: str) -> bool:
-    """Whether `source` names weights that timm or torchvision would download. A misspelt name raises."""
+    """Tells whether `source` names weights that timm or torchvision would download. A misspelt name raises."""
     path, name = Path(source), source.removeprefix("timm/").removeprefix(_TORCHVISION)
     if "/" in name or name.startswith((".", "~")) or path.exists() or path.suffix in _WEIGHT_SUFFIXES:
         return False
@@ -66,6 +89,7 @@ def is_published(source: str) -> bool:
 
 
 def _named(name: str) -> Loader:
+    """Returns the loader of a timm or torchvision name, without loading any weights yet."""
     if name.startswith(_TORCHVISION):
         return _in_torchvision(name.removeprefix(_TORCHVISION))
     timm = import_optional("timm")

@@ -1,4 +1,4 @@
-"""Pick the tensor that matters from whatever a module returns."""
+"""Picks the tensor to record from whatever a module returns."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ _OUTPUT_KEYS = ("logits", "image_embeds", "pooler_output", "last_hidden_state")
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Yield the tensors inside nested tuples, lists and mappings."""
+    """Yields the tensors inside nested tuples, lists and mappings."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list | Mapping):
@@ -19,12 +19,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def block_output(output: Any) -> Tensor | None:
-    """A block's hidden state: attention weights and the like come after it."""
+    """Returns a block's hidden state, which is its first tensor. Attention weights and the like come later."""
     return output if isinstance(output, Tensor) else next(tensors_in(output), None)
 
 
 def model_output(output: Any) -> Tensor | None:
-    """A whole model's result: its logits, else its pooled output, else its last feature map."""
+    """Returns a whole model's logits, or else its pooled output, or else its last feature map."""
     if isinstance(output, Mapping):
         output = next((output[key] for key in _OUTPUT_KEYS if output.get(key) is not None), output)
     tensors = list(tensors_in(output))
@@ -32,5 +32,5 @@ def model_output(output: Any) -> Tensor | None:
 
 
 def declares_no_logits(output: Any) -> bool:
-    """Whether the model names its result an embedding, as CLIP does although its last layer is linear."""
+    """Tells whether the model names its result an embedding, as CLIP does although its last layer is linear."""
     return isinstance(output, Mapping) and output.get("logits") is None and any(key in output for key in _OUTPUT_KEYS)

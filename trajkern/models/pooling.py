@@ -1,4 +1,4 @@
-"""Reduce a block's output to one vector per input."""
+"""Reduces a block's output to one vector per input."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +12,14 @@ from trajkern.ops.paths import MeanOver
 
 @dataclass(frozen=True)
 class Pooling:
-    """Holds axes and no sizes, so it serves any input size."""
+    """Pools an output by its class token or by its mean. It holds axes and no sizes, so it serves any input size."""
 
     spatial_axes: tuple[int, ...] = ()
     class_token: bool = False
     first_patch: int = 0  # register tokens come before it, and stay out of the mean
 
     def __call__(self, output: Tensor) -> Tensor:
-        """A new (N, width) float32 tensor, out of reach of later in-place operations."""
+        """Returns a new (N, width) float32 tensor, which later in-place operations cannot change."""
         if not self.spatial_axes:
             return output.to(torch.float32, copy=True)
         token_axis = self.spatial_axes[0]
@@ -30,7 +30,7 @@ class Pooling:
         return self._mean(output)
 
     def as_maps(self, output: Tensor) -> Tensor:
-        """`output` in float32 as (N, channels, positions), with every token as a position."""
+        """Returns `output` in float32 as (N, channels, positions), with every token as a position."""
         if not self.spatial_axes:
             return output.float()[:, :, None]
         return output.float().movedim(self.spatial_axes, tuple(range(2, output.ndim))).flatten(2)
@@ -41,7 +41,7 @@ class Pooling:
 
 
 def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
-    """The class token where the model has one and reads it, and otherwise the mean over positions."""
+    """Chooses the class token where the model has one and reads it, and otherwise the mean over positions."""
     shape = value.shape
     if len(shape) == 2 and shape[0] == TRACE_ROWS:
         return Pooling()
@@ -61,13 +61,13 @@ def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
 
 
 def _channel_axis(trace: Trace, value: Value) -> int | None:
-    """Where a reshape lost track of the channels, as a channel shuffle does, take the layout from before it."""
+    """Returns the channel axis. Where a reshape lost it, as a channel shuffle does, the earlier layout counts."""
     earlier = (step for step in reversed(trace.values) if value.depends_on(step) and step.channel_axis is not None)
     return next((step.channel_axis for step in earlier if len(step.shape) == len(value.shape)), None)
 
 
 def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
-    """Whether learned tokens were put before the patches on the way to `value`, making `tokens` in all."""
+    """Tells whether learned tokens were put before the patches on the way to `value`, making `tokens` in all."""
     insertions = [
         step
         for step in trace.values
@@ -80,7 +80,7 @@ def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
 
 
 def _first_averaged_token(trace: Trace, tokens: int) -> int:
-    """k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`; otherwise 0."""
+    """Returns k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`, and otherwise 0."""
     picks: list[object] = []
     for step in filter(trace.output.depends_on, trace.values):
         if step.sources and len(step.sources[0].shape) == 3 and step.sources[0].shape[1] == tokens:

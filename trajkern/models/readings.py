@@ -1,4 +1,4 @@
-"""What some detectors need beyond features, logits and states, and only the running model can give."""
+"""Defines readings: what a detector needs from the running model beyond features, logits and states."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -12,24 +12,28 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Reading:
+    """Describes one extra quantity for a `Recorder` to compute. Its fields are its settings."""
+
     name: ClassVar[str]
 
     @property
     def key(self) -> str:
-        """Its name in `Activations.readings`, and in saved files."""
+        """This is the reading's name in `Activations.readings`, and in saved files."""
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in asdict(self).items())})"
 
 
 class MapReading(Reading):
-    """A summary of each block's whole output, taken inside the hook."""
+    """Summarises each block's whole output inside the hook, so that no feature map is kept."""
 
     def reduce(self, maps: Tensor) -> Tensor:
-        """From float32 (N, channels, positions) to a new (N, width) tensor."""
+        """Reduces float32 maps of shape (N, channels, positions) to a new (N, width) tensor."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class MeanActivation(MapReading):
+    """Gives the mean of the positive part of each block's output, which ATS reads."""
+
     name = "mean-activation"
 
     def reduce(self, maps: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ class MeanActivation(MapReading):
 
 @dataclass(frozen=True)
 class GramSums(MapReading):
-    """For each order r, the r-th root of the row sums of the Gram matrix of maps^r, which is never formed."""
+    """Gives, for each order r, the r-th root of the row sums of the Gram matrix of maps^r, without forming it."""
 
     name = "gram-sums"
     orders: int
@@ -58,17 +62,21 @@ class GramSums(MapReading):
 
 
 class Perturbation(Reading):
-    """A second pass, on inputs moved by the gradient of an objective."""
+    """Runs a second pass, on inputs that were moved by the gradient of an objective."""
 
     keeps: ClassVar[str]
-    """What is read from that pass: features or logits."""
+    """This says what is kept from the second pass: "features" or "logits"."""
 
     @property
     def temperature_of_margin(self) -> float | None:
-        """Perturbations that agree on this share a gradient. None stands for the top logit itself."""
+        """This is the temperature of the objective, or None if the objective is the top logit itself.
+
+        Perturbations that have the same one share a gradient.
+        """
         return None
 
     def objective(self, logits: Tensor) -> Tensor:
+        """Returns the number whose gradient moves the inputs."""
         top, winner = logits.max(1, keepdim=True)
         if (temperature := self.temperature_of_margin) is None:
             return top.sum()
@@ -81,7 +89,7 @@ class Perturbation(Reading):
 
 @dataclass(frozen=True)
 class OdinPerturbation(Perturbation):
-    """ODIN's step of `epsilon` in pixel units, for inputs that were divided by `std`."""
+    """Takes ODIN's step of `epsilon` in pixel units, for inputs that were divided by `std`."""
 
     name, keeps = "odin-logits", "logits"
     temperature: float
@@ -105,7 +113,7 @@ class OdinPerturbation(Perturbation):
 
 @dataclass(frozen=True)
 class AdaScalePerturbation(Perturbation):
-    """AdaSCALE's step of 0.5, on the 5% of input entries that matter least to the top logit."""
+    """Takes AdaSCALE's step of 0.5, on the 5% of input entries that matter least to the top logit."""
 
     name, keeps = "adascale-features", "features"
 

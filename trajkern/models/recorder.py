@@ -1,4 +1,4 @@
-"""Record features, logits and block states in one forward pass."""
+"""Records features, logits and block states in one forward pass."""
 
 import inspect
 import itertools
@@ -22,15 +22,26 @@ _trace_lock = fork_safe_lock()
 
 
 class Recorder:
-    """Runs an unmodified model and returns its `Activations`, in float32 on the model's device.
+    """Runs an unmodified model on a batch, and returns its `Activations`.
 
-    The first call also traces the model on a small probe, to find its blocks and head. Calls may come from several
-    threads. Between calls the model carries no hook, and every submodule is in the mode it had.
+    The first call also traces the model on two all-zero inputs, to find its blocks and its head. Calls may come from
+    several threads. Between calls the model carries no hook, and every submodule is in the mode that it had.
 
     Args:
-        model: any module that takes one batch of images.
-        layers: names from `model.named_modules()` to record in place of the native blocks.
-        readings: what else to take, as a detector's `readings` lists it.
+        model: Any module that takes one batch of images.
+        layers: Names from `model.named_modules()` to record in place of the native blocks.
+        readings: What else to compute, as a detector's `readings` lists it.
+
+    Raises:
+        TypeError: The model is not a module, is TorchScript or takes text, or a layer or a reading has a wrong type.
+        ValueError: The model has no layer of a given name.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 2))
+        >>> recorder = Recorder(model)
+        >>> acts = recorder(torch.rand(6, 3, 5, 5))
+        >>> recorder.layers, [tuple(state.shape) for state in acts.states], tuple(acts.logits.shape)
+        (['0', '1'], [(6, 4), (6, 8)], (6, 2))
     """
 
     def __init__(self, model: nn.Module, layers: Sequence[str] | None = None, readings: Iterable[Reading] = ()) -> None:
@@ -47,7 +58,21 @@ class Recorder:
         self._pass: Forward | None = None
 
     def __call__(self, inputs: Any, head: tuple[Tensor, Tensor] | None = None, *, perturb: bool = True) -> Activations:
-        """Perturbations follow the logits of `head`, a (W, b), in place of the model's own."""
+        """Runs the model on one batch, in eval mode.
+
+        Args:
+            inputs: The preprocessed images, as a tensor or an array. They are moved to the model's device and dtype.
+            head: A pair (W, b) whose logits the perturbations follow, in place of the model's own.
+            perturb: Whether to compute the readings that need a gradient and a second pass.
+
+        Returns:
+            The features, logits, states and readings, in float32 on the model's device.
+
+        Raises:
+            ValueError: The inputs are not a batch, no blocks are found, or a layer's output cannot be pooled.
+            MissingInputError: A perturbation needs logits, and there is no head.
+            RuntimeError: A recorded layer no longer runs, or a perturbation gets no gradient.
+        """
         images = self._to_model(as_tensor(inputs, "inputs"))
         run = self._pass or self._build_pass(images)
         if images.shape[0] == 0:  # many models cannot reshape an empty batch
@@ -58,24 +83,32 @@ class Recorder:
 
     @property
     def layers(self) -> list[str] | None:
-        """The names of the recorded blocks; None until the first call has found them."""
+        """This lists the names of the recorded blocks. Native blocks are None until the first call finds them."""
         return [tap.name for tap in self._pass.structure.states] if self._pass else self._requested
 
     @property
     def head(self) -> tuple[Tensor, Tensor] | None:
-        """A float32 copy of (W, b) with logits = features @ W.T + b, or None for a model with no head."""
+        """This is a float32 copy of (W, b) with logits = features @ W.T + b, or None for a model with no head.
+
+        Raises:
+            RuntimeError: The recorder has not been called yet.
+        """
         terms = self._structure("head").head
         with torch.inference_mode(False):
             return head_weights(terms) if terms else None
 
     @property
     def final_norm(self) -> nn.LayerNorm | None:
-        """The LayerNorm that a plain transformer applies to its class token after the last block."""
+        """This is the LayerNorm that a plain transformer applies to its class token after the last block, or None.
+
+        Raises:
+            RuntimeError: The recorder has not been called yet.
+        """
         return self._structure("final_norm").final_norm
 
     @property
     def device(self) -> torch.device:
-        """Where the model is now."""
+        """This is the device that the model is on now."""
         return self._first_weight().device
 
     def _first_weight(self) -> Tensor:

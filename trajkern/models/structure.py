@@ -1,4 +1,4 @@
-"""Decide, once per model, what to record and how."""
+"""Decides, once for each model, what to record and how."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ _LISTED_CANDIDATES = 40
 
 @dataclass(frozen=True)
 class Tap:
-    """One call of a module, and how to pool what it returns."""
+    """Names one call of a module whose output is recorded, and says how to pool that output."""
 
     name: str
     call: Call
@@ -26,6 +26,8 @@ class Tap:
 
 @dataclass(frozen=True)
 class Structure:
+    """Says which calls give a model's states and its logits."""
+
     states: list[Tap]
     head: list[HeadTerm]
     head_taps: list[Tap]  # one per term; a pointwise layer's input pools like its output
@@ -34,6 +36,7 @@ class Structure:
 
 
 def find_structure(trace: Trace, layers: Sequence[str] | None) -> Structure:
+    """Finds the head, and the native blocks or else the named `layers`."""
     head = find_head(trace)
     blocks = _name_blocks(trace, head) if layers is None else [(name, _named_call(trace, name)) for name in layers]
     states = [_tap(trace, name, call) for name, call in blocks]
@@ -43,7 +46,7 @@ def find_structure(trace: Trace, layers: Sequence[str] | None) -> Structure:
 
 
 def named_module(model: nn.Module, name: str) -> nn.Module:
-    """The module that `name` or `name#call` refers to."""
+    """Returns the module that `name` or `name#call` refers to."""
     if not isinstance(name, str):
         raise TypeError(f"layers must be names from model.named_modules(), not {type(name).__name__}")
     path = name.partition("#")[0]
@@ -75,14 +78,14 @@ def _name_blocks(trace: Trace, head: list[HeadTerm]) -> list[tuple[str, Call]]:
 
 
 def _with_batch_axis(call: Call) -> Call:
-    """A block that runs on patches folded into the batch, as MobileViT's do, gives way to the one that unfolds them."""
+    """Returns the nearest enclosing call with a batch axis. MobileViT's blocks fold patches into the batch."""
     while call.parent is not None and call.output is not None and TRACE_ROWS not in call.output.shape[:2]:
         call = call.parent
     return call
 
 
 def _named_call(trace: Trace, name: str) -> Call:
-    """`name#2` is the second call of a module that runs several times, and `name` its last."""
+    """Returns the call that a name means: `name#2` is the second call of a module, and `name` is its last."""
     module = named_module(trace.root.module, name)
     calls = [call for call in (trace.root, *trace.root.descendants()) if call.module is module]
     if not calls:
@@ -107,7 +110,7 @@ def _candidates(trace: Trace) -> str:
 
 
 def _list_candidates(names: Iterable[str]) -> str:
-    """List the names in order, leaving out the deepest when there are too many."""
+    """Lists the names in order, leaving out the deepest when there are too many."""
     unique = list(dict.fromkeys(names))
     shallowest = set(sorted(unique, key=lambda name: name.count("."))[:_LISTED_CANDIDATES])
     listed = ", ".join(name for name in unique if name in shallowest) or "none"

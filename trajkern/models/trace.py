@@ -1,4 +1,4 @@
-"""Watch one forward pass: which modules ran inside which, and how each tensor came from the input."""
+"""Traces one forward pass: which modules ran inside which, and how each tensor came from the input."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _CONVERSIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 @dataclass(eq=False)
 class Value:
-    """A tensor that depends on the model's input, and the operation that made it."""
+    """Describes a tensor that depends on the model's input, and the operation that made it."""
 
     index: int  # in order of execution
     operation: str
@@ -47,7 +47,7 @@ class Value:
 
 @dataclass(eq=False)
 class Call:
-    """One call of one module."""
+    """Describes one call of one module."""
 
     name: str
     module: nn.Module = field(repr=False)
@@ -72,7 +72,7 @@ class Trace:
 
 
 def trace(model: nn.Module, example: Tensor) -> Trace:
-    """Run `model` on zeros shaped like the rows of `example`. Only structure is kept, so the values do not matter."""
+    """Runs `model` on zeros shaped like the rows of `example`. Only structure is kept, so values do not matter."""
     zeros = example.new_zeros((TRACE_ROWS, *example.shape[1:]))
     names = {module: name for name, module in model.named_modules()}
     tracer = _Tracer(names, zeros)
@@ -150,7 +150,7 @@ class _Tracer(TorchFunctionMode):
 
 
 def _permuted_axis(source: Value, permute: Callable[[Tensor], Tensor]) -> int | None:
-    """Follow the channel axis by permuting a marker whose only long axis it is."""
+    """Follows the channel axis through a permutation, by permuting a tensor in which only that axis is long."""
     if source.channel_axis is None:
         return None
     marker = torch.empty([2 if axis == source.channel_axis else 1 for axis in range(len(source.shape))])
@@ -158,7 +158,7 @@ def _permuted_axis(source: Value, permute: Callable[[Tensor], Tensor]) -> int | 
 
 
 def _channel_axis(operation: str, sources: list[Value], shape: tuple[int, ...]) -> int | None:
-    """Layers with weights fix where the channels are; other operations keep them where they were."""
+    """Returns a result's channel axis. Layers with weights fix it, and other operations keep it where it was."""
     if operation in _CHANNELS_FIRST:
         return 1
     if operation in _CHANNELS_LAST:

@@ -1,4 +1,4 @@
-"""Identify a model by its weights."""
+"""Identifies a model by its weights."""
 
 import hashlib
 
@@ -9,7 +9,22 @@ from trajkern.models.hooks import unwrap
 
 
 def fingerprint(model: nn.Module) -> str:
-    """SHA-256 of the names, shapes and values in the state dict, whatever their device or memory format."""
+    """Hashes the names, shapes and values in a model's state dict, whatever their device or memory format.
+
+    Args:
+        model: Any module. A compiled or data-parallel one has the fingerprint of the module inside it.
+
+    Returns:
+        The SHA-256 digest, in hexadecimal.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> fingerprint(model) == fingerprint(model.double())
+        True
+    """
     digest = hashlib.sha256()
     for name, tensor in sorted(unwrap(model).state_dict().items()):
         if isinstance(tensor, Tensor):

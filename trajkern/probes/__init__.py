@@ -1,4 +1,4 @@
-"""Classification from the whole path: linear probes across depth, fused with one on the final state."""
+"""Classifies from all of a model's blocks, with linear probes across depth fused with one on the final state."""
 
 from trajkern.probes.classifier import PathClassifier
 from trajkern.probes.comparison import Comparison, Interval, compare

@@ -1,4 +1,4 @@
-"""The `PathClassifier` class."""
+"""Defines `PathClassifier`, which fits, applies and saves the probes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,12 +30,23 @@ class _Fitted:
 
 
 class PathClassifier:
-    """Linear probes along the path, fused with one on the final state.
+    """Classifies with linear probes on a model's blocks, fused with one on the final state.
 
     Args:
-        inputs: `updates`, or a control: `states`, or `ensemble` for separately seeded probes of the final state.
-        costs: the inverse regularisations to choose from, as scikit-learn's C on standardised inputs.
-        seed: fixes the splits.
+        inputs: What the probes read. It is "updates", the change that each block makes, or one of two controls:
+            "states", or "ensemble" for separately seeded probes of the final state.
+        costs: The inverse regularisations to choose from, as scikit-learn's C on standardised inputs.
+        seed: The seed of the splits.
+
+    Raises:
+        ValueError: A setting is out of range.
+
+    Example:
+        >>> labels = torch.arange(60) % 2
+        >>> states = [torch.rand(60, 4), torch.rand(60, 4) + 5 * labels[:, None]]
+        >>> acts = Activations(features=states[-1], states=states, labels=labels)
+        >>> PathClassifier().fit(acts).predict(acts[:4])
+        tensor([0, 1, 0, 1])
     """
 
     def __init__(self, inputs: str = "updates", *, costs: Sequence[float] = COSTS, seed: int = 0) -> None:
@@ -49,12 +60,40 @@ class PathClassifier:
         self._fitted: _Fitted | None = None
 
     def fit(self, train: Data, val: Data | None = None, *, progress: bool = True) -> "PathClassifier":
-        """Fit on features, states and labels, all held in memory. `val` is the fusion split, and only that."""
+        """Fits the probes and learns how to mix them. All the rows are held in memory.
+
+        Args:
+            train: `Activations` with features, states and labels, or an iterable of them.
+            val: The rows on which the mixing is learned, and which no probe is fitted on. By default they are held out
+                of `train`.
+            progress: Whether to show a progress bar on a terminal.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            MissingInputError: A field is missing, or updates are needed and no two blocks in a row have one width.
+            TooLittleDataError: There is only one class, or there are too few rows for the splits.
+            ValueError: `train` is empty, a row is not finite, or `val` has other widths or an unknown label.
+        """
         fit_classifiers([self], train, val, progress)
         return self
 
     def predict_log_proba(self, acts: Activations, *, fused: bool = True) -> Tensor:
-        """(N, C), in the order of `classes`, on the activations' device. Without `fused`, the final state's alone."""
+        """Computes the logarithm of each class's probability.
+
+        Args:
+            acts: `Activations` with features and states.
+            fused: Whether to use all the probes. Otherwise only the one on the final state is used.
+
+        Returns:
+            An (N, C) tensor on the activations' device, with its columns in the order of `classes`.
+
+        Raises:
+            NotFittedError: The classifier is not fitted.
+            TypeError: `acts` is not an `Activations`.
+            ValueError: Features or states are missing, or have other widths than in the fit.
+        """
         fitted = self._state()
         if not isinstance(acts, Activations):
             raise TypeError(f"predict takes an Activations, as `extract` returns, not a {type(acts).__name__}")
@@ -63,16 +102,50 @@ class PathClassifier:
         return fitted.probes.to(acts.features.device).log_probabilities(acts, fused)
 
     def predict_proba(self, acts: Activations, *, fused: bool = True) -> Tensor:
+        """Computes each class's probability. It raises what `predict_log_proba` raises.
+
+        Args:
+            acts: `Activations` with features and states.
+            fused: Whether to use all the probes. Otherwise only the one on the final state is used.
+
+        Returns:
+            An (N, C) tensor on the activations' device, with its columns in the order of `classes`.
+        """
         return self.predict_log_proba(acts, fused=fused).exp()
 
     def predict(self, acts: Activations, *, fused: bool = True) -> Labels:
-        """A tensor for integer labels, otherwise a NumPy array."""
+        """Predicts the label of each row.
+
+        Args:
+            acts: `Activations` with features and states.
+            fused: Whether to use all the probes. Otherwise only the one on the final state is used.
+
+        Returns:
+            The (N,) labels, as a tensor if they are integers and otherwise as a NumPy array.
+
+        Raises:
+            NotFittedError: The classifier is not fitted.
+            ValueError: A row holds a NaN or an infinity, or the fields or widths are not those of the fit.
+        """
         log_probabilities = self.predict_log_proba(acts, fused=fused)
         if len(bad := log_probabilities.isnan().any(1).nonzero()):
             raise ValueError(f"row {int(bad[0])} has a NaN or an infinity, so it has no label")
         return labels_at(self.classes, log_probabilities.argmax(1))
 
     def accuracy(self, acts: Activations, *, fused: bool = True) -> float:
+        """Measures how often the predicted label is right.
+
+        Args:
+            acts: `Activations` with features, states and labels.
+            fused: Whether to use all the probes. Otherwise only the one on the final state is used.
+
+        Returns:
+            The share of rows that are predicted correctly, from 0 to 1.
+
+        Raises:
+            NotFittedError: The classifier is not fitted.
+            ValueError: There are no labelled rows, no label is one of `classes`, or `predict` refuses the rows.
+        """
         predicted = self.predict(acts, fused=fused).tolist()
         if acts.labels is None or not len(acts):
             raise ValueError("accuracy needs rows with labels")
@@ -80,7 +153,16 @@ class PathClassifier:
         return sum(a == b for a, b in zip(predicted, acts.labels.tolist(), strict=True)) / len(acts)
 
     def save(self, path: storage.FilePath) -> None:
-        """Write one safetensors file, atomically."""
+        """Writes the classifier as one safetensors file, atomically.
+
+        Args:
+            path: The file to write. Its folder must exist.
+
+        Raises:
+            NotFittedError: The classifier is not fitted.
+            TypeError: The labels are not numbers, strings or bytes.
+            OSError: The file cannot be written.
+        """
         fitted = self._state()
         description, tensors = fitted.probes.dump()
         options = {"inputs": self.inputs, "costs": self.costs, "seed": self.seed}
@@ -89,6 +171,18 @@ class PathClassifier:
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "PathClassifier":
+        """Reads a classifier from a file.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The fitted classifier, on the CPU.
+
+        Raises:
+            FileFormatError: The file is not a saved classifier, is damaged, or comes from a newer release.
+            OSError: The file cannot be read.
+        """
         with storage.read(path, content=_FILE_CONTENT) as (description, tensors):
             classifier = cls(**description["options"])
             probes = FusedProbes.restore(description, tensors)
@@ -97,12 +191,12 @@ class PathClassifier:
 
     @property
     def classes(self) -> Labels:
-        """The label of each column."""
+        """This holds the label of each column of the probabilities. It raises `NotFittedError` before the fit."""
         return self._state().classes
 
     @property
     def fused(self) -> FusedProbes:
-        """What was learned: `final`, the ranked `probes`, and `mixing`."""
+        """This holds what was learned: the `final` probe, the other `probes` from best to worst, and their `mixing`."""
         return self._state().probes
 
     def _state(self) -> _Fitted:
@@ -112,7 +206,7 @@ class PathClassifier:
 
 
 def fit_classifiers(classifiers: Sequence[PathClassifier], train: Data, val: Data | None, progress: bool) -> None:
-    """Fit classifiers that differ only in `inputs`, with one final-state probe for them all."""
+    """Fits classifiers that differ only in `inputs`, with one final-state probe for them all."""
     rows = _labelled(train, "train")
     held = None if val is None else _labelled(val, "val")
     assert rows.labels is not None

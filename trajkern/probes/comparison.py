@@ -1,4 +1,4 @@
-"""Path probes against the final-state baseline and the paper's two controls, over seeds."""
+"""Compares path probes with the final-state baseline and the paper's two controls, over several seeds."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,37 +15,81 @@ METHODS = ("final", *INPUTS)
 
 
 class Interval(NamedTuple):
-    """A mean over seeds, and the half-width of Student's 95% interval: NaN for one seed."""
+    """Holds a mean over seeds and its uncertainty.
+
+    Attributes:
+        mean: The mean of the seeds' values.
+        half_width: The half-width of Student's 95% interval, which is NaN for one seed.
+    """
 
     mean: float
     half_width: float
 
     @classmethod
     def over(cls, values: Sequence[float]) -> "Interval":
+        """Summarises the values of several seeds.
+
+        Args:
+            values: One value for each seed.
+
+        Returns:
+            Their mean and its 95% interval.
+
+        Raises:
+            ValueError: There are no values.
+            ModuleNotFoundError: There are several, and SciPy is not installed.
+        """
         if len(values) < 2:
             return cls(fmean(values), float("nan"))
         quantile = float(import_optional("scipy.stats", "scipy").t.ppf(0.975, len(values) - 1))
         return cls(fmean(values), quantile * stdev(values) / len(values) ** 0.5)
 
     def __str__(self) -> str:
-        """In points."""
+        """Returns the mean and the half-width in percentage points."""
         return f"{100 * self.mean:+.2f}" + f" ± {100 * self.half_width:.2f}" * (self.half_width >= 0)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Holds the results of `compare`. It prints as a Markdown table.
+
+    Attributes:
+        accuracies: Each seed's accuracy, by test set and then by method.
+        classifiers: Each seed's classifier on updates.
+    """
+
     accuracies: dict[str, dict[str, list[float]]]
-    """By test set, then by method, one for each seed."""
     classifiers: list[PathClassifier]
-    """Each seed's classifier on updates."""
 
     def accuracy(self, method: str, tests: Iterable[str] | None = None) -> list[float]:
-        """Each seed's mean over `tests`, or over all of them."""
+        """Averages a method's accuracy over test sets.
+
+        Args:
+            method: One of "final", "updates", "states" and "ensemble".
+            tests: The names of the test sets. By default all are used.
+
+        Returns:
+            The mean for each seed, from 0 to 1.
+
+        Raises:
+            KeyError: The method or a test set is unknown.
+        """
         chosen = [self.accuracies[test][method] for test in (self.accuracies if tests is None else tests)]
         return [fmean(seed) for seed in zip(*chosen, strict=True)]
 
     def gain(self, over: str = "final", tests: Iterable[str] | None = None) -> Interval:
-        """Of the probes on updates, paired by seed. It shows how the splits matter, not the draw of the test set."""
+        """Measures how much accuracy the probes on updates gain over another method, paired by seed.
+
+        Args:
+            over: The other method: "final", "states" or "ensemble".
+            tests: The names of the test sets to average over. By default all are used.
+
+        Returns:
+            The mean gain. Its interval shows how much the splits matter, and not the draw of the test set.
+
+        Raises:
+            KeyError: The method or a test set is unknown.
+        """
         tests = None if tests is None else list(tests)
         pairs = zip(self.accuracy("updates", tests), self.accuracy(over, tests), strict=True)
         return Interval.over([ours - theirs for ours, theirs in pairs])
@@ -67,7 +111,32 @@ def compare(
     seeds: Sequence[int] = (0, 1, 2),
     progress: bool = True,
 ) -> Comparison:
-    """Fit the method and its controls for each seed, freeze them, and measure them on every test set."""
+    """Fits the path probes and their controls for each seed, and measures them on every test set.
+
+    Args:
+        train: `Activations` with features, states and labels.
+        tests: One test set with the same fields, or several by name.
+        val: The rows on which the mixing is learned. By default they are held out of `train`.
+        seeds: The seeds of the splits, which must differ.
+        progress: Whether to show a progress bar on a terminal.
+
+    Returns:
+        The accuracy of every method, test set and seed.
+
+    Raises:
+        TypeError: `train` or a test set is not an `Activations`.
+        ValueError: There is no test set or seed, a test set does not match `train`, or `PathClassifier.fit` refuses the
+            data.
+        ModuleNotFoundError: There are several seeds, and SciPy is not installed.
+
+    Example:
+        >>> import torch
+        >>> labels = torch.arange(80) % 2
+        >>> states = [torch.rand(80, 4), torch.rand(80, 4) + 5 * labels[:, None]]
+        >>> acts = Activations(features=states[-1], states=states, labels=labels)
+        >>> compare(acts[:60], acts[60:], seeds=[0]).accuracy("updates")
+        [1.0]
+    """
     tests = {"test": tests} if isinstance(tests, Activations) else tests
     if not isinstance(tests, Mapping) or not all(isinstance(each, Activations) for each in (train, *tests.values())):
         raise TypeError("train must be an Activations, and tests one or a dict of them")

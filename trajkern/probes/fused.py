@@ -1,4 +1,4 @@
-"""A frozen set of probes and their mixing, and its form in a file."""
+"""Holds fitted probes and their mixing, applies them, and gives their form in a file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _MIXING_NUMBERS = ("alpha", "sharpness", "gate")
 
 
 class Source(NamedTuple):
-    """What a probe reads: the features, the state of `block`, or the update that `block` made."""
+    """Says what a probe reads: the features, the state of `block`, or the update that `block` made."""
 
     kind: str
     block: int = -1
@@ -33,9 +33,11 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
+    """Applies a linear classifier to one source."""
+
     source: Source
     cost: float
-    """Its inverse regularisation, as scikit-learn's C."""
+    """This is the probe's inverse regularisation, as scikit-learn's C."""
     weight: Tensor
     bias: Tensor
 
@@ -48,10 +50,12 @@ class Probe:
 
 @dataclass(frozen=True)
 class FusedProbes:
+    """Predicts by mixing the probe on the final state with those on the blocks."""
+
     final: Probe
-    """With its temperature folded in."""
+    """This probe reads the features. Its weights already include its temperature."""
     probes: list[Probe]
-    """Best first."""
+    """These probes read the blocks, and are ordered from best to worst."""
     mixing: Mixing
 
     def log_probabilities(self, acts: Activations, fused: bool = True) -> Tensor:

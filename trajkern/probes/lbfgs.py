@@ -1,4 +1,4 @@
-"""L-BFGS for a batch of independent convex problems, each with its own step and its own end."""
+"""Minimises by L-BFGS, either a batch of independent convex problems or a single loss under autograd."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,23 +11,24 @@ _HISTORY = 6
 _SUFFICIENT_DECREASE = 1e-4
 _BACKTRACK = 0.3
 _SMALL_VALUE = 0.05
-"""Below it, the tolerance shrinks with the value."""
+"""When a problem's value is below this, its tolerance shrinks with the value."""
 
 
 class Objectives(Protocol):
-    """Row i of each argument belongs to problem `active[i]`, and `active` ascends."""
+    """Describes a batch of problems. Row i of each argument belongs to problem `active[i]`, and `active` ascends."""
 
     def evaluate(self, points: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
-        """The positive values, and the gradients."""
+        """Returns the problems' values, which must be positive, and their gradients."""
 
     def precondition(self, vectors: Tensor, active: Tensor) -> Tensor:
-        """Multiply by a guess at the inverse Hessian."""
+        """Multiplies the vectors by an estimate of the inverse Hessian."""
 
 
 def minimise(objectives: Objectives, start: Tensor, tolerance: float, max_steps: int) -> Tensor:
-    """From `start` (P, n). A problem ends when a step promises to gain less than `tolerance`.
+    """Returns the minima of P problems, starting from the (P, n) points `start`.
 
-    There is no inner line search, which would make the batch wait: a refused step is tried shorter in the next round.
+    Each problem has its own step, and ends when a step promises to gain less than `tolerance`. There is no inner line
+    search, which would make the batch wait: a refused step is tried shorter in the next round.
     """
     result, active = start.clone(), torch.arange(len(start), device=start.device)
     point, length = start, start.new_ones(len(start), 1)
@@ -77,7 +78,7 @@ def minimise_with_autograd(loss: Callable[[], Tensor], parameters: list[Tensor],
 def _direction(
     objectives: Objectives, gradient: Tensor, history: deque[tuple[Tensor, ...]], scale: Tensor, active: Tensor
 ) -> Tensor:
-    """The two-loop recursion."""
+    """Returns the search direction, by the two-loop recursion."""
     direction, amounts = -gradient, []
     for step, change, inverse_curvature in reversed(history):
         amounts.append(inverse_curvature * _dot(step, direction))

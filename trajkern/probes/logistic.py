@@ -20,11 +20,11 @@ _MAX_STEPS = 300
 _MAX_HEAD_STEPS = 200
 _LEADING_DIRECTIONS = 96
 _PARAMETERS_PER_BATCH = 1 << 20
-"""More would push the optimiser's history out of the caches."""
+"""A larger batch would push the optimiser's history out of the processor's caches."""
 
 
 class Design:
-    """One input's (N, D) rows, standardised, with a column of ones for the bias."""
+    """Holds the design matrix of one input: its (N, D) rows, standardised, with a column of ones for the bias."""
 
     def __init__(self, rows: Tensor) -> None:
         variance, centre = torch.var_mean(rows.double(), dim=0, correction=0)
@@ -37,14 +37,14 @@ class Design:
         self.directions = torch.cat([directions, directions.new_zeros(1, directions.shape[1])])
 
     def raw(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """(W, b) for the rows as they were given, from (C, D + 1) weights on the standardised ones."""
+        """Converts (C, D + 1) weights on the standardised rows to (W, b) for the rows as they were given."""
         weights = weights.double() - weights.double().mean(0)  # ViM's pseudo-inverse needs rows that sum to 0
         weight = (weights[:, :-1] / self._spread).float()
         return weight, (weights[:, -1] - weight.double() @ self._centre).float()
 
 
 class Regression(NamedTuple):
-    """A probe of one design for each of `costs`, which are scikit-learn's C."""
+    """Asks for one fit of a design for each of `costs`, which are scikit-learn's C."""
 
     design: Design
     costs: Sequence[float]
@@ -53,7 +53,7 @@ class Regression(NamedTuple):
 
 
 def fit_logistic(regressions: Sequence[Regression], columns: Tensor, class_count: int) -> list[Tensor]:
-    """The (costs, C, D + 1) weights of each regression, fitted on the first `len(columns)` rows of its design."""
+    """Returns the (costs, C, D + 1) weights of each regression, fitted on the first `len(columns)` of its rows."""
     results: dict[int, Tensor] = {}
     for numbers in _batches(regressions, class_count):
         batch = [regressions[number] for number in numbers]
@@ -99,7 +99,7 @@ def _batches(regressions: Sequence[Regression], class_count: int) -> Iterator[li
 
 
 class _Losses:
-    """Mean cross-entropy plus |W|² / (2·cost·N). One matrix product serves all the costs of a design."""
+    """Computes the objectives of a batch of regressions. One matrix product serves all the costs of a design."""
 
     def __init__(self, regressions: Sequence[Regression], columns: Tensor, class_count: int) -> None:
         self._regressions, self._columns, self._class_count = regressions, columns, class_count
@@ -129,7 +129,7 @@ class _Losses:
         return values, gradients.flatten(1)
 
     def precondition(self, vectors: Tensor, active: Tensor) -> Tensor:
-        """The Hessian is roughly a mean curvature times the rows' second moments, plus the penalty."""
+        """Divides by a rough Hessian, which is a mean curvature times the rows' second moments, plus the penalty."""
         vectors = vectors.view(len(vectors), self._class_count, -1)
         results = torch.empty_like(vectors)
         for (design, *_), own in self._active_slices(active):
@@ -148,7 +148,7 @@ class _Losses:
 
 
 def _leading_components(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest second moments, descending, and their directions, by subspace iteration."""
+    """Returns the largest second moments of the rows in descending order, and their directions."""
     count = min(_LEADING_DIRECTIONS, *rows.shape)
     basis = leading_subspace(rows, count, 2, torch.Generator().manual_seed(0))
     projected = (rows @ basis).double()

@@ -1,4 +1,4 @@
-"""Eq. 8 and 9: how the probes' predictions are put together, and how that is learned."""
+"""Mixes the probes' predictions, and learns how to (the paper's Eq. 8 and 9)."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,26 +15,26 @@ _MAX_STEPS = 40
 _TEMPERATURES = torch.logspace(-1.2, 1.6, 29)
 _USUAL_LOGIT_SPREAD = 2.5
 _LEAST_SKILL = 0.1
-"""A probe must take this share off the loss of guessing by class size. Mixing in a guess hurts rare classes."""
+"""A probe must take this share off the loss of guessing by class size, since a guess would hurt rare classes."""
 
 
 @dataclass(frozen=True)
 class Mixing:
-    """q = (1 − alpha)·q_final + alpha·Σ weights[l]·q_l where the final state's margin is at most `gate`.
+    """Mixes probabilities as q = (1 − alpha)·q_final + alpha·Σ weights[l]·q_l.
 
-    Elsewhere the final state's prediction stands. A mixture is less sure than its members, so q is raised to the power
-    `sharpness`. That changes no label, and frees the weights to serve accuracy.
+    Where the final state's margin is above `gate`, its own prediction stands. A mixture is less sure than its members,
+    so q is raised to the power `sharpness`. That changes no label, and frees the weights to serve accuracy.
     """
 
     weights: Tensor
     temperatures: Tensor
-    """The final state's inside the mixture, then each probe's."""
+    """The first temperature is the final state's inside the mixture, and each probe's follows."""
     alpha: float
     sharpness: float
     gate: float
 
     def __call__(self, final: Tensor, logits: Tensor) -> Tensor:
-        """Log-probabilities, from the final state's (N, C) and from the probes' logits (N, probes, C)."""
+        """Returns the mixed log-probabilities, from the final state's (N, C) and the probes' logits (N, probes, C)."""
         shares = torch.cat([self.weights.new_full((1,), 1 - self.alpha), self.alpha * self.weights])
         fused = _mixed(torch.cat([final[:, None], logits], 1), shares.log(), self.temperatures, self.sharpness)
         return fused.where(margin(final)[:, None] <= self.gate, final)
@@ -46,13 +46,13 @@ def _mixed(members: Tensor, log_shares: Tensor, temperatures: Tensor, sharpness:
 
 
 def margin(log_probabilities: Tensor) -> Tensor:
-    """The lead of the most probable class over the next."""
+    """Returns how far the probability of the most likely class is above that of the next."""
     first, second = log_probabilities.topk(2).values.exp().unbind(1)
     return first - second
 
 
 def calibrate(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """For logits (N, probes, C): each probe's loss at its best temperature, and that temperature."""
+    """Returns each probe's loss at its best temperature, and that temperature, for logits (N, probes, C)."""
     # Temperatures are relative to the logits' size, or the prior would favour the probes with the least penalty.
     sizes = logits.var(2).mean(0).sqrt() / _USUAL_LOGIT_SPREAD
     factors, sizes = _TEMPERATURES.to(logits), sizes.where(sizes > 0, 1)
@@ -65,7 +65,7 @@ def calibrate(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def learn_mixing(final: Tensor, logits: Tensor, columns: Tensor) -> tuple[list[int], Mixing]:
-    """The probes that are kept, best first, and their mixing. Gradients must be enabled."""
+    """Returns the positions of the probes to keep, best first, and their mixing. Gradients must be enabled."""
     losses, temperatures = calibrate(logits, columns)
     kept = losses.argsort(stable=True)[:_KEPT_PROBES]
     guessing = torch.special.entr(columns.bincount() / len(columns)).sum()
@@ -78,7 +78,7 @@ def learn_mixing(final: Tensor, logits: Tensor, columns: Tensor) -> tuple[list[i
 
 
 def _most_likely(members: Tensor, columns: Tensor, temperatures: Tensor) -> Mixing:
-    """Under a unit normal prior on the logarithm of every change from the start."""
+    """Returns the most likely mixing, under a unit normal prior on the logarithm of every change from the start."""
     count = members.shape[1]
     even = members.new_tensor([0] + (count - 1) * [-math.log(count - 1)])  # alpha = ½, and equal weights
     changes = members.new_zeros(2 * count + 1, requires_grad=True)

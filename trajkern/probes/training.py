@@ -1,4 +1,4 @@
-"""Fits the probes on three nested parts of the data: regularisation, then the mixing, then the final weights."""
+"""Fits the probes on three nested parts of the data: for the regularisation, the mixing and the final weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,10 @@ _MAX_HELD_OUT_ROWS = 5000
 
 
 def sources_of(inputs: str, acts: Activations) -> list[Source]:
-    """An update is compatible if its block keeps the width. The ensemble has a member for each such update."""
+    """Returns what each probe reads.
+
+    Only a block that keeps the width has an update. The ensemble has one member for each such block.
+    """
     widths = [state.shape[1] for state in acts.states or ()]
     if inputs == "states":
         return [Source(STATE, block) for block in range(len(widths))]
@@ -40,9 +43,10 @@ def sources_of(inputs: str, acts: Activations) -> list[Source]:
 
 
 class ProbeTrainer:
-    """One seed's splits and final-state probe, which the method and its controls share. Gradients must be enabled.
+    """Fits probes on one seed's splits. The method and its controls share these, and the final-state probe.
 
-    `train` and `val` have their columns as labels. Without `val`, the fusion split is held out of `train`.
+    The labels of `train` and `val` must be columns. Without `val`, the fusion split, on which the mixing is learned, is
+    held out of `train`. Gradients must be enabled.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class ProbeTrainer:
         self._class_count = int(self._columns.max()) + 1
 
     def fused(self, inputs: str) -> FusedProbes:
+        """Fits the probes that read `inputs`, and learns their mixing."""
         sources = sources_of(inputs, self._rows)
         with progress_bar("Fitting the probes", " stages", self._progress) as bar:
             final, _ = self._final
@@ -76,7 +81,7 @@ class ProbeTrainer:
 
     @cached_property
     def _final(self) -> tuple[Probe, Probe]:
-        """The calibrated final-state probe, before and after it has seen the fusion split."""
+        """This is the calibrated final-state probe, before and after it is refitted with the fusion split."""
         before = _probe(Source(FINAL), self._final_regression)
         after = _probe(Source(FINAL), self._refitted([self._final_regression])[0])
         (temperature,) = calibrate(before(self._fusion)[:, None], _columns(self._fusion))[1]
@@ -84,7 +89,7 @@ class ProbeTrainer:
         return before, after
 
     def _regularised(self, designs: list[Design]) -> list[Regression]:
-        """Each design with the cost that does best on the inner split."""
+        """Returns a regression for each design, with the cost that does best on the inner split."""
         grids = [Regression(design, self._costs) for design in designs]
         solutions = fit_logistic(grids, self._columns[: self._fit_count], self._class_count)
         inner, chosen = slice(self._fit_count, self._probe_count), []
@@ -95,14 +100,14 @@ class ProbeTrainer:
         return chosen
 
     def _resampled(self, member: int) -> Regression:
-        """The loss is convex, so a seed must change the data to matter: this is the Bayesian bootstrap."""
+        """Returns an ensemble member, by the Bayesian bootstrap. The loss is convex, so a seed must change the data."""
         weights = np.random.default_rng((self._seed, SeedStream.PROBE_BOOTSTRAP, member)).exponential(
             size=len(self._rows)
         )
         return self._final_regression._replace(row_weights=torch.from_numpy(weights).to(self._columns.device).float())
 
     def _solved(self, regressions: list[Regression], count: int | None = None) -> list[Regression]:
-        """The regressions, with their solutions as their starts."""
+        """Solves the regressions on the first `count` rows, and returns them with their solutions as their starts."""
         solutions = fit_logistic(regressions, self._columns[: count or self._probe_count], self._class_count)
         return [each._replace(start=weights[0]) for each, weights in zip(regressions, solutions, strict=True)]
 
@@ -111,7 +116,7 @@ class ProbeTrainer:
 
 
 def _arranged(train: Activations, val: Activations | None, seed: int) -> tuple[Activations, Activations, int, int]:
-    """`train` in the order fit, inner, fusion; the fusion split; and where the first two parts end."""
+    """Returns `train` in the order fit, inner, fusion; the fusion split; and where the first two parts end."""
     size = min(_MAX_HELD_OUT_ROWS, round(_HELD_OUT_SHARE * len(train)))
     rest, fusion = stratified_split(train, size if val is None else 0, (seed, SeedStream.PROBE_FUSION_SPLIT))
     fit, inner = (

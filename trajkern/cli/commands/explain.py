@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Status:
 
 
 def _read_or_report(name: str | None) -> Image | None:
-    """The training images may have moved since the fit."""
+    """Returns a training image, or None if it has no name or has become unreadable since the fit."""
     try:
         return read_image(name) if name else None
     except UnreadableImageError as error:

@@ -15,7 +15,7 @@ _OPTIONAL_PACKAGES = ("timm", "torchvision", "transformers", "scikit-learn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    """Adds nothing, since this command has no options."""
 
 
 def run(options: argparse.Namespace) -> Status:

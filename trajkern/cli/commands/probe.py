@@ -22,7 +22,7 @@ from trajkern.probes.training import sources_of
 
 _TEST_SHARE = 0.2
 _FIRST_IMAGES = 8
-"""Run first, so that a model without updates is refused before the long work."""
+"""This many images are run first, so that a model without updates is refused before the long work."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +104,10 @@ def _files(source: Path) -> list[Path]:
 
 
 def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
-    """A number stands for the class folder of that number, or else for the names in sorted order, as in CIFAR."""
+    """Returns the images with their labels translated to the training `classes`.
+
+    A number stands for the class folder of that number, or else for the names in sorted order, as in CIFAR.
+    """
     if images.labels is None:
         raise ValueError(f"{path} has no labels: give it a subfolder per class")
     names: dict[object, object] = dict(enumerate(classes)) if isinstance(classes[0], str) else {}
