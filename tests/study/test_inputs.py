@@ -17,7 +17,7 @@ from trajkern.data import UnreadableImageError
 from trajkern.data.external import from_dataset
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.errors import StudyError
-from trajkern.study.config.models import _preprocess, probe_images
+from trajkern.study.config.models import _preprocess, sample_images
 from trajkern.study.config.presets import openood_sets
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import PreprocessSpec, read_study
@@ -145,7 +145,7 @@ def test_openood_presets(tmp_path, benchmark_name):
     if benchmark_name.startswith("cifar"):
         other = "cifar10" if benchmark_name == "cifar100" else "cifar100"
         assert names == {"near": [other, "tin"], "far": ["mnist", "svhn", "texture", "places365"]}
-        assert checked.subjects[0].std[0] == pytest.approx(0.2675 if other == "cifar10" else 0.2470, abs=1e-4)
+        assert checked.models[0].std[0] == pytest.approx(0.2675 if other == "cifar10" else 0.2470, abs=1e-4)
     else:
         assert names == {"near": ["ssb_hard", "ninco"], "far": ["inaturalist", "textures", "openimage_o"]}
         assert "images_classic" in checked.splits.ood[3].images.keys[0].parts
@@ -164,7 +164,7 @@ def test_the_shipped_study_files(tmp_path):
     text = (STUDIES / "training-effects.toml").read_text().replace(", download = true", "")
     (tmp_path / "study.toml").write_text(text.replace('synthetic = "all"', 'synthetic = "all", count = 1'))
     checked = study.dry_run(tmp_path / "study.toml", tmp_path)
-    assert (len(checked.unopened), len(checked.entries), len(checked.splits.ood)) == (11, 21, 8)
+    assert (len(checked.unopened), len(checked.detectors), len(checked.splits.ood)) == (11, 21, 8)
 
 
 def test_torchvision_and_hugging_face_data(tmp_path, monkeypatch):
@@ -205,7 +205,7 @@ def test_a_wrapped_checkpoint_is_the_same_model_as_a_plain_one(tmp_path, wrap):
     weights, keys = timm.create_model("test_resnet", num_classes=3).state_dict(), []
     for content in (weights, wrap(weights)):
         torch.save(content, tmp_path / "w.pt")
-        keys.append(plan(tmp_path, (FIRST, 'architecture = "test_resnet", weights = "w.pt" }')).subjects[0].key)
+        keys.append(plan(tmp_path, (FIRST, 'architecture = "test_resnet", weights = "w.pt" }')).models[0].key)
     assert keys[0] == keys[1]
 
 
@@ -225,12 +225,12 @@ def test_the_preprocessing_is_torchvisions():
     spec = PreprocessSpec(resize=256, crop=224)
     steps = transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()
     peer = transforms.Compose([*steps, transforms.Normalize(spec.mean, spec.std)])
-    for image in probe_images():
+    for image in sample_images():
         torch.testing.assert_close(_preprocess(spec, image), peer(image))
 
 
 def test_the_synthetic_images():
-    (source,) = sources = probe_images()[:1]
+    (source,) = sources = sample_images()[:1]
     images = {name: np.asarray(unit_test_image(name, 0, sources)) for name in UNIT_TESTS}
     assert len({image.tobytes() for image in images.values()}) == 17
     assert {image.shape for image in images.values()} == {(301, 457, 3)}

@@ -202,7 +202,7 @@ def test_models_that_differ_only_in_code_do_not_share_the_cache(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     models = [{"name": str(number), "factory": factory(scale)} for number, scale in enumerate((1, 1.01, 1))]
     given = {"id": {"train": "train.npz", "test": "test.npz"}, "preprocess": {"resize": 8}, "model": models}
-    first, other, same = study.dry_run(given | {"ood": {"name": "g", "category": "far", "path": "grey.npz"}}).subjects
+    first, other, same = study.dry_run(given | {"ood": {"name": "g", "category": "far", "path": "grey.npz"}}).models
     assert first.key == same.key != other.key
 
 

@@ -1,4 +1,7 @@
-"""The benchmark study: many models, detectors and OOD sets, with statistics and a report."""
+"""Measures many detectors on many models and OOD sets, and reports on the results.
+
+`config` reads and checks a study, `running` does its work, and `report` and `statistics` present what it found.
+"""
 
 from trajkern import _compat
 from trajkern.core.optional import import_optional

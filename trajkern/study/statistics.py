@@ -1,4 +1,13 @@
-"""The training-effects paper's statistics, on a results table."""
+"""Computes the statistics of the training-effects paper from a table of results.
+
+Example:
+    >>> rows = [("resnet", "knn", 90), ("resnet", "msp", 80), ("vit", "knn", 94), ("vit", "msp", 88)]
+    >>> results = pd.DataFrame(rows, columns=["model", "detector", "auroc"]).assign(dataset="trees", category="near")
+    >>> mean_ranks(results)["rank"].to_dict()
+    {'knn': 1.0, 'msp': 2.0}
+    >>> anova(results)["share"].round(1).to_dict()
+    {'model': 34.6, 'method': 61.5, 'model × method': 3.8, 'residual': 0.0}
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,15 +21,27 @@ _FACTORS = {"model": "model", "detector": "method", "category": "category"}
 
 
 class Complete(NamedTuple):
+    """What `complete` returns.
+
+    Args:
+        results: The table, with a row for every combination of the remaining models, detectors and data sets.
+        dropped: What was left out, in order, as pairs such as ("detector", "gram").
+    """
+
     results: pd.DataFrame
     dropped: list[tuple[str, str]]
-    """Such as ("detector", "gram"), in the order of their dropping."""
 
 
 def complete(results: pd.DataFrame) -> Complete:
-    """The treatment of missing cells: nothing is imputed.
+    """Drops detectors, models or data sets until no result is missing. Nothing is imputed.
 
-    The detector, model or data set with the largest share of its cells missing is dropped, until none is missing.
+    The one with the largest share of its results missing goes first.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        The remaining table, and what was dropped.
     """
     results, dropped, axes = results.dropna(subset="auroc"), [], ("detector", "model", "dataset")
     while len(results) < (cells := math.prod(results[axis].nunique() for axis in axes)):
@@ -36,10 +57,18 @@ def complete(results: pd.DataFrame) -> Complete:
 
 
 def anova(results: pd.DataFrame, metric: str = "auroc") -> pd.DataFrame:
-    """Model × method × OOD category, with the data sets of a category as replicates. `share` is in percent.
+    """Analyses the variance by model, method and OOD category, with the data sets of a category as replicates.
 
-    In a complete table the cell counts are proportional, so the effects are orthogonal, and each follows from means.
-    An effect of a factor with one level is left out. F and p need a category with two data sets.
+    It uses the `complete` table. There the cell counts are proportional, so the effects are orthogonal, and each
+    follows from means.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+        metric: The column to analyse.
+
+    Returns:
+        A table with a row for each effect and for the residual, and the columns df, sum_sq, F, p and share, which is
+        in percent. A factor with one level has no effects. F and p are NaN unless a category has two data sets.
     """
     table = complete(results).results
     left, rows = table[metric] - table[metric].mean(), {}
@@ -59,19 +88,42 @@ def anova(results: pd.DataFrame, metric: str = "auroc") -> pd.DataFrame:
 
 
 def anova_leaving_out(results: pd.DataFrame, metric: str = "auroc") -> dict[str, pd.DataFrame]:
-    """`anova` without each OOD category in turn."""
+    """Repeats `anova` without each OOD category in turn.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+        metric: The column to analyse.
+
+    Returns:
+        The result of `anova` for each category that is left out. It is empty if there is only one category.
+    """
     table = complete(results).results
     categories = table["category"].unique() if table["category"].nunique() > 1 else []
     return {category: anova(table[table["category"] != category], metric) for category in categories}
 
 
 def mean_aurocs(results: pd.DataFrame) -> pd.DataFrame:
-    """Models by detectors, over the data sets of the complete table."""
+    """Averages the AUROCs over the data sets of the `complete` table.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        A table with a row for each model and a column for each detector.
+    """
     return complete(results).results.pivot_table("auroc", "model", "detector", sort=False)
 
 
 def mean_ranks(results: pd.DataFrame) -> pd.DataFrame:
-    """Each detector's rank by mean AUROC, averaged over the models, with Student's 95% interval. Best first."""
+    """Ranks the detectors by mean AUROC on each model, and averages the ranks over the models.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        A table with a row for each detector, best first. Its columns are rank, the ends low and high of Student's
+        95% interval for it, and auroc.
+    """
     means = mean_aurocs(results)
     ranks = means.rank(axis=1, ascending=False)
     half_width = stats.t.ppf(0.975, len(ranks) - 1) * ranks.sem()
@@ -80,7 +132,14 @@ def mean_ranks(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def friedman(results: pd.DataFrame) -> tuple[float, float]:
-    """χ² and p for the detectors ranking alike, with models as blocks. NaN below two models and three detectors."""
+    """Runs Friedman's test of whether the detectors rank alike, with the models as blocks.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        The statistic χ² and its p-value. Both are NaN with under two models or three detectors, or if all are tied.
+    """
     means = mean_aurocs(results)
     if len(means) < 2 or means.shape[1] < 3 or (means.nunique(axis=1) == 1).all():
         return math.nan, math.nan
@@ -89,10 +148,22 @@ def friedman(results: pd.DataFrame) -> tuple[float, float]:
 
 
 def correlations(results: pd.DataFrame, metric: str = "auroc", baseline: str | None = None) -> pd.DataFrame:
-    """Spearman's ρ of accuracy and of ECE with `metric`, over the table's rows, for groups where both vary.
+    """Computes Spearman's ρ of accuracy and of ECE with `metric`, over the rows of the table and of groups of them.
 
-    `baseline` is by default the table's, or else its first model. It counts as both below and above itself.
-    A model's rows are not independent, so p is too small, as in the paper: read it beside `models`.
+    A model's rows are not independent, so p is too small, as in the paper: read it beside the column models.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+        metric: The column to analyse.
+        baseline: The model whose accuracy divides the others into two groups, and which counts in both; by default
+            `baseline_of(results)`.
+
+    Returns:
+        A table with the columns scope, group, measure, rho, p, models and rows. It has a row for each group and
+        measure in which both quantities vary.
+
+    Raises:
+        ValueError: `baseline` is not one of the models.
     """
     rows = []
     for scope, group, part in _groups(results, baseline):
@@ -105,6 +176,14 @@ def correlations(results: pd.DataFrame, metric: str = "auroc", baseline: str | N
 
 
 def baseline_of(results: pd.DataFrame) -> str:
+    """Finds the model that the others are compared with.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        The name of the model that the column baseline marks, or else of the first model.
+    """
     return results["model"].iloc[results["baseline"].eq(True).argmax() if "baseline" in results else 0]
 
 

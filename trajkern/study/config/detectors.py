@@ -1,4 +1,4 @@
-"""The detectors under study, each with the grid that it is tuned on."""
+"""Turns the detectors that a study names into unfitted detectors, each with the grid that it is tuned on."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,16 +17,18 @@ from trajkern.tuning.result import label
 
 @dataclass(frozen=True, eq=False)
 class StudyDetector:
+    """One detector of a study: its label in the results, an unfitted detector with its settings, and its grid."""
+
     label: str
-    recipe: Detector
+    template: Detector
     grid: Grid | None
-    """None is the detector's own, with its defaults to fall back on."""
+    """None stands for the detector's own search space, with its defaults to fall back on."""
     _readings: dict[tuple[float, ...] | None, list[Reading]] = field(default_factory=dict, init=False, repr=False)
 
     def candidates(self, std: tuple[float, ...] | None, family: int = 0) -> list[Candidate]:
-        """ODIN's step is in pixels, so it is told the model's `std`."""
-        lacks_std = "std" in self.recipe.setting_names() and self.recipe.setting("std") is None
-        return candidates_of(self.recipe.with_settings(**{"std": std} if lacks_std else {}), self.grid, family)
+        """Returns an unfitted detector for each point of the grid. ODIN's step is in pixels, so it is given `std`."""
+        lacks_std = "std" in self.template.setting_names() and self.template.setting("std") is None
+        return candidates_of(self.template.with_settings(**{"std": std} if lacks_std else {}), self.grid, family)
 
     @cached_property
     def key(self) -> str:
@@ -34,39 +36,42 @@ class StudyDetector:
         return detectors_key(each.detector for each in self.candidates(None))
 
     def readings(self, std: tuple[float, ...] | None) -> list[Reading]:
-        """Of every point of the grid."""
+        """Returns the readings that any point of the grid needs."""
         if std not in self._readings:
             self._readings[std] = readings_of(each.detector for each in self.candidates(std))
         return self._readings[std]
 
     @property
-    def maps(self) -> list[MapReading]:
+    def map_readings(self) -> list[MapReading]:
+        """Returns the readings that the ordinary forward pass can record."""
         return [reading for reading in self.readings(None) if isinstance(reading, MapReading)]
 
     @property
     def perturbs(self) -> bool:
-        return any(isinstance(reading, Perturbation) for reading in self.recipe.readings)
+        """Returns whether it needs a second pass, on inputs that are moved along a gradient."""
+        return any(isinstance(reading, Perturbation) for reading in self.template.readings)
 
     @property
-    def family(self) -> tuple[str, ...]:
-        """Entries that agree on it are fitted together.
+    def tensors_read(self) -> tuple[str, ...]:
+        """Returns the names of the tensors that it reads. Only detectors that agree on them are fitted together.
 
-        Rows are cut into chunks by the widths that are read, so any other company would change a result's last bits.
+        Rows are cut into chunks by the widths that are read, so any other grouping would change a result's last bits.
         """
-        return (*tensor_names(self.recipe.inputs), *(reading.key for reading in self.maps))
+        return (*tensor_names(self.template.inputs), *(reading.key for reading in self.map_readings))
 
 
 def study_detectors(study: Study, problems: Problems) -> list[StudyDetector]:
-    entries: dict[str, StudyDetector] = {}
+    """Returns the detectors of a study. Those with a mistake are left out, and added to `problems`."""
+    detectors: dict[str, StudyDetector] = {}
     for spec in study.detectors or [DetectorSpec(name=name) for name in list_detectors()]:
         with problems.at("detectors"):
-            entry = _entry(spec, study.tune and study.ood_val is not None)
-            if entries.setdefault(entry.label, entry) is not entry:
-                raise ValueError(f"two are called {entry.label!r}: give one a label")
-    return list(entries.values())
+            detector = _study_detector(spec, study.tune and study.ood_val is not None)
+            if detectors.setdefault(detector.label, detector) is not detector:
+                raise ValueError(f"two are called {detector.label!r}: give one a label")
+    return list(detectors.values())
 
 
-def _entry(spec: DetectorSpec, tuned: bool) -> StudyDetector:
+def _study_detector(spec: DetectorSpec, tuned: bool) -> StudyDetector:
     if unknown := [piece for piece in spec.name.split("+") if piece not in list_detectors()]:
         raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], list_detectors())}")
     settings, known = spec.model_extra or {}, create_detector(spec.name).setting_names()
@@ -76,9 +81,9 @@ def _entry(spec: DetectorSpec, tuned: bool) -> StudyDetector:
         raise ValueError(f"{spec.name} has both a value and a grid for {min(both)}: keep one")
     if spec.grid and not tuned:
         raise ValueError(f"the grid of {spec.name} needs ood_val, and tune = true")
-    recipe, grid = create_detector(spec.name, **settings), spec.grid if tuned else {}
-    if grid is None and settings.keys() & recipe.search_space.keys():
-        grid = {name: list(values) for name, values in recipe.search_space.items() if name not in settings}
-    entry = StudyDetector(spec.label or label(spec.name, settings), recipe, grid)
-    entry.candidates(None)
-    return entry
+    template, grid = create_detector(spec.name, **settings), spec.grid if tuned else {}
+    if grid is None and settings.keys() & template.search_space.keys():
+        grid = {name: list(values) for name, values in template.search_space.items() if name not in settings}
+    detector = StudyDetector(spec.label or label(spec.name, settings), template, grid)
+    detector.candidates(None)
+    return detector

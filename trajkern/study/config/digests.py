@@ -1,4 +1,4 @@
-"""Hashes of content, which name what the study keeps."""
+"""Hashes images and settings by their content. The hashes name the files of the cache."""
 
 import hashlib
 import json
@@ -15,13 +15,13 @@ from trajkern.io.atomic import replacing
 
 _DIGEST_BYTES = 8
 _SETTLED_NANOSECONDS = 2 * 10**9
-"""A file changed more lately than this could change again without its times showing it."""
+"""A file that changed more recently than this could change again without its times showing it."""
 _IMAGES_PER_ROUND = 4096
 _BLOCK_BYTES = 2**18
 
 
 def digest(*parts: Any) -> str:
-    """Of JSON values and arrays."""
+    """Returns a short hash of JSON values and arrays."""
 
     def contents(array: Any) -> tuple[Any, ...]:
         array = np.ascontiguousarray(array)
@@ -31,24 +31,26 @@ def digest(*parts: Any) -> str:
 
 
 def image_digests(images: ImageSet, cache: Path, progress: bool) -> np.ndarray:
-    """A uint64 for each image's file, recipe or pixels. Unchanged files are not read again."""
+    """Returns `content_digests`, from the cache if the images are files whose sizes and times have not changed."""
     if not isinstance(images.keys[0], Path):
         return content_digests(images, progress)
-    marks = np.array([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino % 2**63) for s in map(Path.stat, images.keys)])
-    memo = cache / "files" / f"{digest([str(path.absolute()) for path in images.keys], marks)}.npy"
-    if memo.is_file():
-        return np.load(memo)
-    settled = time.time_ns() - marks[:, 2].max() > _SETTLED_NANOSECONDS
+    stats = np.array([(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino % 2**63) for s in map(Path.stat, images.keys)])
+    saved = cache / "files" / f"{digest([str(path.absolute()) for path in images.keys], stats)}.npy"
+    if saved.is_file():
+        return np.load(saved)
+    settled = time.time_ns() - stats[:, 2].max() > _SETTLED_NANOSECONDS
     digests = content_digests(images, progress)
     if settled and cache.is_dir():
-        memo.parent.mkdir(exist_ok=True)
-        with replacing(memo) as draft:
+        saved.parent.mkdir(exist_ok=True)
+        with replacing(saved) as draft:
             np.save(draft, digests)
     return digests
 
 
 def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
-    def one(key: Any) -> bytes:
+    """Returns a uint64 hash of each image: of its file, of the recipe that generates it, or else of its pixels."""
+
+    def hash_image(key: Any) -> bytes:
         if isinstance(key, Path):
             return file_hash(key)[:_DIGEST_BYTES]
         if images.recipe:
@@ -61,14 +63,16 @@ def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
 
     with ThreadPoolExecutor() as pool:
         starts = range(0, len(images), _IMAGES_PER_ROUND)
-        hashes = (each for start in starts for each in pool.map(one, images.keys[start : start + _IMAGES_PER_ROUND]))
+        hashes = (
+            each for start in starts for each in pool.map(hash_image, images.keys[start : start + _IMAGES_PER_ROUND])
+        )
         bar = progress_bar("Hashing", " images", progress, hashes)
         bar.total = len(images)
         return np.frombuffer(b"".join(bar), "<u8")
 
 
 def file_hash(path: Path) -> bytes:
-    """In blocks, as many threads hash at once and a file may have gigabytes."""
+    """Returns a file's SHA-256. It is read in blocks, as many threads hash at once and a file may have gigabytes."""
     hashed = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):

@@ -1,4 +1,4 @@
-"""Checks that a study's splits are apart, and that their labels go together."""
+"""Checks that the splits of a study share no images, and that the ID splits have the same labels."""
 
 from itertools import combinations
 
@@ -13,7 +13,7 @@ _MOST_OVERLAP = 0.02
 
 
 def check_splits(splits: Splits) -> list[str]:
-    """What is worth a warning. What is worse raises."""
+    """Returns warnings about small flaws of the splits, and raises `StudyError` for large ones."""
     problems, doubts = [], []
     if len(splits.val.images) < 2:
         problems.append("ID val needs two images or more: give id.val, or more images for each class of id.train")
@@ -27,10 +27,8 @@ def check_splits(splits: Splits) -> list[str]:
     known = set(splits.train.images.labels or ())
     for split in (splits.val, splits.test) if known else ():
         labels = set(split.images.labels or ())
-        if strangers := sorted_labels(labels - known):
-            text = (
-                f"{len(strangers)} of {split.name}'s {len(labels)} labels are not ID train's, such as {strangers[0]!r}"
-            )
+        if unknown := sorted_labels(labels - known):
+            text = f"{len(unknown)} of {split.name}'s {len(labels)} labels are not ID train's, such as {unknown[0]!r}"
             (doubts if labels & known else problems).append(text)
     if problems:
         raise StudyError(problems)

@@ -1,4 +1,4 @@
-"""The models under study: loading them, and the key that stands for all that decides their activations."""
+"""Loads and checks the models of a study, and makes the key under which each one's activations are cached."""
 
 import importlib
 import inspect
@@ -25,24 +25,25 @@ from trajkern.models.loading import Preprocess, is_published
 from trajkern.study.config.digests import digest
 from trajkern.study.config.spec import ModelSpec, PreprocessSpec, Study
 
-_PROBE_SIZES = ((301, 457), (640, 427), (32, 32))
+_SAMPLE_SIZES = ((301, 457), (640, 427), (32, 32))
 _SAME_OUTPUTS = 2e-5
 _CACHE_VERSION = 1
-"""Raise it when the same model and images would give other activations, or other results."""
+"""Raise this number when the same model and images would give other activations, or other results."""
 
 
 @dataclass(frozen=True, eq=False)
 class StudyModel:
-    """A model that has been checked. It holds no weights, as a study may have dozens."""
+    """One checked model of a study. It holds no weights, only a way to load them, as a study may have dozens."""
 
     spec: ModelSpec
     load: Callable[[], tuple[nn.Module, Preprocess]]
     key: str
+    """This is a hash of everything that decides the model's activations."""
     layers: list[str]
     std: tuple[float, ...] | None
-    """What its preprocessing divides each channel by."""
+    """These are the numbers that its preprocessing divides each channel by."""
     sample: Activations
-    """Of one image."""
+    """These are its activations for one image, from which a dry run sizes the cache."""
 
     @property
     def name(self) -> str:
@@ -50,20 +51,20 @@ class StudyModel:
 
 
 def would_download(spec: ModelSpec, folder: Path) -> bool:
-    """Whether it is a valid name of published weights."""
+    """Returns whether the model's source is a valid name of published weights."""
     return spec.source is not None and is_published(_located(spec.source, folder))
 
 
-def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry: bool) -> StudyModel:
-    """Load it and run it on one image. `notes` is where the cache keeps what each model gave for that image."""
+def check_model(spec: ModelSpec, study: Study, folder: Path, outputs_folder: Path, *, dry: bool) -> StudyModel:
+    """Loads a model and runs it on one image. The cache keeps each model's output for it in `outputs_folder`."""
     factory, code = _factory(spec.factory, folder) if spec.factory else (None, "")
     load = partial(_load, spec, factory, study, folder)
     model, preprocess = load()
-    probes = probe_images()
-    inputs = [preprocess(image) for image in probes]
+    images = sample_images()
+    inputs = [preprocess(image) for image in images]
     if not all(isinstance(each, Tensor) and each.ndim == 3 for each in inputs):
         raise TypeError("its preprocessing must turn a PIL image into a (channels, height, width) tensor")
-    if not all(torch.equal(first, preprocess(image)) for first, image in zip(inputs, probes, strict=True)):
+    if not all(torch.equal(first, preprocess(image)) for first, image in zip(inputs, images, strict=True)):
         raise ValueError("its preprocessing is random: use the one for evaluation")
     recorder, weights = Recorder(model, spec.layers), fingerprint(model)
     sample = recorder(inputs[0][None]).to("cpu")
@@ -71,12 +72,15 @@ def check_model(spec: ModelSpec, study: Study, folder: Path, notes: Path, *, dry
     behaviour = [each.double().mul(1000).round().long().numpy() for each in inputs]
     structure = re.sub(r"0x[0-9a-f]+", "", repr((model, spec.arguments)))
     described = digest(_CACHE_VERSION, weights, structure, code, behaviour, recorder.layers, study.precision)
-    key = digest(described, _variant(sample, notes / described, dry))
+    key = digest(described, _variant_key(sample, outputs_folder / described, dry))
     return StudyModel(spec, partial(_reload, load, weights), key, recorder.layers or [], _std(preprocess), sample)
 
 
-def _variant(sample: Activations, folder: Path, dry: bool) -> str:
-    """Tells apart models that differ only in code, by their outputs. Those vary with the hardware: no hash will do."""
+def _variant_key(sample: Activations, folder: Path, dry: bool) -> str:
+    """Returns a key that tells apart models that differ only in their code.
+
+    Outputs vary a little with the hardware, so they are compared with the saved ones instead of being hashed afresh.
+    """
     outputs = torch.cat([part for part in (sample.features, sample.logits) if part is not None], 1).nan_to_num().numpy()
     for path in sorted(folder.glob("*.npy")):
         if np.linalg.norm(np.load(path) - outputs) <= _SAME_OUTPUTS * np.linalg.norm(outputs):
@@ -89,7 +93,7 @@ def _variant(sample: Activations, folder: Path, dry: bool) -> str:
 
 
 def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> tuple[nn.Module, Preprocess]:
-    """It may be days since the check."""
+    """Loads a model again, perhaps days after it was checked, and raises if its weights have changed."""
     try:
         model, preprocess = load()
     except OSError as error:
@@ -99,9 +103,10 @@ def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> t
     return model, preprocess
 
 
-def probe_images() -> list[Image.Image]:
+def sample_images() -> list[Image.Image]:
+    """Returns a few fixed images of noise, on which models and their preprocessing are tried."""
     random = np.random.default_rng(0)
-    return [Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _PROBE_SIZES]
+    return [Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _SAMPLE_SIZES]
 
 
 def _load(
@@ -126,18 +131,19 @@ def _load(
 
 
 def _located(source: str, folder: Path) -> str:
+    """Returns the absolute path of `source` if it exists in `folder`, and otherwise `source` as it is."""
     return str((folder / source).absolute()) if (folder / source).exists() else source
 
 
 def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..., Any], str]:
-    """The function, and its name with the text of its file."""
+    """Returns the function that builds a model, and for the cache key, its name with the text of its file."""
     if isinstance(given, str):
         where, _, name = given.rpartition(":")
         if not where:
             raise ValueError(f"a factory is FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}")
         if where.endswith(".py"):
-            if (neighbours := str((folder / where).parent.absolute())) not in sys.path:
-                sys.path.append(neighbours)  # for what the file imports
+            if (directory := str((folder / where).parent.absolute())) not in sys.path:
+                sys.path.append(directory)  # for what the file imports
             names = runpy.run_path(str(folder / where))
         else:
             names = vars(importlib.import_module(where))
@@ -151,7 +157,7 @@ def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..
 
 
 def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:
-    """As OpenOOD: resize the shorter side, crop the centre, scale to [0, 1] and normalise."""
+    """Resizes the shorter side, crops the centre, scales to [0, 1] and normalises, as OpenOOD does."""
     width, height = (side * spec.resize // min(image.size) for side in image.size)
     crop = spec.crop or spec.resize
     left, top = round((width - crop) / 2), round((height - crop) / 2)
@@ -161,6 +167,7 @@ def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:
 
 
 def _std(preprocess: Preprocess) -> tuple[float, ...] | None:
+    """Measures what the preprocessing divides each channel by, from a white and a black image."""
     white, black = (preprocess(Image.new("RGB", (256, 256), colour)).float() for colour in ("white", "black"))
     spans = (white - black).amax((1, 2))
     return tuple(round(1 / span, 5) for span in spans.tolist()) if (spans > 0).all() else None

@@ -1,4 +1,4 @@
-"""OpenOOD's four benchmarks, and the detectors of the training-effects paper."""
+"""Defines OpenOOD's four benchmarks, and lists the detectors of the training-effects paper."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -35,7 +35,7 @@ _BENCHMARKS: dict[str, dict[str, Any]] = {
 
 
 def openood_sets(benchmark: Benchmark, root: Path) -> dict[str, Any]:
-    """The keys of a study that a benchmark under OpenOOD's data folder stands for."""
+    """Returns the keys of a study that describe `benchmark`, whose files are in OpenOOD's data folder `root`."""
     preset = _BENCHMARKS[benchmark]
 
     def listed(split: str, name: str) -> dict[str, Path]:

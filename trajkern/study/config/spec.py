@@ -1,4 +1,4 @@
-"""What a study file may say."""
+"""Declares and validates the keys of a study file. docs/study.md says what each one means."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from trajkern.study.config.toml import BACKSLASH_ADVICE, read_toml
 Category = Literal["near", "far", "extreme", "synthetic"]
 CATEGORIES: tuple[str, ...] = get_args(Category)
 
-# Far above any real study: past them, a slip of the finger would take all the memory, or weeks.
+# These are far above any real study: past them, a typing mistake would take all the memory, or weeks.
 MAX_LISTED = 1_000
 MAX_GRID_POINTS = 10_000
 MAX_SYNTHETIC_IMAGES = 2_000_000
@@ -31,30 +31,33 @@ _MOST_KEYS_NAMED = 10
 
 
 def _without_escapes(text: str) -> str:
-    r"""In TOML, "data\train" holds a tab."""
+    r"""Refuses text in which TOML has read a backslash as an escape: "data\train" holds a tab."""
     if re.search(r"[\b\t\n\f\r]", text):
         raise ValueError(f"a backslash in {text!r} was read as an escape: {BACKSLASH_ADVICE}")
     return text
 
 
-def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+def _resolved_path(path: Path, info: ValidationInfo) -> Path:
+    """Returns `path` joined to the folder of the study file."""
     located = Path((info.context or {})["folder"], path.expanduser())
     if not os.path.exists(located) and "\\" in _without_escapes(path.as_posix()):
         raise ValueError(f"{path} does not exist, as a backslash separates folders only on Windows: write /")
     return located
 
 
-Address = Annotated[str, AfterValidator(_without_escapes)]
-Located = Annotated[Path, AfterValidator(_beside_the_file)]
+UnescapedText = Annotated[str, AfterValidator(_without_escapes)]
+StudyPath = Annotated[Path, AfterValidator(_resolved_path)]
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, strict=True)]
 
 
 class _Table(BaseModel):
+    """A table of the study file. It refuses unknown keys, and suggests the nearest known one."""
+
     model_config = ConfigDict(frozen=True)
 
     shorthand: ClassVar[str | None] = None
-    """The key that a bare string stands for."""
+    """A bare string in place of the table is taken as the value of this key."""
 
     @model_validator(mode="before")
     @classmethod
@@ -75,16 +78,18 @@ class _Table(BaseModel):
 
 
 class DataSpec(_Table):
+    """Says where a set of images comes from, and which of them to keep."""
+
     shorthand = "path"
 
-    path: Located | None = None
-    imglist: Located | None = None
+    path: StudyPath | None = None
+    imglist: StudyPath | None = None
     torchvision: str | None = None
-    huggingface: Address | None = None
+    huggingface: UnescapedText | None = None
     synthetic: str | list[str] | None = None
     dataset: Any = None
 
-    root: Located | None = None
+    root: StudyPath | None = None
     split: str | None = None
     image: str | None = None
     label: str | None = None
@@ -144,15 +149,17 @@ class PreprocessSpec(_Table):
 
 
 class ModelSpec(_Table):
+    """Says how to load a model and preprocess its images."""
+
     shorthand = "source"
 
     name: Name | None = None
     category: str = ""
-    source: Address | None = None
+    source: UnescapedText | None = None
     architecture: str | None = None
-    factory: Address | Callable[..., Any] | None = None
+    factory: UnescapedText | Callable[..., Any] | None = None
     arguments: dict[str, Any] = {}
-    weights: Located | None = None
+    weights: StudyPath | None = None
     preprocess: PreprocessSpec | Callable[..., Any] | None = None
     layers: list[str] | None = None
     fit_head: bool | None = None
@@ -170,12 +177,13 @@ class ModelSpec(_Table):
 
     @property
     def title(self) -> str:
+        """Returns the model's name in the results."""
         made_by = getattr(self.factory, "__name__", self.factory)
         return self.name or self.source or (self.weights.stem if self.weights else str(made_by))
 
 
 class DetectorSpec(_Table):
-    """Any further key is a setting."""
+    """Names a detector. Any key that is not declared here is one of its settings."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
     shorthand = "name"
@@ -197,13 +205,15 @@ class OpenOodSpec(_Table):
 
 
 class Study(_Table):
+    """The whole of a study file, after validation."""
+
     name: str = "OOD study"
     id: IdSpec
     ood: list[OodSpec] = Field(min_length=1, max_length=MAX_LISTED)
     ood_val: DataSpec | None = None
     model: list[ModelSpec] = Field(min_length=1, max_length=MAX_LISTED)
     detectors: list[DetectorSpec] | None = Field(None, min_length=1, max_length=MAX_LISTED)
-    """None stands for all."""
+    """None stands for every registered detector."""
     openood: OpenOodSpec | None = None
     preprocess: PreprocessSpec | None = None
     baseline: str | None = None
@@ -230,19 +240,19 @@ class Study(_Table):
 
 
 def read_study(source: str | Path | Mapping[str, Any]) -> tuple[Study, Path]:
-    """From a TOML file, or a dict with the same keys. Also the folder that its paths are relative to."""
+    """Returns the study in a TOML file or a dict, and the folder that its paths are relative to."""
     if isinstance(source, Mapping):
         given, folder = dict(source), Path()
     else:
         given, folder = read_toml(Path(source)), Path(source).parent
     try:
-        return Study.model_validate(_expanded(given), context={"folder": folder}), folder
+        return Study.model_validate(_with_presets(given), context={"folder": folder}), folder
     except ValidationError as error:
-        raise StudyError([problem for each in error.errors() if (problem := _problem(each))]) from None
+        raise StudyError([problem for each in error.errors() if (problem := _message(each))]) from None
 
 
-def _expanded(given: dict[str, Any]) -> dict[str, Any]:
-    """With what the presets stand for. The file's own keys win, and its OOD sets are added."""
+def _with_presets(given: dict[str, Any]) -> dict[str, Any]:
+    """Replaces the presets by what they stand for. The file's own keys win, and its OOD sets are added."""
     for key in ("detectors", "model", "ood"):
         if isinstance(given.get(key), str | Mapping):
             given[key] = [given[key]]
@@ -254,7 +264,7 @@ def _expanded(given: dict[str, Any]) -> dict[str, Any]:
     try:
         preset = OpenOodSpec.model_validate(given["openood"])
     except ValidationError as error:
-        raise StudyError([f"openood: {_problem(each)}" for each in error.errors()]) from None
+        raise StudyError([f"openood: {_message(each)}" for each in error.errors()]) from None
     sets = openood_sets(preset.benchmark, preset.root)
     if isinstance(given.get("id"), Mapping):
         given["id"] = sets["id"] | given["id"]
@@ -263,7 +273,8 @@ def _expanded(given: dict[str, Any]) -> dict[str, Any]:
     return sets | given
 
 
-def _problem(error: Any) -> str:
+def _message(error: Any) -> str:
+    """Rewords one of pydantic's errors for the author of the file. It returns "" for one that does not apply."""
     if error["type"] == "callable_type":  # the other side of a union, which a file cannot mean
         return ""
     steps = [

@@ -1,4 +1,4 @@
-"""Opens a study's data."""
+"""Opens the images of a study, and divides them into hashed splits for fitting, validation and testing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,11 +24,13 @@ from trajkern.study.config.spec import DataSpec, Study
 
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
-"""The sources stay in memory, where a phone's photographs would take 20 GB."""
+"""The ID images behind synthetic ones stay in memory, where a phone's photographs would take 20 GB unshrunk."""
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
+    """A named set of images, with the hash of each. Only an OOD test set has a category."""
+
     name: str
     images: ImageSet
     digests: np.ndarray
@@ -36,7 +38,7 @@ class Split:
 
     @cached_property
     def hash(self) -> str:
-        """Of the images in their order, and of the labels."""
+        """Returns a hash of the images in their order, and of their labels."""
         return digest(self.digests, self.images.labels)
 
     def take(self, rows: Sequence[int], name: str) -> "Split":
@@ -45,6 +47,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Splits:
+    """All the data of a study. `ood_val` is None if the detectors are not tuned."""
+
     train: Split
     val: Split
     test: Split
@@ -53,6 +57,7 @@ class Splits:
 
     @property
     def fitted_on(self) -> list[Split]:
+        """Returns the splits that fitting and tuning see, with ID train first."""
         return [self.train, self.val, *([self.ood_val] if self.ood_val else [])]
 
     @property
@@ -61,12 +66,12 @@ class Splits:
 
     @cached_property
     def id_hash(self) -> str:
-        """Of all that a result depends on, but for its OOD test set."""
+        """Returns a hash of all the data that a result depends on, except its OOD test set."""
         return digest([split.hash for split in (*self.fitted_on, self.test)])
 
 
 def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, ImageSet]:
-    """By their place in the file. Those that cannot be opened are left out, and added to `problems`."""
+    """Returns each set of images by its place in the file. One that cannot be opened is added to `problems` instead."""
     specs = {"id train": study.id.train, "id val": study.id.val, "id test": study.id.test, "ood_val": study.ood_val}
     opened: dict[str, ImageSet] = {}
     for place, spec in (specs | {f"ood {each.name}": each for each in study.ood}).items():
@@ -86,6 +91,8 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
 
 
 def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
+    """Hashes the opened images, and holds ID val out of ID train if the study gives none."""
+
     def split(place: str, name: str, category: str = "") -> Split:
         labels = opened[place].labels if place.startswith("id") else None
         images = replace(opened[place], labels=labels and match_spelling(labels, opened["id train"].labels or ()))
@@ -137,6 +144,7 @@ def _shrunk(image: Image.Image) -> Image.Image:
 
 
 def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:
+    """Keeps the images of the classes that `spec` asks for."""
     if spec.classes is not None or spec.exclude:
         labels = [composed(str(label)) for label in images.labels or ()]
         wanted = set(labels) if spec.classes is None else {composed(str(name)) for name in spec.classes}
@@ -152,7 +160,7 @@ def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:
 
 
 def _sampled(images: ImageSet, limit: int | None) -> ImageSet:
-    """The same sample whatever the study's seed, so that runs with several seeds are tested on the same images."""
+    """Returns a stratified sample. It ignores the study's seed, so that every seed is tested on the same images."""
     if limit is None or limit >= len(images):
         return images
     kept = _stratified(images, len(images) - limit, 0)[0]  # longer if there are more classes than that
@@ -160,4 +168,5 @@ def _sampled(images: ImageSet, limit: int | None) -> ImageSet:
 
 
 def _stratified(images: ImageSet, size: int, seed: int) -> tuple[list[int], list[int]]:
+    """Returns the rows that are kept, and up to `size` rows that are held out evenly from the classes."""
     return split_by_label(images.labels or [0] * len(images), size, (seed, SeedStream.STUDY_SPLIT))

@@ -1,4 +1,4 @@
-"""Parses a study file, within limits."""
+"""Parses a TOML file, within limits on its size and nesting."""
 
 import re
 import sys
@@ -22,6 +22,7 @@ _LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Returns the content of a study file, or raises a `StudyError` that says why it cannot be parsed."""
     try:
         text = re.sub(r"\r\n?", "\n", read_text(path, MAX_STUDY_BYTES))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The report's figures. Each function returns a matplotlib `Figure`."""
+"""Draws the figures of the report. Each public function returns a matplotlib `Figure`."""
 
 import math
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ _CATEGORY_COLOURS = {"near": "tab:red", "far": "tab:orange", "extreme": "tab:gre
 
 
 def accuracy_against_auroc(results: pd.DataFrame, baseline: str) -> Any:
+    """Plots each model's mean AUROC against its ID accuracy."""
     figure = new_figure(_WIDTH, 4.5)
     axes = figure.subplots()
     points = _scatter(axes, results, baseline)
@@ -30,7 +31,7 @@ def accuracy_against_auroc(results: pd.DataFrame, baseline: str) -> Any:
 
 
 def accuracy_panels(results: pd.DataFrame, by: str, baseline: str) -> Any:
-    """The same, with a panel for each detector or OOD category."""
+    """Plots mean AUROC against ID accuracy, with a panel for each value of the column `by`."""
     groups = results.groupby(by, sort=False)
     figure, panels = _grid(groups.ngroups, 6, 1.9, sharex=True, sharey=True)
     for axes, (name, part) in zip(panels, groups, strict=True):
@@ -42,6 +43,7 @@ def accuracy_panels(results: pd.DataFrame, by: str, baseline: str) -> Any:
 
 
 def variance_shares(anova: pd.DataFrame) -> Any:
+    """Draws a bar for each effect's share of the variance."""
     figure = new_figure(_WIDTH, 0.9 + 0.3 * len(anova))
     axes, shares = figure.subplots(), anova["share"].fillna(0).sort_values()
     axes.bar_label(axes.barh(shares.index, shares), fmt="%.1f", padding=3)
@@ -50,6 +52,7 @@ def variance_shares(anova: pd.DataFrame) -> Any:
 
 
 def ranks(table: pd.DataFrame) -> Any:
+    """Plots each detector's mean rank, with its interval."""
     figure = new_figure(_WIDTH, 1 + 0.21 * len(table))
     axes = figure.subplots()
     axes.errorbar(table["rank"], range(len(table)), xerr=(table["high"] - table["rank"]).fillna(0), fmt="o")
@@ -60,7 +63,7 @@ def ranks(table: pd.DataFrame) -> Any:
 
 
 def distributions(results: pd.DataFrame, baseline: str) -> Any:
-    """A box for each detector, over all OOD sets and then over each category's."""
+    """Draws a box of AUROCs for each detector, over all OOD sets and then over each category's."""
     order = results.groupby("detector")["auroc"].mean().sort_values().index
     parts = [("all", results), *results.groupby("category", sort=False)]
     figure = new_figure(_WIDTH, 1.2 + 0.23 * len(order))
@@ -80,7 +83,7 @@ def distributions(results: pd.DataFrame, baseline: str) -> Any:
 
 
 def histograms(by_model: Mapping[str, Mapping[str, Any]], categories: list[str], title: str, *, log: bool) -> Any:
-    """`categories` has each OOD set's. The sets of a category count equally."""
+    """Draws each model's histograms by OOD category, which `categories` gives for each set. Sets count equally."""
     figure, panels = _grid(len(by_model), 3, 2.2)
     for axes, (model, histogram) in zip(panels, by_model.items(), strict=True):
         inside, *outsides = histogram["shares"]
@@ -105,7 +108,7 @@ def _grid(count: int, most_columns: int, row_height: float, **sharing: bool) -> 
 
 
 def _scatter(axes: Any, results: pd.DataFrame, baseline: str, size: float = 40) -> pd.DataFrame:
-    """A point for each model, coloured by its training category."""
+    """Draws a point for each model, coloured by its kind of training, and returns the points."""
     points = results.groupby("model", sort=False)[["accuracy", "auroc"]].mean().dropna()
     training = results.groupby("model", sort=False)["training"].first()
     for (name, part), marker in zip(points.groupby(training, sort=False), cycle("os^Dv<>P"), strict=False):

@@ -1,4 +1,4 @@
-"""One HTML file that needs no network."""
+"""Writes the report of a study, as one HTML file that needs no network."""
 
 import base64
 import io
@@ -43,7 +43,20 @@ _ROW_COLUMNS = (*CELL, "category", "auroc", "auroc_low", "auroc_high", "fpr95", 
 
 
 def best_detectors(results: pd.DataFrame) -> pd.DataFrame:
-    """Each model's best detector by mean AUROC, and the next, among those with results on the most data sets."""
+    """Finds each model's two best detectors by mean AUROC, among those with results on the most data sets.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        A table with a row for each model, and the columns model, best detector, auroc, next best and its AUROC.
+
+    Example:
+        >>> results = pd.DataFrame({"model": "vit", "detector": ["msp", "knn"], "auroc": [81.0, 90.5]})
+        >>> best_detectors(results)
+          model best detector  auroc next best  its AUROC
+        0   vit           knn   90.5       msp       81.0
+    """
     rows = []
     for model, part in results.groupby("model", sort=False):
         by_detector = part.groupby("detector", sort=False)["auroc"]
@@ -54,7 +67,17 @@ def best_detectors(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def write_report(results: pd.DataFrame, path: FilePath, record: Mapping[str, Any] | None = None) -> None:
-    """`record` is a study's study.json. Without it, the report has what the table alone allows."""
+    """Writes the tables, statistics and figures of a study as one HTML file.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+        path: The file to write. It is replaced only once the new one is complete.
+        record: The content of the study's study.json. Without it, the report has no histograms, feature statistics
+            or failures.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(cell=_cell, heading=_heading, image=_image)
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
@@ -67,6 +90,7 @@ def write_report(results: pd.DataFrame, path: FilePath, record: Mapping[str, Any
 
 
 def _content(results: pd.DataFrame, record: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the template's variables that come from the table of results."""
     results = results.assign(training=results["training"].fillna("") if "training" in results else "")
     present = results.dropna(axis=1, how="all").columns
     comparable, dropped = statistics.complete(results)
@@ -107,6 +131,7 @@ def _content(results: pd.DataFrame, record: Mapping[str, Any] | None) -> dict[st
 
 
 def _recorded(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the template's variables that come from study.json alone."""
     categories = [split["category"] for split in record["splits"] if split["category"]]
 
     def histograms(kind: str, title: str) -> Any:
@@ -145,7 +170,7 @@ def _cell(value: Any, column: str = "") -> str:
 
 
 def _image(figure: Any) -> str:
-    """As an image, an SVG can run no script, whatever the names in it."""
+    """Returns a figure as the data URL of an SVG. Shown as an image, it can run no script, whatever the names in it."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "trajkern"}):
         figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

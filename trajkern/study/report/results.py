@@ -1,4 +1,4 @@
-"""The results table: writing it, reading it back, and merging several."""
+"""Writes the table of results, reads it back, and merges several."""
 
 import csv
 import io
@@ -35,12 +35,40 @@ def write_results(path: Path, results: pd.DataFrame) -> None:
 
 
 def read_results(*paths: FilePath) -> pd.DataFrame:
-    """One table, or several merged. It needs the columns model, detector, dataset, category and auroc."""
+    r"""Reads one table of results from a CSV file, or reads several and merges them.
+
+    Args:
+        *paths: The files. Each needs the columns model, detector, dataset, category and auroc, in percent.
+
+    Returns:
+        A table of the rows that have an AUROC.
+
+    Raises:
+        StudyError: A file is not such a table, or the tables cannot be merged.
+        OSError: A file cannot be read.
+
+    Example:
+        >>> _ = Path("mine.csv").write_text("Model;Detector;Dataset;Category;AUROC\nvit;knn;trees;near;90,5%")
+        >>> read_results("mine.csv")
+          model detector dataset category  auroc
+        0   vit      knn   trees     near   90.5
+    """
     return merge([_read(Path(path)) for path in paths])
 
 
 def merge(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Results can be compared only if they were fitted, tuned and tested on the same images."""
+    """Joins tables of results that were fitted, tuned and tested on the same images.
+
+    Args:
+        tables: The tables. If there are several, each needs the columns id_split and ood_split, which `run` writes.
+
+    Returns:
+        One table, in which a result that several of them have appears once.
+
+    Raises:
+        StudyError: The hashes of the splits differ or are missing, a data set has two categories, or there are two
+            different results for the same model, detector and data set.
+    """
     merged = pd.concat(tables, ignore_index=True)
     hashes = merged.reindex(columns=["id_split", "ood_split"]).replace("", None)
     if len(tables) > 1 and hashes.isna().any(axis=None):
@@ -60,7 +88,7 @@ def merge(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 
 
 def record_beside(table: Path) -> dict[str, Any] | None:
-    """The study's record, if it lies beside this very table."""
+    """Returns the study.json in the folder of `table`, or None if there is none that was written with this table."""
     path = table.with_name(RECORD)
     try:
         record = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -74,7 +102,7 @@ def file_digest(path: Path) -> str:
 
 
 def _cells(path: Path) -> pd.DataFrame:
-    """As text, with the known columns under their own names whatever the case and spacing."""
+    """Reads a table as text, with the known columns under their own names whatever their case and spacing."""
     try:
         text = read_text(path, MAX_TABLE_BYTES).lstrip("\r\n")
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Activations on disk, in shards that are named by their content and mapped when they are read."""
+"""Keeps activations on disk, in shards that are named by their content and memory-mapped when they are read."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ from trajkern.study.config.splits import Split
 SHARD_IMAGES = 256
 
 Field = Reading | None
-"""None stands for the features, the logits and the states."""
+"""A field is what one file holds: a reading, or for None, the features, the logits and the states."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A run of consecutive images from one split, with the hash of each."""
+
     images: ImageSet
     digests: np.ndarray
 
@@ -41,17 +43,18 @@ def shards_of(split: Split) -> Iterator[Shard]:
 
 @dataclass(frozen=True)
 class ModelCache:
-    """One model's. A file holds one field of one shard, so a new reading leaves the others as they are."""
+    """The cached activations of one model. A file holds one field of one shard, so adding a field rewrites none."""
 
     folder: Path
     head_key: str = ""
-    """Of the fitted head, whose gradient a perturbation follows."""
+    """This is the hash of the fitted head. It is in the name of a perturbation, which follows that head's gradient."""
 
     def missing(self, shard: Shard, fields: Sequence[Field]) -> list[Field]:
+        """Returns those of `fields` that are not yet cached for `shard`."""
         return [field for field in fields if not self._path(shard, field).is_file()]
 
     def write(self, shard: Shard, fields: Sequence[Field], acts: Activations, rows: list[int]) -> None:
-        """`rows` are those of the shard's images that could be read."""
+        """Saves `fields` from `acts`. `rows` are the positions in the shard of the images that could be read."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for field in fields:
             if field is None:
@@ -63,6 +66,7 @@ class ModelCache:
             write_tensors(self._path(shard, field), {name: t for name, t in tensors.items() if t is not None})
 
     def read(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
+        """Yields the activations of `split` a shard at a time, without the images that could not be read."""
         for shard in shards_of(split):
             base = self._load(shard, None)
             if rows := base["rows"].tolist():
@@ -71,6 +75,7 @@ class ModelCache:
                 yield Activations(base["features"], base.get("logits"), _listed(base), labels, extras)
 
     def unreadable(self, split: Split) -> list[str]:
+        """Returns the names of the images of `split` that could not be read."""
         return [
             str(shard.images.keys[row])
             for shard in shards_of(split)
@@ -85,13 +90,12 @@ class ModelCache:
             raise OSError(f"{path} in the cache is damaged: delete it, and run again") from error
 
     def _path(self, shard: Shard, field: Field) -> Path:
-        name = (
-            "pass"
-            if field is None
-            else f"{field.name}-{digest(field.key, isinstance(field, Perturbation) and self.head_key)}"
-        )
-        return self.folder / f"{shard.key}-{name}.safetensors"
+        if field is None:
+            return self.folder / f"{shard.key}-pass.safetensors"
+        key = digest(field.key, isinstance(field, Perturbation) and self.head_key)
+        return self.folder / f"{shard.key}-{field.name}-{key}.safetensors"
 
 
 def _listed(tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors that are named "0", "1" and so on, in that order."""
     return [tensors[str(number)] for number in range(sum(map(str.isdecimal, tensors)))]

@@ -1,4 +1,4 @@
-"""What a result was made with."""
+"""Describes the software and hardware that a result was made with."""
 
 import platform
 from importlib.metadata import distributions
@@ -12,11 +12,13 @@ _PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy"
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of trajkern, Python, and the installed packages that can affect a result."""
     installed = {str(package.name).lower(): package.version for package in distributions()}
     own = {"trajkern": __version__, "python": platform.python_version()}
     return own | {name: installed[name] for name in _PACKAGES if name in installed}
 
 
 def environment(device: torch.device, batch_size: int) -> dict[str, object]:
+    """Returns the versions, with the settings of a run that can change a result's last digits."""
     run = {"device": device.type, "batch_size": batch_size, "threads": torch.get_num_threads()}
     return {**run, "kernels": ops.backend.cpu_target() or "reference", **versions()}

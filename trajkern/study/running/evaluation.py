@@ -1,4 +1,4 @@
-"""Fits, tunes and tests a family of detectors on one model's cached activations."""
+"""Fits, tunes and tests a group of detectors on one model's cached activations."""
 
 import math
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ from trajkern.study.running.summaries import predictions
 from trajkern.tuning.candidates import contenders
 
 
-def tuned(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
-    """Each entry's fitted detector with the best AUROC on the validation sets, or why the data does not suit it."""
+def tune_detectors(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
+    """Returns each detector fitted with the settings of best validation AUROC, or the error that stopped its fit."""
     splits = runner.plan.splits
-    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(runner.subject.std, n)]
+    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(runner.model.std, n)]
     detectors = [candidate.detector for candidate in candidates]
     readings = readings_of(detectors)
     train = runner.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
@@ -40,21 +40,21 @@ def tuned(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDe
     return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
 
 
-def tested(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
-    """For each detector, its settings and its metrics on each OOD set, in percent."""
+def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
+    """Returns each fitted detector's settings, and its metrics in percent on each OOD set."""
     splits, study = runner.plan.splits, runner.plan.study
-    insides, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
+    id_scores, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
     results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
     for split in splits.ood:
-        for result, inside, outside in zip(results, insides, _scores(runner, split, detectors), strict=True):
-            values = asdict(metrics.evaluate(inside, outside))
-            intervals = metrics.bootstrap(inside, outside, study.bootstrap, study.seed) if study.bootstrap else {}
+        for result, on_id, on_ood in zip(results, id_scores, _scores(runner, split, detectors), strict=True):
+            values = asdict(metrics.evaluate(on_id, on_ood))
+            intervals = metrics.bootstrap(on_id, on_ood, study.bootstrap, study.seed) if study.bootstrap else {}
             for name, (low, high) in intervals.items():
                 values |= {f"{name}_low": low, f"{name}_high": high}
             if correct is not None:
-                values["auroc_correct_ood"] = _auroc(inside[correct], outside)
-                values["auroc_incorrect_ood"] = _auroc(inside[~correct], outside)
-                values["auroc_correct_incorrect"] = _auroc(inside[correct], inside[~correct])
+                values["auroc_correct_ood"] = _auroc(on_id[correct], on_ood)
+                values["auroc_incorrect_ood"] = _auroc(on_id[~correct], on_ood)
+                values["auroc_correct_incorrect"] = _auroc(on_id[correct], on_id[~correct])
             result["metrics"].append({name: 100 * value for name, value in values.items()})
     return results
 

@@ -1,4 +1,4 @@
-"""Runs a study, and writes what it found."""
+"""Runs a study from its file to its results, and writes them."""
 
 import json
 from dataclasses import dataclass
@@ -24,22 +24,41 @@ from trajkern.study.running.stages import Failures, Stages
 
 @dataclass(frozen=True)
 class Outcome:
+    """What `run` returns.
+
+    Args:
+        results: The table in results.csv, with a row for each model, detector and OOD set that worked.
+        record: The content of study.json: versions, splits, warnings, failures and a summary of each model.
+        is_writer: Whether this process wrote the files. Under torchrun, every process gets the outcome and one writes.
+    """
+
     results: pd.DataFrame
-    """As in results.csv."""
     record: dict[str, Any]
-    """As in study.json."""
     is_writer: bool
-    """Under torchrun, every process gets the outcome and one writes it."""
 
     @property
     def failures(self) -> list[dict[str, str]]:
+        """Returns a dict with the keys model, detector and reason for each pair that failed."""
         return self.record["failures"]
 
 
 def dry_run(
     study: Source, out: FilePath | None = None, *, cache: FilePath | None = None, progress: bool = True
 ) -> Plan:
-    """Check a study as `run` would. Print the result to see the work that is left."""
+    """Checks a study as `run` would, without running it.
+
+    Args:
+        study: The path of a TOML file, or a dict with the same keys.
+        out: The folder that `run` would write to; by default "study". It only serves to find the cache.
+        cache: The folder of the cache; by default `out`/cache.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The plan of the study. Print it to see the data, the work that is left and the cache that it needs.
+
+    Raises:
+        StudyError: The study has mistakes. The error lists all that were found.
+    """
     return checked_plan(study, Path(cache or Path(out or "study", "cache")), dry=True, progress=progress)
 
 
@@ -52,58 +71,83 @@ def run(
     batch_size: int = 32,
     progress: bool = True,
 ) -> Outcome:
-    """Run or resume a study, from a TOML file or a dict of the same keys, and write its files in the folder `out`.
+    """Runs or resumes a study, and writes results.csv, failures.csv, study.json and report.html.
 
-    `cache` is `out`/cache by default; studies can share one. `device` is a GPU by default, if there is one.
+    A model or detector that fails does not stop the others: it is listed in `Outcome.failures`.
+
+    Args:
+        study: The path of a TOML file, or a dict with the same keys. docs/study.md lists them.
+        out: The folder for the four files. It is made if it does not exist.
+        cache: The folder for activations and finished results; by default `out`/cache. Studies can share one.
+        device: Where the models and detectors run; by default a GPU, if there is one.
+        batch_size: The number of images in each forward pass.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The table of results and the record of the study, as they were written.
+
+    Raises:
+        StudyError: The study has mistakes. The error lists all that were found.
+        ValueError: `batch_size` is not positive.
+        OSError: A file cannot be written, the cache is damaged, or an image changed during the run.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from trajkern import study
+        >>> random = np.random.default_rng(0)
+        >>> for name, brightest in {"train": 100, "test": 100, "bright": 256}.items():
+        ...     np.savez(name, images=random.integers(brightest, size=(40, 8, 8, 3), dtype=np.uint8))
+        >>> def network():
+        ...     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+        >>> spec = {
+        ...     "model": {"factory": network, "preprocess": {"resize": 8}},
+        ...     "id": {"train": "train.npz", "test": "test.npz"},
+        ...     "ood": {"name": "bright", "category": "far", "path": "bright.npz"},
+        ...     "detectors": "knn",
+        ... }
+        >>> study.run(spec, "results", progress=False).results[["model", "detector", "dataset", "auroc"]]
+             model detector dataset  auroc
+        0  network      knn  bright  100.0
     """
     check_count("batch_size", batch_size)
     out, cache = Path(out), Path(cache or Path(out, "cache"))
     for folder in (out, cache / "results"):
         folder.mkdir(parents=True, exist_ok=True)
-    with open_process_group() as processes:
-        processes.check_shared(cache)
-        with processes.leader_first():  # so that one process downloads and hashes
-            plan = checked_plan(study, cache, dry=False, progress=progress and processes.rank == 0)
-        keys = [plan.result_path(subject, entry).name for subject in plan.subjects for entry in plan.entries]
-        if len(set(processes.gather(digest(keys)))) > 1:
-            raise StudyError(
-                ["the processes see different models, data or versions, so their results cannot be merged"]
-            )
-        failures = Stages(plan, processes, processes.own_device(device), batch_size, progress).run()
-    outcome = Outcome(_results(plan), _record(plan, failures), processes.rank == 0)
+    with open_process_group() as group:
+        group.check_shared(cache)
+        with group.rank_zero_first():  # so that one process downloads and hashes
+            plan = checked_plan(study, cache, dry=False, progress=progress and group.rank == 0)
+        keys = [plan.result_path(model, detector).name for model in plan.models for detector in plan.detectors]
+        if len(set(group.gather(digest(keys)))) > 1:
+            raise StudyError(["the processes see different models, data or versions: their results cannot be merged"])
+        failures = Stages(plan, group, group.own_device(device), batch_size, progress).run()
+    outcome = Outcome(_results(plan), _record(plan, failures), group.rank == 0)
     if outcome.is_writer:
         _write(outcome, out)
     return outcome
 
 
-def _saved(path: Path) -> dict[str, Any] | None:
-    return json.loads(path.read_bytes()) if path.is_file() else None
-
-
 def _results(plan: Plan) -> pd.DataFrame:
-    rows, baseline = [], plan.study.baseline or plan.subjects[0].name
-    for subject in plan.subjects:
-        summary = _saved(plan.result_path(subject, None)) or {}
-        model = {"model": subject.name, "training": subject.spec.category, "baseline": subject.name == baseline}
-        model |= {name: summary.get(name) for name in ("accuracy", "ece")}
-        for entry in plan.entries:
-            if result := _saved(plan.result_path(subject, entry)):
-                detector = {
-                    "detector": entry.label,
-                    "settings": json.dumps(result["settings"]),
-                    "seed": plan.study.seed,
-                }
-                for split, values in zip(plan.splits.ood, result["metrics"], strict=True):
+    """Returns the content of results.csv, from the results in the cache."""
+    rows, baseline = [], plan.study.baseline or plan.models[0].name
+    for model in plan.models:
+        summary = plan.load_result(model, None)
+        row = {"model": model.name, "training": model.spec.category, "baseline": model.name == baseline}
+        row |= {"accuracy": summary.get("accuracy"), "ece": summary.get("ece"), "seed": plan.study.seed}
+        for detector in plan.detectors:
+            if result := plan.load_result(model, detector):
+                row |= {"detector": detector.label, "settings": json.dumps(result["settings"])}
+                for split, metrics in zip(plan.splits.ood, result["metrics"], strict=True):
                     hashes = {"id_split": f"id-{plan.splits.id_hash}", "ood_split": f"ood-{split.hash}"}
-                    rows.append(
-                        model | detector | values | hashes | {"dataset": split.name, "category": split.category}
-                    )
+                    rows.append(row | metrics | hashes | {"dataset": split.name, "category": split.category})
     return pd.DataFrame(rows, columns=list(COLUMNS))
 
 
 def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
-    summaries = {subject: _saved(plan.result_path(subject, None)) for subject in plan.subjects}
-    models = {subject.name: _model_record(plan, subject) | summary for subject, summary in summaries.items() if summary}
+    """Returns the content of study.json."""
+    summaries = {model: plan.load_result(model, None) for model in plan.models}
+    models = {model.name: _model_record(plan, model) | summary for model, summary in summaries.items() if summary}
     return {
         "name": plan.study.name,
         "versions": versions(),
@@ -117,20 +161,20 @@ def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
         "unreadable": sorted({name for model in models.values() for name in model.pop("unreadable")}),
         "models": models,
         "failures": [
-            {"model": subject.name, "detector": entry.label, "reason": reason}
-            for subject in plan.subjects
-            for entry in plan.pending(subject)
-            if (reason := failures.get((subject.name, entry.label), failures.get((subject.name, None)))) is not None
+            {"model": model.name, "detector": detector.label, "reason": reason}
+            for model in plan.models
+            for detector in plan.pending(model)
+            if (reason := failures.get((model.name, detector.label), failures.get((model.name, None)))) is not None
         ],
     }
 
 
-def _model_record(plan: Plan, subject: StudyModel) -> dict[str, Any]:
-    """A resumed study may have been made with several environments."""
-    results = [result for entry in plan.entries if (result := _saved(plan.result_path(subject, entry)))]
+def _model_record(plan: Plan, model: StudyModel) -> dict[str, Any]:
+    """Returns what study.json says of how a model's results were made. A resumed study has several environments."""
+    results = [result for detector in plan.detectors if (result := plan.load_result(model, detector))]
     return {
-        "key": subject.key,
-        "layers": subject.layers,
+        "key": model.key,
+        "layers": model.layers,
         "warnings": sorted({note for result in results for note in result["warnings"]}),
         "made_with": list({str(result["made_with"]): result["made_with"] for result in results}.values()),
     }
@@ -142,10 +186,11 @@ def _write(outcome: Outcome, out: Path) -> None:
     with replacing(out / RECORD) as draft:
         record = outcome.record | {"results_sha256": file_digest(out / "results.csv")}
         # JSON has no NaN, which Python would write.
-        plain = json.loads(json.dumps(record, default=_described), parse_constant=lambda _: None)
+        plain = json.loads(json.dumps(record, default=_json_name), parse_constant=lambda _: None)
         draft.write_text(json.dumps(plain, indent=1))
     write_report(outcome.results, out / "report.html", plain)
 
 
-def _described(value: object) -> str:
+def _json_name(value: object) -> str:
+    """Returns the text that study.json has for a path, a function or a data set."""
     return str(value) if isinstance(value, Path) else getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,4 +1,4 @@
-"""One model of a study on one device: running it on a shard, and reading back what it gave."""
+"""Runs one model of a study on shards of images, and reads back the activations that it gave."""
 
 import logging
 from collections import deque
@@ -18,40 +18,48 @@ from trajkern.detectors.framework.chunks import checked_chunks
 from trajkern.io import storage
 from trajkern.models import Recorder
 from trajkern.models.loading import Preprocess
-from trajkern.models.readings import Reading
+from trajkern.models.readings import Perturbation, Reading
 from trajkern.scorer.head import Head, HeadChooser
 from trajkern.study.config.digests import content_digests, digest
-from trajkern.study.config.models import StudyModel, probe_images
+from trajkern.study.config.models import StudyModel, sample_images
 from trajkern.study.config.splits import Split
 from trajkern.study.running.cache import Field, ModelCache, Shard
 from trajkern.study.running.plan import Plan
 
 _log = logging.getLogger("trajkern")
 
+Advance = Callable[[int], Any]
+"""Is called with the number of images in each batch that is done."""
 
-def _leave_out(error: UnreadableImageError) -> None:
-    """A fault of the machine would pass, so it must not be cached as the image's."""
+
+def _has_perturbation(fields: Sequence[Field]) -> bool:
+    return any(isinstance(field, Perturbation) for field in fields)
+
+
+def _skip_unreadable(error: UnreadableImageError) -> None:
+    """Warns of an unreadable image. A fault of the machine is raised instead, so that it is not cached."""
     if isinstance(error.__cause__, MemoryError) or getattr(error.__cause__, "errno", None):
         raise error
     _log.warning("%s", error)
 
 
 class ModelRunner:
-    """The model is loaded when it is first needed."""
+    """Runs one model on one device, through the cache. The weights are loaded when they are first needed."""
 
-    def __init__(self, plan: Plan, subject: StudyModel, device: torch.device, batch_size: int) -> None:
-        self.plan, self.subject, self.device, self._batch_size = plan, subject, device, batch_size
+    def __init__(self, plan: Plan, model: StudyModel, device: torch.device, batch_size: int) -> None:
+        self.plan, self.model, self.device, self._batch_size = plan, model, device, batch_size
         self._recorders: dict[tuple[Field, ...], Recorder] = {}
 
-    def cache(self, *, perturbed: bool) -> ModelCache:
-        return self.plan.model_cache(self.subject, self._head_key if perturbed else "")
+    def cache(self, fields: Sequence[Field] = ()) -> ModelCache:
+        """Returns the cache that holds `fields`. Only for a perturbation does that need the head to be chosen."""
+        return self.plan.model_cache(self.model, self._head_key if _has_perturbation(fields) else "")
 
-    def extract(self, shard: Shard, fields: Sequence[Field], perturbed: bool, advance: Callable[[int], Any]) -> None:
-        """Run the model once for all of `fields`, and cache them."""
-        recorder, head = self._recorder(tuple(fields)), self.head.fitted if perturbed else None
+    def extract(self, shard: Shard, fields: Sequence[Field], advance: Advance) -> None:
+        """Runs the model once over `shard` for all of `fields`, and caches them."""
+        recorder, head = self._recorder(tuple(fields)), self.head.fitted if _has_perturbation(fields) else None
         images, parts, rows = shard.images, [], []
         batches = ImageBatches(
-            images.keys, self._loaded[1], range(len(images)), self._batch_size, _leave_out, read=images.read
+            images.keys, self._loaded[1], range(len(images)), self._batch_size, _skip_unreadable, read=images.read
         )
         for batch in batches:
             with torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16"):
@@ -61,20 +69,20 @@ class ModelRunner:
         if isinstance(images.keys[0], Path) and not np.array_equal(content_digests(images, False), shard.digests):
             raise OSError(f"an image near {images.keys[0]} has changed since the study began: run it again")
         acts = Activations.concatenate(parts or [Activations()])
-        self.cache(perturbed=perturbed).write(shard, fields, acts, rows)
+        self.cache(fields).write(shard, fields, acts, rows)
 
     def rows(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
-        """With the chosen head's logits, and its columns as labels."""
-        for chunk in self.cache(perturbed=True).read(split, readings):
+        """Yields the cached activations of `split`, with the chosen head's logits and its columns as the labels."""
+        for chunk in self.cache(readings).read(split, readings):
             yield self.head.apply(chunk.to(self.device))
 
     @cached_property
     def head(self) -> Head:
-        """The one that `Scorer` would choose. It is saved, so that every process and every run has the same."""
-        path = self.plan.head_path(self.subject)
+        """Returns the head that `Scorer` would choose. It is saved, so that every process and run has the same one."""
+        path = self.plan.head_path(self.model)
         if not path.is_file():
-            chooser = HeadChooser(self.subject.spec.fit_head, self.plan.study.seed, progress=False)
-            train = (chunk.to(self.device) for chunk in self.cache(perturbed=False).read(self.plan.splits.train))
+            chooser = HeadChooser(self.model.spec.fit_head, self.plan.study.seed, progress=False)
+            train = (chunk.to(self.device) for chunk in self.cache().read(self.plan.splits.train))
             deque(chooser.watch(checked_chunks(train, "ID train", (), ("features", "logits"))), maxlen=0)
             head = chooser.choose()
             dumped = None if head.classes is None else dump_labels(head.classes)
@@ -89,17 +97,17 @@ class ModelRunner:
 
     @cached_property
     def structure(self) -> tuple[tuple[Tensor, Tensor] | None, nn.LayerNorm | None]:
-        """What `Detector.fit` takes as `head` and `final_norm`."""
+        """Returns what `Detector.fit` takes as `head` and `final_norm`."""
         recorder = self._recorder(())
-        recorder(self._loaded[1](probe_images()[0])[None])
+        recorder(self._loaded[1](sample_images()[0])[None])
         return self.head.fitted or recorder.head, recorder.final_norm
 
     @cached_property
     def _loaded(self) -> tuple[nn.Module, Preprocess]:
-        model, preprocess = self.subject.load()
-        return model.to(self.device), preprocess
+        module, preprocess = self.model.load()
+        return module.to(self.device), preprocess
 
     def _recorder(self, fields: tuple[Field, ...]) -> Recorder:
         if fields not in self._recorders:
-            self._recorders[fields] = Recorder(self._loaded[0], self.subject.spec.layers, filter(None, fields))
+            self._recorders[fields] = Recorder(self._loaded[0], self.model.spec.layers, filter(None, fields))
         return self._recorders[fields]

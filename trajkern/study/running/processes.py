@@ -1,4 +1,4 @@
-"""The processes that run a study: one, or those that `torchrun` started."""
+"""Coordinates the processes that run a study: a single one, or those that `torchrun` started."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,15 +20,18 @@ _LONGEST_WAIT = timedelta(days=30)
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """The processes that run a study, as one of them sees them. The default is a single process."""
+
     rank: int = 0
     size: int = 1
     group: Any = None
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Returns the items that fall to this process."""
         return items[self.rank :: self.size]
 
     def gather(self, value: Item) -> list[Item]:
-        """Everyone's, once everyone has come."""
+        """Waits for every process, and returns their values in rank order."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -36,7 +39,8 @@ class ProcessGroup:
         return values
 
     @contextmanager
-    def leader_first(self) -> Iterator[None]:
+    def rank_zero_first(self) -> Iterator[None]:
+        """Lets the process of rank 0 finish the block before the others begin it."""
         if self.rank > 0:
             self.gather(None)
         yield
@@ -44,13 +48,14 @@ class ProcessGroup:
             self.gather(None)
 
     def own_device(self, device: torch.device | str | None) -> torch.device:
-        """In a processes, each process of a machine takes another GPU."""
+        """Returns this process's device. Several processes on a machine each take another GPU."""
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda" and self.size > 1:
             return torch.device("cuda", int(os.environ.get("LOCAL_RANK", self.rank)) % torch.cuda.device_count())
         return device
 
     def check_shared(self, folder: Path) -> None:
+        """Raises `OSError` unless every process sees the same files in `folder`."""
         token = folder / self.gather(f".trajkern-{uuid4().hex}")[0]
         if self.rank == 0:
             token.touch()
@@ -63,7 +68,7 @@ class ProcessGroup:
 
 @contextmanager
 def open_process_group() -> Iterator[ProcessGroup]:
-    """Only small Python objects pass between processes, so Gloo serves on GPUs too."""
+    """Joins the other processes, if there are any. Only small objects pass between them, so Gloo serves on GPUs too."""
     starts = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized()
     if starts:
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)

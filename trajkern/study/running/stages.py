@@ -1,12 +1,11 @@
-"""Takes a plan through its stages. Each piece of work is saved as it ends, and is skipped if it is there."""
+"""Takes a plan through its stages. Each piece of work is saved as it ends, and is skipped if it is already saved."""
 
-import json
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -15,204 +14,186 @@ from tqdm.auto import tqdm
 from trajkern.core.errors import describe
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.detector_base import readings_of
-from trajkern.io.atomic import replacing
 from trajkern.models.readings import Perturbation, Reading
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.models import StudyModel
 from trajkern.study.config.splits import Split
 from trajkern.study.running.cache import Field, Shard, shards_of
 from trajkern.study.running.environment import environment
-from trajkern.study.running.evaluation import tested, tuned
-from trajkern.study.running.model_runner import ModelRunner
+from trajkern.study.running.evaluation import evaluate_detectors, tune_detectors
+from trajkern.study.running.model_runner import Advance, ModelRunner
 from trajkern.study.running.plan import Plan
 from trajkern.study.running.processes import ProcessGroup
 from trajkern.study.running.summaries import summary_of
 
 Failures = dict[tuple[str, str | None], str]
-"""Reasons, by model and detector. None stands for the model itself."""
+"""Maps a model's name and a detector's label to the reason why it failed. A label of None means the model itself."""
 
-_IN_A_LOG = {"mininterval": 30, "position": 0}
-"""Seldom, and without the cursor movements that stack bars."""
+Job = tuple[StudyModel, list[StudyDetector]]
+
+_LOG_STYLE = {"mininterval": 30, "position": 0}
+"""In a log, a progress bar is written seldom, and without the cursor movements that stack bars."""
 
 
 class Stages:
-    def __init__(
-        self, plan: Plan, processes: ProcessGroup, device: torch.device, batch_size: int, progress: bool
-    ) -> None:
-        self._plan, self._processes, self._device, self._batch_size = plan, processes, device, batch_size
-        self._progress = progress and processes.rank == 0
+    """Does the work that a plan has left. Every process runs the same stages, each on its own share of the jobs."""
+
+    def __init__(self, plan: Plan, group: ProcessGroup, device: torch.device, batch_size: int, progress: bool) -> None:
+        self._plan, self._group, self._device, self._batch_size = plan, group, device, batch_size
+        self._progress = progress and group.rank == 0
         self._failures: Failures = {}
         self._runner: ModelRunner | None = None
-        self._pending = {subject.name: plan.pending(subject) for subject in plan.subjects}
-        self._wave: list[StudyModel] = []
+        self._pending = {model: plan.pending(model) for model in plan.models}
+        self._current_models: list[StudyModel] = []
         self._made_with = environment(device, batch_size)
 
     def run(self) -> Failures:
-        """As many models at a time as there are processes. A failure is not saved, so the next run tries again."""
-        unfinished = [subject for subject in self._plan.subjects if not self._plan.is_done(subject)]
+        """Runs the unfinished models, as many at a time as there are processes, and returns what failed.
+
+        A failure is not saved, so the next run tries again.
+        """
+        unfinished = [model for model in self._plan.models if not self._plan.is_done(model)]
         with self._bar("Models", len(unfinished), " models") as bar:
-            for start in range(0, len(unfinished), self._processes.size):
-                self._wave = unfinished[start : start + self._processes.size]
-                self._run_wave()
-                bar.update(len(self._wave))
+            for start in range(0, len(unfinished), self._group.size):
+                self._current_models = unfinished[start : start + self._group.size]
+                self._run_current_models()
+                bar.update(len(self._current_models))
         return self._failures
 
-    def _run_wave(self) -> None:
+    def _run_current_models(self) -> None:
         splits = self._plan.splits
-        self._extract("Forward passes", splits.all, lambda subject: self._plan.fields(self._left(subject)), False)
-        self._each("Heads and summaries", [(subject, []) for subject in self._alive()], self._summarise)
+        self._extract("Forward passes", splits.all, lambda model: self._plan.fields(self._remaining(model)))
+        self._run_jobs("Heads and summaries", [(model, []) for model in self._working_models()], self._summarise)
+        # Passes with gradients are costly, so the test sets get only those of the settings that tuning chooses.
+        self._extract("Gradients, validation", splits.fitted_on[1:], self._grid_perturbations)
+        chosen: defaultdict[str, list[Reading]] = defaultdict(list)
 
-        def grid(subject: StudyModel) -> list[Field]:
-            return _perturbations(reading for entry in self._left(subject) for reading in entry.readings(subject.std))
+        def choose(runner: ModelRunner, detectors: list[StudyDetector]) -> None:
+            chosen[runner.model.name] += readings_of(self._tune(runner, detectors).values())
 
-        self._extract("Gradients, validation", splits.fitted_on[1:], grid, True)
-        chosen: defaultdict[str, list[Field]] = defaultdict(list)
+        self._run_jobs("Tuning with gradients", self._detector_jobs(lambda detector: detector.perturbs), choose)
+        gathered = self._group.gather(chosen)
+        tests = [splits.test, *splits.ood]
+        self._extract("Gradients, test", tests, lambda model: _perturbations(each[model.name] for each in gathered))
+        self._run_jobs("Detectors", self._detector_jobs(lambda _: True), self._evaluate)
 
-        def choose(runner: ModelRunner, entries: list[StudyDetector]) -> None:
-            chosen[runner.subject.name] += _perturbations(readings_of(self._tuned(runner, entries).values()))
-
-        self._each("Tuning with gradients", self._families(lambda entry: entry.perturbs), choose)
-        everyones = self._processes.gather(chosen)
-        self._extract(
-            "Gradients, test",
-            [splits.test, *splits.ood],
-            lambda subject: list(dict.fromkeys(field for each in everyones for field in each[subject.name])),
-            True,
-        )
-        self._each("Detectors", self._families(lambda _: True), self._measure)
-
-    def _extract(
-        self, title: str, splits: Sequence[Split], fields_of: Callable[[StudyModel], list[Field]], perturbed: bool
-    ) -> None:
-        wanted = {subject.name: fields_of(subject) for subject in self._alive()}
+    def _extract(self, title: str, splits: Sequence[Split], fields_of: Callable[[StudyModel], list[Field]]) -> None:
+        """Runs each model on the shards of `splits` for which the cache lacks one of `fields_of(model)`."""
+        wanted = {model: fields for model in self._working_models() if (fields := fields_of(model))}
         shards = [shard for split in splits for shard in shards_of(split)]
-        # Shared out before looking at the cache, which the others are already filling.
-        mine = self._processes.share(
-            [(subject, shard) for subject in self._alive() for shard in shards if wanted[subject.name]]
-        )
+        # The shards are shared out before looking at the cache, which the other processes are already filling.
         jobs = [
-            (subject, shard, fields)
-            for subject, shard in mine
-            if (fields := self._at(subject).cache(perturbed=perturbed).missing(shard, wanted[subject.name]))
+            (model, shard, fields)
+            for model, shard in self._group.share(list(product(wanted, shards)))
+            if (fields := self._runner_for(model).cache(wanted[model]).missing(shard, wanted[model]))
         ]
         with self._bar(title, sum(len(shard.images) for _, shard, _ in jobs), " images") as bar:
-            for subject, shard, fields in jobs:
-                self._extract_shard(subject, shard, fields, perturbed, bar.update)
-        self._meet()
+            for model, shard, fields in jobs:
+                self._extract_shard(model, shard, fields, bar.update)
+        self._exchange_failures()
 
-    def _extract_shard(
-        self, subject: StudyModel, shard: Shard, fields: list[Field], perturbed: bool, advance: Callable[[int], Any]
-    ) -> None:
-        """If the fields fail together, each is tried alone, so that only the detectors that read it fail."""
-        readers = {
-            field: [entry for entry in self._left(subject) if field in entry.readings(subject.std)] for field in fields
-        }
-        fields = [field for field in fields if subject in self._alive() and (field is None or readers[field])]
+    def _extract_shard(self, model: StudyModel, shard: Shard, fields: list[Field], advance: Advance) -> None:
+        """Caches `fields`. If they fail together, each is tried alone, so that only the detectors that read it fail."""
+        remaining = self._remaining(model)
+        readers = {field: [each for each in remaining if field in each.readings(model.std)] for field in fields}
+        fields = [field for field in fields if model in self._working_models() and (field is None or readers[field])]
         if len(fields) == 1:
-            with self._recording(subject, readers[fields[0]]):
-                self._at(subject).extract(shard, fields, perturbed, advance)
+            with self._recording_failure(model, readers[fields[0]]):
+                self._runner_for(model).extract(shard, fields, advance)
         elif fields:
             try:
-                self._at(subject).extract(shard, fields, perturbed, advance)
+                self._runner_for(model).extract(shard, fields, advance)
             except OSError:
                 raise
             except Exception:
                 for field in fields:
-                    self._extract_shard(subject, shard, [field], perturbed, lambda _: None)
+                    self._extract_shard(model, shard, [field], lambda _: None)
 
-    def _each(
-        self,
-        title: str,
-        jobs: list[tuple[StudyModel, list[StudyDetector]]],
-        work: Callable[[ModelRunner, list[StudyDetector]], None],
-    ) -> None:
-        mine = self._processes.share(jobs)
-        with self._bar(title, len(mine), " steps") as bar:
-            for subject, entries in mine:
-                with self._recording(subject, entries):
-                    work(self._at(subject), entries)
-                # One detector can break its whole family's fit, so each is then tried alone.
-                failed = [entry for entry in entries if (subject.name, entry.label) in self._failures]
-                for entry in failed if len(entries) > 1 else ():
-                    del self._failures[subject.name, entry.label]
-                    with self._recording(subject, [entry]):
-                        work(self._at(subject), [entry])
+    def _run_jobs(self, title: str, jobs: list[Job], work: Callable[[ModelRunner, list[StudyDetector]], None]) -> None:
+        """Calls `work` on this process's share of `jobs`, and waits for the other processes."""
+        own_jobs = self._group.share(jobs)
+        with self._bar(title, len(own_jobs), " steps") as bar:
+            for model, detectors in own_jobs:
+                with self._recording_failure(model, detectors):
+                    work(self._runner_for(model), detectors)
+                # One detector can break the fit of its whole job, so each is then tried alone.
+                for detector in detectors if len(detectors) > 1 else ():
+                    if self._failures.pop((model.name, detector.label), None) is not None:
+                        with self._recording_failure(model, [detector]):
+                            work(self._runner_for(model), [detector])
                 bar.update()
-        self._meet()
+        self._exchange_failures()
 
     def _summarise(self, runner: ModelRunner, _: list[StudyDetector]) -> None:
-        if not (path := self._plan.result_path(runner.subject, None)).is_file():
-            _save(path, summary_of(runner))
-        runner.cache(perturbed=True)  # the head must be on disk before several processes want it
+        runner.head  # noqa: B018 - this saves it, which must happen before several processes want it
+        if not self._plan.result_path(runner.model, None).is_file():
+            self._plan.save_result(runner.model, None, summary_of(runner))
 
-    def _tuned(self, runner: ModelRunner, entries: list[StudyDetector]) -> dict[StudyDetector, Detector]:
-        detectors = {}
-        for entry, result in tuned(runner, entries).items():
-            if isinstance(result, Exception):
-                self._failures[runner.subject.name, entry.label] = describe(result)
-            else:
-                detectors[entry] = result
-        return detectors
+    def _tune(self, runner: ModelRunner, detectors: list[StudyDetector]) -> dict[StudyDetector, Detector]:
+        """Returns the best fitted detector for each of `detectors`, and records those that cannot be fitted."""
+        results = tune_detectors(runner, detectors)
+        errors = {each: error for each, error in results.items() if isinstance(error, Exception)}
+        self._failures |= {(runner.model.name, each.label): describe(error) for each, error in errors.items()}
+        return {each: fitted for each, fitted in results.items() if isinstance(fitted, Detector)}
 
-    def _measure(self, runner: ModelRunner, entries: list[StudyDetector]) -> None:
+    def _evaluate(self, runner: ModelRunner, detectors: list[StudyDetector]) -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            detectors = self._tuned(runner, entries)
-            results = tested(runner, list(detectors.values())) if detectors else []
+            fitted = self._tune(runner, detectors)
+            results = evaluate_detectors(runner, list(fitted.values())) if fitted else []
         notes = sorted({str(each.message) for each in caught if issubclass(each.category, UserWarning)})
-        for entry, result in zip(detectors, results, strict=True):
-            _save(
-                self._plan.result_path(runner.subject, entry),
-                result | {"warnings": notes, "made_with": self._made_with},
-            )
+        for detector, result in zip(fitted, results, strict=True):
+            self._plan.save_result(runner.model, detector, result | {"warnings": notes, "made_with": self._made_with})
 
-    def _families(self, wanted: Callable[[StudyDetector], bool]) -> list[tuple[StudyModel, list[StudyDetector]]]:
-        jobs = []
-        for subject in self._alive():
-            families = defaultdict(list)
-            for entry in filter(wanted, self._left(subject)):
-                families[entry.family].append(entry)
-            jobs += [(subject, entries) for entries in families.values()]
-        return jobs
+    def _detector_jobs(self, wanted: Callable[[StudyDetector], bool]) -> list[Job]:
+        """Returns a job for each model and each group of its remaining detectors that read the same tensors."""
+        groups = defaultdict(list)
+        for model in self._working_models():
+            for detector in filter(wanted, self._remaining(model)):
+                groups[model, detector.tensors_read].append(detector)
+        return [(model, detectors) for (model, _), detectors in groups.items()]
 
-    def _alive(self) -> list[StudyModel]:
-        return [subject for subject in self._wave if (subject.name, None) not in self._failures]
+    def _grid_perturbations(self, model: StudyModel) -> list[Field]:
+        return _perturbations(detector.readings(model.std) for detector in self._remaining(model))
 
-    def _left(self, subject: StudyModel) -> list[StudyDetector]:
-        return [entry for entry in self._pending[subject.name] if (subject.name, entry.label) not in self._failures]
+    def _working_models(self) -> list[StudyModel]:
+        """Returns the current models that have not failed."""
+        return [model for model in self._current_models if (model.name, None) not in self._failures]
 
-    def _at(self, subject: StudyModel) -> ModelRunner:
-        """One model is in memory at a time."""
-        if self._runner is None or self._runner.subject is not subject:
-            self._runner = ModelRunner(self._plan, subject, self._device, self._batch_size)
+    def _remaining(self, model: StudyModel) -> list[StudyDetector]:
+        """Returns the detectors that had no result on `model` when the run began, and have not failed since."""
+        return [detector for detector in self._pending[model] if (model.name, detector.label) not in self._failures]
+
+    def _runner_for(self, model: StudyModel) -> ModelRunner:
+        """Returns the model's runner. Only the last one is kept, so that one model is in memory at a time."""
+        if self._runner is None or self._runner.model is not model:
+            self._runner = ModelRunner(self._plan, model, self._device, self._batch_size)
         return self._runner
 
     @contextmanager
-    def _recording(self, subject: StudyModel, entries: list[StudyDetector]) -> Iterator[None]:
-        """An error fails `entries`, or without any, the model. A full disk or a lost file stops the study instead."""
+    def _recording_failure(self, model: StudyModel, detectors: list[StudyDetector]) -> Iterator[None]:
+        """Records an error as the failure of `detectors`, or of the model if there are none.
+
+        An `OSError`, such as a full disk or a lost file, stops the study instead.
+        """
         try:
             yield
         except OSError:
             raise
         except Exception as error:
-            labels: list[str | None] = [entry.label for entry in entries]
-            self._failures |= {(subject.name, label): describe(error) for label in labels or [None]}
+            labels: list[str | None] = [detector.label for detector in detectors]
+            self._failures |= {(model.name, label): describe(error) for label in labels or [None]}
 
-    def _meet(self) -> None:
-        self._failures = {
-            key: reason for each in self._processes.gather(self._failures) for key, reason in each.items()
-        }
+    def _exchange_failures(self) -> None:
+        """Waits for every process, and adds their failures to this one's."""
+        self._failures = {key: reason for each in self._group.gather(self._failures) for key, reason in each.items()}
 
     def _bar(self, title: str, total: int, unit: str) -> tqdm:
-        """A study runs for long, so a log gets the time left too."""
-        style: dict[str, Any] = {"leave": False} if sys.stderr.isatty() else _IN_A_LOG
+        """Returns a progress bar that also shows in a log, since a study runs for long."""
+        style: dict[str, Any] = {"leave": False} if sys.stderr.isatty() else _LOG_STYLE
         return tqdm(desc=title, total=total, unit=unit, disable=not (self._progress and total), smoothing=0.02, **style)
 
 
-def _perturbations(readings: Iterable[Reading]) -> list[Field]:
-    return [reading for reading in dict.fromkeys(readings) if isinstance(reading, Perturbation)]
-
-
-def _save(path: Path, result: dict[str, Any]) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(result))
+def _perturbations(readings: Iterable[Iterable[Reading]]) -> list[Field]:
+    """Returns the distinct perturbations in several lists of readings, in order."""
+    return [reading for reading in dict.fromkeys(chain(*readings)) if isinstance(reading, Perturbation)]

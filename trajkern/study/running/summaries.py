@@ -1,4 +1,4 @@
-"""What a study reports about a model itself: its accuracy, its feature space, and its histograms."""
+"""Measures a model itself: its accuracy, its feature space, and histograms of its logits and features."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ _SAMPLED_VALUES = 200_000
 
 
 def feature_statistics(chunks: Iterable[Tensor]) -> dict[str, float]:
-    """Of (N, D) features that come in chunks. Variances have the divisor N; sparsity is in percent."""
+    """Returns statistics of (N, D) features that come in chunks. Variances divide by N, and sparsity is in percent."""
     moments, norms, near_zero = None, [], 0
     for chunk in chunks:
         moments = moments or ClassMoments(chunk.shape[1], chunk.device)
@@ -42,7 +42,10 @@ def feature_statistics(chunks: Iterable[Tensor]) -> dict[str, float]:
 
 
 def predictions(runner: ModelRunner) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """On ID test: the top probabilities and which are right, unless the labels are not the head's classes."""
+    """Returns the top probability of each ID test image, and whether its prediction is right.
+
+    Both are None if the model has no logits, or if the labels are not the head's classes.
+    """
     confidences, correct = [], []
     for rows in runner.rows(runner.plan.splits.test):
         if rows.logits is None or not isinstance(rows.labels, Tensor):
@@ -55,6 +58,7 @@ def predictions(runner: ModelRunner) -> tuple[np.ndarray | None, np.ndarray | No
 
 
 def summary_of(runner: ModelRunner) -> dict[str, Any]:
+    """Returns what study.json says about a model, whatever the detectors."""
     splits = runner.plan.splits
     features = feature_statistics(_features(rows) for rows in runner.rows(splits.test))
     confidences, correct = predictions(runner)
@@ -65,7 +69,7 @@ def summary_of(runner: ModelRunner) -> dict[str, Any]:
         "accuracy": accuracy,
         "ece": ece,
         "head_fitted": runner.head.fitted is not None,
-        "unreadable": [name for split in splits.all for name in runner.cache(perturbed=False).unreadable(split)],
+        "unreadable": [name for split in splits.all for name in runner.cache().unreadable(split)],
         "features": features,
         "histograms": {
             "max_logit": _histograms(runner, lambda rows: None if rows.logits is None else rows.logits.amax(1)),
@@ -80,7 +84,7 @@ def _features(rows: Activations) -> Tensor:
 
 
 def _histograms(runner: ModelRunner, values_of: Callable[[Activations], Tensor | None]) -> dict[str, Any] | None:
-    """Shares of the values, for ID test and then for each OOD set, in common bins that leave out the extremes."""
+    """Returns a histogram for ID test and one for each OOD set, in common bins that leave out the extremes."""
     splits, random = runner.plan.splits, np.random.default_rng(0)
 
     def sample(split: Split) -> np.ndarray:
