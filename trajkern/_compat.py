@@ -85,6 +85,9 @@ def install(*, study: bool = False) -> None:
         if old.startswith("study.") == study:
             module, _, name = new.rpartition(".")
             _define(old, getattr(_module(module), name))
+    if study:  # `dry_run` returns a plan, two of whose fields have new names
+        plan = _module("study.running.plan").Plan
+        plan.subjects, plan.entries = property(lambda self: self.models), property(lambda self: self.detectors)
 
 
 def _module(path: str) -> ModuleType:

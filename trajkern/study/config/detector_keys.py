@@ -26,9 +26,7 @@ _RELEASED_PATHS = dict(pair.split("=") for pair in _RELEASED_CLASSES.split())
 
 def detectors_key(detectors: Iterable[Component]) -> str:
     """Returns a hash of the kind and settings of each detector, and of every component that it uses."""
-    return digest(
-        [_as_text(component.identity()) for detector in detectors for component in all_components([detector])]
-    )
+    return digest([_as_text(each.identity()) for detector in detectors for each in all_components([detector])])
 
 
 def _as_text(value: object) -> str:
