@@ -1,4 +1,4 @@
-"""Run a model over batches, in the forms that data loaders give them."""
+"""Runs a model over batches, in the forms in which data loaders give them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -21,7 +21,19 @@ _BATCHES_JOINED = 16
 
 
 def split_batch(batch: Any) -> tuple[Tensor, Labels | None]:
-    """Return (inputs, labels or None) from an (inputs, labels) pair, a bare tensor or array, or a dict."""
+    """Separates a batch into its inputs and its labels.
+
+    Args:
+        batch: An (inputs, labels, ...) tuple, a bare tensor or array, or a dict. A dict has its images under
+            `pixel_values`, `data`, `image`, `images` or `inputs`, and any labels under `labels` or `label`.
+
+    Returns:
+        The inputs as a tensor, and the labels or None.
+
+    Raises:
+        TypeError: The inputs are not a tensor or an array of real numbers.
+        ValueError: A dict has no images, the batch is a single sample, or there is not one label for each input.
+    """
     inputs, labels = batch, None
     if isinstance(batch, Mapping):
         inputs = next((batch[key] for key in _INPUT_KEYS if key in batch), None)
@@ -54,10 +66,26 @@ def stream(
     progress: bool | str = True,
     annotate: Callable[[Any, Activations], Activations] | None = None,
 ) -> Iterator[Activations]:
-    """Yield the labelled `Activations` of each batch, on the model's device.
+    """Runs a model over batches, with one batch in memory at a time.
 
-    `progress` shows a bar when standard error is a terminal; a string is also its title. `annotate` sees each batch
-    beside its activations, and returns what to yield.
+    Args:
+        recorder: A `Recorder`, or any function from a batch of inputs to its `Activations`.
+        batches: An iterable of batches, such as a `DataLoader`, in any form that `split_batch` takes.
+        progress: Whether to show a progress bar on a terminal. A string is also the bar's title.
+        annotate: A function that gets each batch and its activations, and returns what to yield.
+
+    Yields:
+        The `Activations` of each batch with its labels, on the model's device.
+
+    Raises:
+        TypeError: `batches` is one batch and not an iterable of them, or a batch has an unknown form.
+        ValueError: A batch's inputs do not suit the model, or do not match its labels.
+
+    Example:
+        >>> import torch
+        >>> recorder = Recorder(nn.Linear(4, 2), layers=[])
+        >>> [len(acts) for acts in stream(recorder, torch.rand(5, 4).split(3))]
+        [3, 2]
     """
     if isinstance(batches, Tensor | np.ndarray | Mapping):
         raise TypeError("expected an iterable of batches, such as a DataLoader; for one batch, pass [batch]")
@@ -77,9 +105,29 @@ def extract(
     readings: Iterable[Reading] = (),
     head: tuple[Any, Any] | None = None,
 ) -> Activations:
-    """Run `model` once over `batches`, in eval mode, and return all their activations on the CPU.
+    """Runs a model once over all the batches, in eval mode, and collects their activations.
 
-    `readings` is a detector's, for `gram`, `ats`, `odin` and `adascale`. `head`, a (W, b), replaces the model's own.
+    Args:
+        model: Any module that takes one batch of images. It is left as it was found.
+        batches: An iterable of batches, such as a `DataLoader`. Each is an (inputs, labels) pair, a bare tensor or
+            array, or a dict, with its images already preprocessed.
+        layers: Names from `model.named_modules()` to record in place of the native blocks.
+        progress: Whether to show a progress bar on a terminal. A string is also the bar's title.
+        readings: A detector's `readings`, which `gram`, `ats`, `odin` and `adascale` need.
+        head: A pair (W, b) that gives the logits, in place of the model's own head.
+
+    Returns:
+        The features, logits, states, labels and readings of all the rows, on the CPU.
+
+    Raises:
+        TypeError: The model cannot be recorded, or `batches` is not an iterable of batches.
+        ValueError: There are no batches, no blocks are found, a layer is unknown, or the head has a wrong shape.
+
+    Example:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 2))
+        >>> extract(model, [(torch.rand(2, 3, 5, 5), [0, 1]), (torch.rand(1, 3, 5, 5), [1])])
+        Activations(features=(3, 8), logits=(3, 2), states[0]=(3, 4), states[1]=(3, 8), labels=(3,))
     """
     recorder, pair = Recorder(model, layers, readings), None if head is None else as_head(head)
 
