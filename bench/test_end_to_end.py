@@ -10,8 +10,8 @@ import torch
 import workloads
 
 import trajkern
-from trajkern.scorer.calibration import Calibration
-from trajkern.scorer.head import Head
+from trajkern.pipeline.calibration import Calibration
+from trajkern.pipeline.head import Head
 from trajkern.scorer.state import State
 
 

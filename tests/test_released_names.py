@@ -15,6 +15,10 @@ RELEASED = {module: names.split() for module, _, names in (line.partition(":") f
 # Internal classes and functions that have no successor. None was documented, or exported by a package.
 REMOVED = [
     # scorer and tuning
+    "trajkern.scorer.fit.Fit",
+    "trajkern.scorer.shelf.Shelf",
+    "trajkern.scorer.splits.Uncalibrated",
+    "trajkern.scorer.witness.Witness",
     # detectors
     # models and probes
     # ops

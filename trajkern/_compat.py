@@ -18,13 +18,20 @@ MODULES = {
     "scorer.linear": "probes.logistic",
     # detectors
     **_into("core", "checks sampling", "detectors"),
-    **_into("detectors.framework", "batch chunks fitting fusion registry serialise spool standardise", "detectors"),
+    **_into("detectors.framework", "batch chunks fitting fusion registry serialise standardise", "detectors"),
     **_into("detectors.statistics", "gaussians head moments shortfall", "detectors"),
     **_into("detectors.methods", "adascale ats default geometry gram klm knn logits mahalanobis", "detectors"),
     **_into("detectors.methods", "maps nnguide odin shaping she softmax surprise tempscale vim xmds", "detectors"),
     "detectors.base": "detectors.framework.detector",
     "detectors.part": "detectors.framework.component",
     # scorer and tuning
+    **_into("pipeline", "calibration head", "scorer"),
+    "detectors.spool": "io.store",
+    "scorer.fit": "pipeline.run",
+    "scorer.shelf": "pipeline.record",
+    "scorer.splits": "pipeline.split",
+    "scorer.witness": "pipeline.origins",
+    "tuning.candidates": "pipeline.candidates",
     # ops
     # study
     **_into("study.config", "digests leaks presets problems spec splits toml", "study"),
@@ -48,6 +55,11 @@ NAMES = {
     "detectors.base.ComparesClasses": "detectors.methods.softmax.ComparesClasses",
     **_into("detectors.framework.detector_base", "readings_of fit_together fit_each score_together", "detectors.base"),
     # scorer and tuning
+    "detectors.spool.Spool": "io.store.ActivationStore",
+    "scorer.run.recorder_for": "pipeline.record.recorder_for",
+    "scorer.witness.Evidence": "pipeline.origins.ExplanationData",
+    "scorer.witness.part_of": "pipeline.origins.find_component",
+    "tuning.candidates.contenders": "pipeline.select.fitted_candidates",
     # models and probes
     "activations.from_array": "core.tensors.from_array",
     "ops.inputs.as_tensor": "core.tensors.as_dense_tensor",

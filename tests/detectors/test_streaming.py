@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 import trajkern
 from trajkern import Activations
 from trajkern.core.sampling import HoldOut, Reservoir
-from trajkern.detectors.framework import chunks, spool
+from trajkern.detectors.framework import chunks
 from trajkern.detectors.statistics import routes
+from trajkern.io import store
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 class_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=8)
@@ -54,7 +55,7 @@ def test_a_million_rows_stream_in_constant_memory_to_the_one_shot_fit():
 @pytest.mark.parametrize("name", ["mdspp+trajectory", "xmds"])
 def test_states_are_never_all_in_memory(name, monkeypatch):
     monkeypatch.setattr(routes, "_MAX_TRAINING_PATHS", 500)
-    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(store, "_BYTES_IN_MEMORY", 1000)
     held = []
 
     def stream():
@@ -133,11 +134,11 @@ def test_a_hold_out_gives_each_class_its_share_and_favours_no_part_of_the_stream
     assert np.abs(np.bincount(torch.cat(picks) // 100) - 400).max() < 70  # about 4 standard deviations
 
 
-def test_a_spool_returns_its_chunks_from_disk_any_number_of_times(monkeypatch):
-    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1000)
+def test_a_store_returns_its_chunks_from_disk_any_number_of_times(monkeypatch):
+    monkeypatch.setattr(store, "_BYTES_IN_MEMORY", 1000)
     acts = sample(100, 0)
     acts.labels = np.array(["a", None], dtype=object)[acts.labels % 2]
-    waiting = spool.Spool(pieces(acts, 30))
+    waiting = store.ActivationStore(pieces(acts, 30))
     for _ in range(2):
         again = Activations.concatenate(waiting)
         assert torch.equal(*(torch.cat([a.features, a.logits, *a.states], 1) for a in (again, acts)))

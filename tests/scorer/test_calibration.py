@@ -12,8 +12,9 @@ from tiny_net import TinyNet, batches, images
 
 from trajkern import Activations, Scorer
 from trajkern.errors import CalibrationError, SmallDataWarning
-from trajkern.scorer.calibration import Calibration, samples_needed
-from trajkern.scorer.splits import Splits
+from trajkern.io.store import ActivationStore
+from trajkern.pipeline.calibration import Calibration, samples_needed
+from trajkern.pipeline.split import Splits
 
 quick = settings(max_examples=50, derandomize=True, deadline=None, database=None)
 rates = st.floats(0.001, 0.999) | st.integers(2, 1000).map(lambda n: 1 / n)
@@ -53,8 +54,8 @@ def test_the_splits_are_disjoint_and_cover_the_classes_of_sorted_data(classes, r
 
     splits = Splits(0.05, standardise, seed)
     if val_rows:
-        splits.divide_val([numbered(rows, val_rows)])
-    parts = [list(splits.fit_rows([numbered(0, rows)])), splits.calibration, *[splits.val_rows()] * standardise]
+        splits.divide_val(ActivationStore([numbered(rows, val_rows)]))
+    parts = [splits.add(numbered(0, rows)) + splits.finish(), splits.calibration, *[splits.val] * standardise]
     parts = [Activations.concatenate(part) for part in parts]
     assert sorted(torch.cat([part.features[:, 0] for part in parts]).tolist()) == list(range(rows + val_rows))
     assert all(len(part.labels.unique()) == classes for part in parts)

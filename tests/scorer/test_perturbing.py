@@ -9,7 +9,7 @@ import trajkern
 from trajkern import Scorer
 from trajkern.errors import MissingInputError
 from trajkern.models.readings import AdaScalePerturbation, GramSums, MeanActivation
-from trajkern.scorer.shelf import Shelf
+from trajkern.pipeline.record import Recording
 
 PIXELS = images(30, seed=1)[0]
 NAMES = ["odin", "adascale"]
@@ -60,7 +60,7 @@ def test_two_passes_that_leave_nothing_on_the_model(name):
 
 @pytest.mark.parametrize("name", [*NAMES, "odin+trajectory"])
 def test_calibration_scores_are_those_of_the_same_images(name):
-    """Whatever their sizes, and after their wait on the shelf."""
+    """Whatever their sizes, and after their wait on disk."""
     val = [*batches(20, seed=5), (outliers(3)[:, :, :4], torch.zeros(3).long())]
     scorer = Scorer(TinyNet(), name).fit(batches(150), val)
     expected = torch.cat([scorer(batch).score for batch in val]).sort().values
@@ -70,9 +70,9 @@ def test_calibration_scores_are_those_of_the_same_images(name):
 def test_only_held_out_images_are_kept_and_perturbed(monkeypatch):
     model, rows, kept = TinyNet(), [], []
     model.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    monkeypatch.setattr(Shelf, "close", lambda self: kept.extend(self._images.execute("SELECT COUNT(*) FROM images")))
+    monkeypatch.setattr(Recording, "close", lambda self: kept.append(len(self._slots)))
     scorer = Scorer(model, "odin").fit(batches(500))
-    assert kept == [(scorer.calibration_size,)] == [(100,)]
+    assert kept == [scorer.calibration_size] == [100]
     assert 700 <= sum(rows) < 710
 
 

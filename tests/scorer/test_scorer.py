@@ -16,8 +16,8 @@ from trajkern import Scorer
 from trajkern.detectors.statistics import routes
 from trajkern.errors import MissingInputError, NotFittedError
 from trajkern.ops import backend
+from trajkern.pipeline import head
 from trajkern.probes.logistic import fit_linear
-from trajkern.scorer import head
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 

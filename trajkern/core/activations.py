@@ -54,6 +54,13 @@ def _as_matrix(values: Any, name: str) -> Tensor:
     return matrix if matrix.is_floating_point() else matrix.float()
 
 
+def _as_ids(values: Any) -> Tensor:
+    ids = as_tensor(values, "ids")
+    if ids.ndim != 1 or (ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)):
+        raise ValueError(f"ids must be integers of shape (N,), not {ids.dtype} of shape {tuple(ids.shape)}")
+    return ids.long()
+
+
 class Activations:
     """One row per input. Every field is optional, and takes a tensor or a NumPy array.
 
@@ -65,6 +72,8 @@ class Activations:
         readings: lists of (N, width) tensors, under the key of each reading that `extract` was asked for.
     """
 
+    ids: Tensor | None = None  # for objects that were pickled before there were ids
+
     def __init__(
         self,
         features: Any = None,
@@ -72,6 +81,7 @@ class Activations:
         states: Sequence[Any] | None = None,
         labels: Any = None,
         readings: Mapping[str, Sequence[Any]] | None = None,
+        ids: Any = None,
     ) -> None:
         if isinstance(states, Tensor | np.ndarray):
             raise TypeError(
@@ -83,6 +93,7 @@ class Activations:
         self.states = [_as_matrix(state, f"states[{block}]") for block, state in enumerate(states or ())] or None
         self.labels = None if labels is None else as_labels(labels)
         self.readings = {key: [_as_matrix(part, key) for part in parts] for key, parts in (readings or {}).items()}
+        self.ids = None if ids is None else _as_ids(ids)
 
         rows = {name: field.shape[0] for name, field in self._fields().items()}
         if any(count != next(iter(rows.values())) for count in rows.values()):  # a traced size has no hash
@@ -138,12 +149,12 @@ class Activations:
 
         states = [join(f"states[{block}]") for block in range(len(parts[0].states or ()))]
         readings = {key: [join(f"{key}[{i}]") for i in range(len(each))] for key, each in parts[0].readings.items()}
-        return Activations(join("features"), join("logits"), states, join("labels"), readings)
+        return Activations(join("features"), join("logits"), states, join("labels"), readings, join("ids"))
 
     def _fields(self) -> dict[str, Labels]:
         lists = {"states": self.states or (), **self.readings}
         listed = {f"{name}[{block}]": part for name, parts in lists.items() for block, part in enumerate(parts)}
-        fields = {"features": self.features, "logits": self.logits, **listed, "labels": self.labels}
+        fields = {"features": self.features, "logits": self.logits, **listed, "labels": self.labels, "ids": self.ids}
         return {name: field for name, field in fields.items() if field is not None}
 
     def _map(self, on_tensor: Callable[[Tensor], Tensor], on_array: Callable[[np.ndarray], np.ndarray]) -> Activations:
@@ -154,4 +165,6 @@ class Activations:
 
         states = [on_tensor(state) for state in self.states or ()]
         readings = {key: list(map(on_tensor, parts)) for key, parts in self.readings.items()}
-        return Activations(apply(self.features), apply(self.logits), states, apply(self.labels), readings)
+        return Activations(
+            apply(self.features), apply(self.logits), states, apply(self.labels), readings, apply(self.ids)
+        )

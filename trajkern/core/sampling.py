@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -53,11 +53,11 @@ class Reservoir:
 
     @property
     def lone_rows(self) -> int:
-        """How many of the rows seen are the only one of their class."""
+        """Returns how many of the rows seen are the only one of their class."""
         return int((self._class_sizes == 1).sum())
 
     def add(self, chunk: Activations) -> Activations | None:
-        """Take in a chunk, and return the rows that this pushes out, if any."""
+        """Takes a chunk, and returns the rows that this pushes out, if any."""
         classes = self._class_index(chunk)
         new_classes = len(self._class_index.numbers) - len(self._class_sizes)
         self._class_sizes = np.pad(self._class_sizes, (0, new_classes))
@@ -70,7 +70,7 @@ class Reservoir:
         return self._trim(self._capacity) if len(self._classes) > 1.5 * self._capacity else None
 
     def split(self, size: int | None = None) -> tuple[Activations, Activations]:
-        """The final sample, of at most `size` rows, and the other rows that were still held."""
+        """Returns the final sample, of at most `size` rows, and the other rows that were still held."""
         rest = self._trim(self._capacity if size is None else min(size, self._capacity))
         return self._chunks.pop(), rest
 
@@ -111,15 +111,15 @@ class Thinning:
 
     def add(self, chunk: Activations) -> None:
         # A random row from each run of 1 / fraction rows of a class: a few too many, which `result` trims.
-        leaders = {}
+        chosen = {}
         draws = self._random.random(len(chunk)).tolist()
         for row, (number, draw) in enumerate(zip(self._class_index(chunk).tolist(), draws, strict=True)):
             self._seen[number] += 1
             run = number, math.ceil(self._seen[number] * self._fraction * (1 - 1e-12))
             if draw < self._lowest_draws.get(run, 1):
-                self._lowest_draws[run], leaders[run] = draw, row
-        self._places |= {run: place for place, run in enumerate(leaders, sum(map(len, self._chunks)))}
-        self._chunks.append(chunk[np.array(list(leaders.values()), np.int64)])
+                self._lowest_draws[run], chosen[run] = draw, row
+        self._places |= {run: place for place, run in enumerate(chosen, sum(map(len, self._chunks)))}
+        self._chunks.append(chunk[np.array(list(chosen.values()), np.int64)])
 
     def result(self) -> Activations:
         rows = Activations.concatenate(self._chunks)[list(self._places.values())]
@@ -133,7 +133,10 @@ class Thinning:
 
 
 class HoldOut:
-    """Splits a stream in two. `size` maps the number of rows, known only at the end, to the number held out."""
+    """A hold-out splits a stream in two. Every class is among the rest, unless `take_lone` took its only row.
+
+    `size` maps the number of rows, which is known only at the end, to the number held out. `capacity` limits that.
+    """
 
     def __init__(
         self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...], *, take_lone: bool = False
@@ -141,36 +144,39 @@ class HoldOut:
         self._size = size
         self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
         self.held: Activations
-        """Set when `rest` reaches the end of its stream."""
+        """`finish` sets this to the rows that are held out."""
 
     @property
     def lone_share(self) -> float:
-        """The share of the stream's rows that are the only one of their class."""
+        """Returns the share of the stream's rows that are the only one of their class."""
         return self._reservoir.lone_rows / self._reservoir.rows_seen
 
-    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
-        """The rows that are not held out, among which is every class, unless `take_lone` took its only row."""
-        for chunk in chunks:
-            pushed_out = self._reservoir.add(chunk)
-            if pushed_out is not None:
-                yield pushed_out
+    def add(self, chunk: Activations) -> list[Activations]:
+        """Takes a chunk, and returns a chunk of rows that will not be held out, if there are any yet."""
+        pushed_out = self._reservoir.add(chunk)
+        return [] if pushed_out is None else [pushed_out]
+
+    def finish(self) -> list[Activations]:
+        """Sets `held`, and returns a chunk of the remaining rows, if there are any."""
         self.held, rest = self._reservoir.split(self._size(self._reservoir.rows_seen))
-        if len(rest):
-            yield rest
+        return [rest] if len(rest) else []
+
+    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        """Yields what `add` and `finish` return for a whole stream."""
+        for chunk in chunks:
+            yield from self.add(chunk)
+        yield from self.finish()
 
 
 def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The numbers of the rows kept, among which is every class, and of up to `size` rows held out."""
-    numbered = Activations(features=torch.arange(len(acts), dtype=torch.float64)[:, None], labels=acts.labels)
+    """Returns the numbers of the rows kept, among which is every class, and of up to `size` rows held out."""
     reservoir = Reservoir(len(acts), seed)
-    reservoir.add(numbered)
-    held, kept = (part.features for part in reservoir.split(size))
-    assert held is not None
-    assert kept is not None
-    return kept[:, 0].long(), held[:, 0].long()
+    reservoir.add(Activations(labels=acts.labels, ids=torch.arange(len(acts))))
+    held, kept = reservoir.split(size)
+    return cast(Tensor, kept.ids), cast(Tensor, held.ids)
 
 
 def split_by_label(labels: Sequence[Any], size: int, seed: int | tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """`stratified_split`, before there are any activations."""
+    """Returns the row numbers of `stratified_split` as lists, given only the labels."""
     kept, held = stratified_split(Activations(labels=labels), size, seed)
     return kept.tolist(), held.tolist()

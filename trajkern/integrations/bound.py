@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from trajkern.core.errors import NotFittedError
 from trajkern.detectors import Detector
-from trajkern.scorer.fit import Fit
-from trajkern.scorer.head import FitHead, Head
-from trajkern.scorer.run import recorder_for, score_images
-from trajkern.scorer.splits import Uncalibrated
+from trajkern.pipeline.head import FitHead, Head
+from trajkern.pipeline.record import recorder_for
+from trajkern.pipeline.run import run_pipeline
+from trajkern.scorer.run import score_images
 
 
 class BoundDetector:
@@ -26,10 +26,10 @@ class BoundDetector:
     ) -> None:
         """A failed fit changes nothing."""
         detector = self.detector.with_settings()
-        inputs = detector.inputs
-        splits, fit_head = Uncalibrated("val" in inputs, seed), fit_head if inputs & {"logits", "head"} else False
+        fit_head = fit_head if detector.inputs & {"logits", "head"} else False
+        val = val if "val" in detector.inputs else None
         recorder = self._recorder_for(states=fit_head == "path")
-        head = Fit(recorder, detector, splits, fit_head, seed, progress).run(train, val if "val" in inputs else None)[0]
+        head = run_pipeline(recorder, detector, train, val, None, fit_head, seed, progress).head
         self.detector, self.head, self._recorder = detector, head, recorder
 
     def __call__(self, images: Tensor) -> tuple[Tensor | None, Tensor]:

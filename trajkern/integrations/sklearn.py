@@ -13,9 +13,9 @@ from trajkern.core.optional import import_optional
 from trajkern.core.sampling import Reservoir
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
-from trajkern.scorer.calibration import Calibration, checked_rate, samples_needed
-from trajkern.scorer.head import Head
-from trajkern.scorer.splits import calibration_rows, warn_of_lone_rows
+from trajkern.pipeline.calibration import Calibration, checked_rate, samples_needed
+from trajkern.pipeline.head import Head
+from trajkern.pipeline.split import calibration_rows, warn_of_lone_rows
 
 if not TYPE_CHECKING:
     import_optional("sklearn", "scikit-learn")

@@ -1,15 +1,13 @@
 """Where a bank's rows live: in memory, or in a mapped file once they are large."""
 
 import os
-import weakref
-from tempfile import TemporaryFile
-from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trajkern.io import storage
+from trajkern.io.store import TensorStore
 from trajkern.ops.inputs import Array, as_floats, check_finite
 
 
@@ -41,7 +39,7 @@ class RowCollector:
         self._directory = directory
         self._chunks: list[Tensor] = []
         self._no_rows: Tensor | None = None
-        self._file: IO[bytes] | None = None
+        self._store: TensorStore | None = None
         self._count = 0
 
     def add(self, chunk: Array) -> None:
@@ -59,17 +57,13 @@ class RowCollector:
         """All of them. Call it once."""
         if self._no_rows is None or not self._count * self._no_rows.shape[1]:
             raise ValueError("the bank is empty: no chunk held a value")
-        if self._file is None:
+        if self._store is None:
             chunks, self._chunks = self._chunks, []
             return joined(chunks)
-        shape = (self._count, self._no_rows.shape[1])
-        mapped = np.memmap(self._file, self._no_rows.cpu().numpy().dtype, "r+", shape=shape)
-        return torch.from_numpy(mapped).to(self._no_rows.device)
+        return self._store.mapped(self._no_rows.dtype).view(self._count, -1).to(self._no_rows.device)
 
     def _spill(self) -> None:
-        if self._file is None:
-            self._file = TemporaryFile(dir=self._directory)  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        self._file.writelines(chunk.cpu().numpy().data for chunk in self._chunks)
-        self._file.flush()
+        self._store = self._store or TensorStore(directory=self._directory)
+        for chunk in self._chunks:
+            self._store.put(chunk)
         self._chunks.clear()

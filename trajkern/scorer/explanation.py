@@ -12,8 +12,8 @@ from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.statistics.bank import FeatureBank
 from trajkern.detectors.statistics.routes import Transitions
-from trajkern.scorer.calibration import Calibration
-from trajkern.scorer.witness import Evidence, part_of, surprise_terms
+from trajkern.pipeline.calibration import Calibration
+from trajkern.pipeline.origins import ExplanationData, find_component, surprise_terms
 
 _TAIL = 0.025
 
@@ -117,8 +117,10 @@ class Explanation:
         return f"{'Flagged as OOD' if self.is_ood else 'Not flagged'}: p = {self.p_value:.3g}{label}"
 
 
-def transitions_of(detector: Detector, evidence: Evidence, acts: Activations, layers: list[str]) -> list[Transition]:
-    if (part := part_of(detector, Transitions)) is None:
+def transitions_of(
+    detector: Detector, evidence: ExplanationData, acts: Activations, layers: list[str]
+) -> list[Transition]:
+    if (part := find_component(detector, Transitions)) is None:
         return []
     result = []
     for block, term, seen in zip(
@@ -132,8 +134,8 @@ def transitions_of(detector: Detector, evidence: Evidence, acts: Activations, la
     return result
 
 
-def neighbours_of(detector: Detector, evidence: Evidence, acts: Activations, count: int) -> list[Neighbour]:
-    if (bank := part_of(detector, FeatureBank)) is None:
+def neighbours_of(detector: Detector, evidence: ExplanationData, acts: Activations, count: int) -> list[Neighbour]:
+    if (bank := find_component(detector, FeatureBank)) is None:
         return []
     distances, rows = bank.op.topk(Batch(acts).unit_features.float(), min(count, len(bank.op)))
     return [

@@ -1,27 +1,13 @@
-"""From a batch of images to its logits and scores."""
-
-from collections.abc import Sequence
+"""Turns a batch of images into its logits and scores."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
-from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models import Recorder
-from trajkern.models.readings import MapReading
-from trajkern.scorer.head import Head
-
-
-def recorder_for(
-    model: nn.Module, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
-) -> Recorder:
-    """It looks for blocks only with `states`, or if one of the detectors reads them."""
-    readings = readings_of(detectors)
-    reads_maps = any(isinstance(reading, MapReading) for reading in readings)
-    reads_states = states or any("states" in detector.inputs for detector in detectors)
-    return Recorder(model, layers if layers or reads_maps or reads_states else [], readings)
+from trajkern.pipeline.head import Head
 
 
 def score_images(recorder: Recorder, detector: Detector, head: Head, images: Tensor) -> tuple[Tensor | None, Tensor]:

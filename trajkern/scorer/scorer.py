@@ -13,14 +13,14 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.io import storage
 from trajkern.models import fingerprint, split_batch
-from trajkern.scorer.calibration import Calibration, check_sample_count, checked_rate
+from trajkern.pipeline.calibration import check_sample_count, checked_rate
+from trajkern.pipeline.head import FitHead, checked_fit_head
+from trajkern.pipeline.record import recorder_for
+from trajkern.pipeline.run import run_pipeline
 from trajkern.scorer.explanation import Explanation, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program
-from trajkern.scorer.fit import Fit
-from trajkern.scorer.head import FitHead, checked_fit_head
 from trajkern.scorer.output import ScorerOutput
-from trajkern.scorer.run import recorder_for, score_images, score_recorded
-from trajkern.scorer.splits import Splits
+from trajkern.scorer.run import score_images, score_recorded
 from trajkern.scorer.state import State
 
 
@@ -66,11 +66,11 @@ class Scorer:
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
         """Fit and calibrate on batches of ID (inputs, labels), each read once. A failed fit changes nothing."""
         detector = self._recipe.with_settings()
-        splits = Splits(self._rate, "val" in detector.inputs, self._seed)
-        fit = Fit(self._recorder, detector, splits, self._fit_head, self._seed, progress)
-        head, scores = fit.run(train, val)
-        calibration = Calibration(torch.cat(scores))
-        self._state = State(detector, head, calibration, fingerprint(self._model), fit.witness.evidence())
+        head, calibration, explanation_data = run_pipeline(
+            self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress
+        )
+        assert calibration is not None
+        self._state = State(detector, head, calibration, fingerprint(self._model), explanation_data)
         return self
 
     def __call__(self, inputs: Any) -> ScorerOutput:

@@ -9,10 +9,10 @@ from torch import Tensor
 from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
+from trajkern.pipeline.calibration import Calibration
+from trajkern.pipeline.head import Head
+from trajkern.pipeline.origins import ExplanationData
 from trajkern.probes.fused import FusedProbes
-from trajkern.scorer.calibration import Calibration
-from trajkern.scorer.head import Head
-from trajkern.scorer.witness import Evidence
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class State:
     head: Head
     calibration: Calibration
     model_fingerprint: str
-    evidence: Evidence | None = None
+    evidence: ExplanationData | None = None
 
     @property
     def device(self) -> torch.device:
@@ -60,5 +60,5 @@ class State:
             Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
             Calibration(scores),
             description["model_fingerprint"],
-            evidence and Evidence.restore(evidence, tensors),
+            evidence and ExplanationData.restore(evidence, tensors),
         )

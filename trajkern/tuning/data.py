@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,12 +11,12 @@ from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import tensor_names, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, peek
-from trajkern.detectors.framework.detector_base import readings_of
-from trajkern.detectors.framework.spool import Spool
 from trajkern.models import stream
-from trajkern.models.readings import MapReading, Perturbation
-from trajkern.scorer.head import HeadChooser
-from trajkern.scorer.run import recorder_for
+from trajkern.models.readings import Perturbation
+from trajkern.pipeline.head import HeadChooser
+from trajkern.pipeline.record import map_keys, recorder_for
+from trajkern.pipeline.run import finish_pass, training_pass
+from trajkern.pipeline.split import Splits
 
 
 @dataclass
@@ -63,15 +62,12 @@ def from_images(
     progress: bool,
 ) -> Sets:
     """One pass over each set serves all the detectors. The head is the one that `Scorer` would choose."""
-    readings = readings_of(detectors)
     recorder = recorder_for(model, detectors, layers, states=chooser.reads_states)
-    fields = {"features", "logits", "states", *(reading.key for reading in readings if isinstance(reading, MapReading))}
     recorded = stream(partial(recorder, perturb=False), images[0], progress and "Running the model on train")
-    chunks = chooser.watch(checked_chunks(recorded, "train", (), fields))
-    rows = Spool(islice(chunks, 1))
-    if chooser.wants_more or any(detector.reads_all_of_train for detector in detectors):
-        for chunk in chunks:
-            rows.add(chunk)
+    chunks = checked_chunks(recorded, "train", (), {"features", "logits", "states", *map_keys(detectors)})
+    nothing_held_out = Splits(None, False, 0)
+    rows = training_pass(chunks, nothing_held_out, [chooser.add])
+    stored = finish_pass(next(rows), rows, detectors, nothing_held_out, chooser)
     head = chooser.choose()
     weights = head.fitted or recorder.head
 
@@ -79,7 +75,7 @@ def from_images(
         record = partial(recorder, head=head.fitted, perturb=weights is not None)
         return _whole(map(head.apply, stream(record, batches, progress and f"Running the model on {name}")), name)
 
-    train = (head.apply(chunk.to(recorder.device)) for chunk in rows)
+    train = head.apply_all(stored, recorder.device)
     id_val, ood_val = validation(images[1], "id_val"), validation(images[2], "ood_val")
     return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm, head.fitted)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trajkern.core.metrics import Metrics
 from trajkern.detectors import Detector
+from trajkern.pipeline.candidates import label
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,3 @@ class SearchResult:
         )
         skipped = (f"Skipped {text}: {reason}" for text, reason in self.skipped.items())
         return "\n".join([f"{'':<{width}}  AUROC  FPR95", *rows, *skipped])
-
-
-def label(name: str, settings: dict[str, Any]) -> str:
-    return " ".join([name, *(f"{setting}={value}" for setting, value in settings.items())])

@@ -8,13 +8,13 @@ from torch import nn
 
 from trajkern.core.checks import check_choice, check_seed
 from trajkern.core.errors import MissingInputError
-from trajkern.core.metrics import Metrics, evaluate
+from trajkern.core.metrics import Metrics
 from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors import Detector, list_detectors, score_together
-from trajkern.detectors.framework.detector_base import fit_each
-from trajkern.scorer.head import HeadChooser
-from trajkern.tuning.candidates import Candidate, Grid, candidates_of, contenders
+from trajkern.pipeline.candidates import Candidate, Grid, candidates_of
+from trajkern.pipeline.head import HeadChooser
+from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.tuning.data import from_activations, from_images
 from trajkern.tuning.result import SearchResult, Trial
 
@@ -103,21 +103,16 @@ def _search(
         halves.add(val)
         val, judged = halves.split(len(val) // 2)
 
-    detectors = [candidate.detector for candidate in candidates]
-    errors = fit_each(detectors, sets.train, val, sets.head, sets.final_norm, seed, progress, skip=True)
-    skipped |= {c.label: str(errors[c.detector]) for c in candidates if c.detector in errors}
-    if not (candidates := contenders(candidates)):
+    fitted, errors = fit_candidates(candidates, sets.train, val, sets.head, sets.final_norm, seed, progress)
+    skipped |= {candidate.label: str(error) for candidate, error in errors.items()}
+    if not fitted:
         raise type(next(iter(errors.values())))(_reasons(skipped))
 
-    scores = (score_together([c.detector for c in candidates], acts) for acts in (judged, sets.ood_val))
-    results = dict(enumerate(map(evaluate, *scores)))
-    sign = 1 if metric.startswith("fpr") else -1
-    order = sorted(results, key=lambda place: sign * getattr(results[place], metric))
-    if ranking:
-        winners = {candidates[place].family: place for place in reversed(order)}.values()
-        order = [place for place in order if place in winners]
-    trials = [Trial(candidates[place].detector.name, candidates[place].settings, results[place]) for place in order]
-    return SearchResult(candidates[order[0]].detector, trials, skipped, sets.fitted_head)
+    id_scores, ood_scores = (score_together([c.detector for c in fitted], acts) for acts in (judged, sets.ood_val))
+    ranked = rank_candidates(fitted, id_scores, ood_scores, metric)
+    listed = best_of_each_family(ranked) if ranking else list(ranked)
+    trials = [Trial(candidate.detector.name, candidate.settings, ranked[candidate]) for candidate in listed]
+    return SearchResult(listed[0].detector, trials, skipped, sets.fitted_head)
 
 
 def _labelled(reasons: dict[Candidate, str], candidates: Sequence[Candidate]) -> dict[str, str]:

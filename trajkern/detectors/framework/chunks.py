@@ -79,6 +79,7 @@ def _selected(
             raise ValueError(f"only some batches of {name} have {' and '.join(sorted(kept ^ first[0]))}")
         check_layout(acts, first[1])
         fields = {field: getattr(acts, field) for field in (*TENSOR_FIELDS, "labels") if field in kept}
+        fields["ids"] = acts.ids if "ids" in optional else None
         yield Activations(**fields, readings={key: value for key, value in acts.readings.items() if key in kept})
 
 
@@ -99,7 +100,8 @@ def _rechunk(batches: Iterable[Activations], copy: bool) -> Iterator[Activations
     pending: list[Activations] = []
     rows = 0
     for acts in batches:
-        size = max(1, min(CHUNK_ROWS, _CHUNK_VALUES // sum(tensor.shape[1] for tensor in _tensors(acts))))
+        width = sum(tensor.shape[1] for tensor in _tensors(acts)) + (acts.ids is not None)
+        size = max(1, min(CHUNK_ROWS, _CHUNK_VALUES // width))
         start = 0
         while start < len(acts):
             piece = acts[start : start + size - rows]

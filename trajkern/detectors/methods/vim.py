@@ -10,10 +10,10 @@ from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, within
 from trajkern.core.errors import SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
-from trajkern.detectors.framework.spool import Spool
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.gaussians import FeatureMoments
 from trajkern.detectors.statistics.head import LinearHead
+from trajkern.io.store import ActivationStore
 
 _DEFAULT_DIM = 256
 
@@ -26,7 +26,7 @@ class PrincipalAxes(Component, kind="principal-axes"):
     origin: Tensor = stored()
 
     def start(self, fitting: Fitting) -> None:
-        self._rows = Spool()  # α needs the axes, which only the whole stream gives
+        self._rows = ActivationStore()  # α needs the axes, which only the whole stream gives
         self._top_logits = 0.0
 
     def update(self, batch: Batch) -> None:

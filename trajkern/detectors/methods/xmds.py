@@ -6,9 +6,9 @@ from torch.nn.functional import layer_norm
 
 from trajkern.core.activations import Activations
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored
-from trajkern.detectors.framework.spool import Spool
 from trajkern.detectors.statistics.gaussians import factor
 from trajkern.detectors.statistics.moments import ClassMoments
+from trajkern.io.store import ActivationStore
 from trajkern.ops import Mahalanobis
 from trajkern.trajectory import project_path, random_projections, unit
 
@@ -39,7 +39,7 @@ class XMahalanobis(Detector):
             ]
             self.norm_eps = norm.eps
         # The mix needs weights that only the whole stream gives, so the paths wait for them.
-        self._paths = Spool()
+        self._paths = ActivationStore()
         self._sum: Tensor | float = 0.0
 
     def update(self, batch: Batch) -> None:

@@ -8,11 +8,10 @@ from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.framework.batch import tensor_names
 from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models.readings import MapReading, Perturbation, Reading
+from trajkern.pipeline.candidates import Candidate, Grid, candidates_of, label
 from trajkern.study.config.detector_keys import detectors_key
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import DetectorSpec, Study
-from trajkern.tuning.candidates import Candidate, Grid, candidates_of
-from trajkern.tuning.result import label
 
 
 @dataclass(frozen=True, eq=False)

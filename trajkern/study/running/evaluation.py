@@ -12,11 +12,11 @@ from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
 from trajkern.detectors.framework.detector_base import fit_each, readings_of
 from trajkern.models.readings import MapReading
+from trajkern.pipeline.select import fitted_candidates
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.splits import Split
 from trajkern.study.running.model_runner import ModelRunner
 from trajkern.study.running.summaries import predictions
-from trajkern.tuning.candidates import contenders
 
 
 def tune_detectors(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
@@ -32,7 +32,7 @@ def tune_detectors(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dic
     chosen: dict[StudyDetector, Detector | Exception] = {
         entries[each.family]: errors[each.detector] for each in candidates if each.detector in errors
     }
-    fitted = contenders(candidates)
+    fitted = fitted_candidates(candidates)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
         scores = (_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
         aurocs = dict(zip(fitted, map(metrics.auroc, *scores), strict=True))

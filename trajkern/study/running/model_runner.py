@@ -1,7 +1,6 @@
 """Runs one model of a study on shards of images, and reads back the activations that it gave."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +18,7 @@ from trajkern.io import storage
 from trajkern.models import Recorder
 from trajkern.models.loading import Preprocess
 from trajkern.models.readings import Perturbation, Reading
-from trajkern.scorer.head import Head, HeadChooser
+from trajkern.pipeline.head import Head, choose_head
 from trajkern.study.config.digests import content_digests, digest
 from trajkern.study.config.models import StudyModel, sample_images
 from trajkern.study.config.splits import Split
@@ -81,10 +80,9 @@ class ModelRunner:
         """Returns the head that `Scorer` would choose. It is saved, so that every process and run has the same one."""
         path = self.plan.head_path(self.model)
         if not path.is_file():
-            chooser = HeadChooser(self.model.spec.fit_head, self.plan.study.seed, progress=False)
             train = (chunk.to(self.device) for chunk in self.cache().read(self.plan.splits.train))
-            deque(chooser.watch(checked_chunks(train, "ID train", (), ("features", "logits"))), maxlen=0)
-            head = chooser.choose()
+            chunks = checked_chunks(train, "ID train", (), ("features", "logits"))
+            head = choose_head(chunks, self.model.spec.fit_head, self.plan.study.seed, progress=False)
             dumped = None if head.classes is None else dump_labels(head.classes)
             storage.write(path, {"classes": dumped}, dict(zip("Wb", head.fitted or (), strict=False)), {}, "head")
         with storage.read(path, "head") as (description, tensors):

@@ -11,7 +11,7 @@ from torch import Tensor
 from trajkern.core import metrics
 from trajkern.core.activations import Activations
 from trajkern.detectors.statistics.moments import ClassMoments
-from trajkern.scorer.head import has_columns_as_labels
+from trajkern.pipeline.head import has_columns_as_labels
 from trajkern.study.config.splits import Split
 from trajkern.study.running.model_runner import ModelRunner
 

@@ -1,24 +1,26 @@
-"""The points of a detector's grid."""
+"""Lists the points of a detector's grid."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
-from trajkern.tuning.result import label
 
 Grid = Mapping[str, Iterable[Any]]
 
 
 @dataclass(eq=False)
 class Candidate:
+    """A candidate is a detector with one choice of settings."""
+
     detector: Detector
     settings: dict[str, Any]
     family: int
-    """The place of the detector that it is a setting of."""
+    """Candidates from the same detector's grid have the same family number."""
     is_fallback: bool = False
+    """A fallback has the default settings, and is chosen only if no point of the grid can be fitted."""
 
     @property
     def label(self) -> str:
@@ -26,6 +28,7 @@ class Candidate:
 
 
 def candidates_of(detector: str | Detector, grid: Grid | None, family: int) -> list[Candidate]:
+    """Returns a candidate for each point of `grid`, which by default is the detector's `search_space`."""
     if not isinstance(grid, Mapping | None):
         raise TypeError(f'grid must map each setting to its values, as in {{"k": [5, 10]}}, not {grid!r}')
     recipe, axes = as_detector(detector), {}
@@ -43,7 +46,5 @@ def candidates_of(detector: str | Detector, grid: Grid | None, family: int) -> l
     return candidates
 
 
-def contenders(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those that could be fitted. A fallback stays only if no point of its grid could."""
-    searched = {c.family for c in candidates if c.detector.fitted and not c.is_fallback}
-    return [c for c in candidates if c.detector.fitted and not (c.is_fallback and c.family in searched)]
+def label(name: str, settings: dict[str, Any]) -> str:
+    return " ".join([name, *(f"{setting}={value}" for setting, value in settings.items())])

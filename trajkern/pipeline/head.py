@@ -1,4 +1,4 @@
-"""Decides where logits come from, the model's head or a fitted one, and which label each column stands for."""
+"""The head stage decides whether the logits come from the model's own head or a fitted one, and labels them."""
 
 import logging
 from collections import Counter
@@ -29,21 +29,23 @@ FitHead = bool | Literal["path"] | None
 
 _MAX_ROWS = 50_000
 _MAX_PATH_ROWS = 20_000
-_LEAST_SKILL = 1 / 3
+_MIN_GAIN_OVER_CHANCE = 1 / 3
 """The model's head is kept if its accuracy is at least this far along the way from chance to perfect."""
 
 
 @dataclass(frozen=True)
 class Head:
+    """A head says where the logits come from, and which label each of their columns stands for."""
+
     fitted: tuple[Tensor, Tensor] | None = None
-    """(W, b), or None to use the model's own logits."""
+    """This is the fitted (W, b), or None to use the model's own logits."""
     classes: Labels | None = None
-    """The label of each column of the logits, or None where it is the column's index."""
+    """This holds the label of each column of the logits, or is None where the label is the column's index."""
     path: FusedProbes | None = None
-    """Gives the predictions. Detectors still read `fitted`, which is then its final-state probe."""
+    """Path probes, if any, give the predictions. Detectors still read `fitted`, which is their final-state probe."""
 
     def apply(self, acts: Activations) -> Activations:
-        """`acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""
+        """Returns `acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""
         logits, labels = acts.logits, acts.labels
         if self.fitted is not None and acts.features is not None:
             logits = head_logits(acts.features, self.fitted)
@@ -51,6 +53,10 @@ class Head:
             labels = columns_of(labels, self.classes.tolist())
         unchanged = logits is acts.logits and labels is acts.labels
         return acts if unchanged else acts.replace(logits=logits, labels=labels)
+
+    def apply_all(self, chunks: Iterable[Activations], device: torch.device) -> Iterator[Activations]:
+        """Yields the result of `apply` for each chunk, on `device`."""
+        return (self.apply(chunk.to(device)) for chunk in chunks)
 
     def to(self, device: torch.device) -> "Head":
         fitted = None if self.fitted is None else (self.fitted[0].to(device), self.fitted[1].to(device))
@@ -68,22 +74,34 @@ def checked_fit_head(fit_head: Any) -> FitHead:
 
 
 def has_columns_as_labels(acts: Activations) -> bool:
-    """True too where there are no labels, or no logits."""
+    """Returns whether every label is the index of a logit. It is True if there are no labels, or no logits."""
     if acts.labels is None or acts.logits is None:
         return True
     return isinstance(acts.labels, Tensor) and bool(((acts.labels >= 0) & (acts.labels < acts.logits.shape[1])).all())
 
 
+def choose_head(chunks: Iterable[Activations], fit_head: FitHead, seed: int, progress: bool) -> Head:
+    """Returns the head that `Scorer` would choose if it were fitted on these checked chunks."""
+    chooser = HeadChooser(fit_head, seed, progress)
+    for chunk in chunks:
+        chooser.add(chunk)
+    return chooser.choose()
+
+
 class HeadChooser:
-    """Watches the training data go by. `fit_head` forces the choice either way."""
+    """This class collects label counts and a sample from the training rows, and then chooses the head.
+
+    If the model already predicts the labels, its own head is kept. Otherwise a linear one is trained on the sample.
+    The model passes if its mean recall is at least a third of the way from chance to perfect. `fit_head` forces the
+    choice either way.
+    """
 
     def __init__(self, fit_head: FitHead, seed: int, progress: bool) -> None:
         self._fit_head = fit_head = checked_fit_head(fit_head)
         self._seed, self._progress = seed, progress
         self.reads_states = fit_head == "path"
-        self._sample = Reservoir(
-            _MAX_PATH_ROWS if self.reads_states else _MAX_ROWS, (seed, SeedStream.HEAD_SAMPLE), cover=True
-        )
+        capacity = _MAX_PATH_ROWS if self.reads_states else _MAX_ROWS
+        self._sample = Reservoir(capacity, (seed, SeedStream.HEAD_SAMPLE), cover=True)
         self._label_counts: Counter[Any] = Counter()
         self._label_dtype: Any = None
         self._predictions: Counter[tuple[Any, int]] = Counter()
@@ -91,39 +109,35 @@ class HeadChooser:
         self._labels_are_columns = True
 
     @property
-    def may_fit(self) -> bool:
-        return self._fit_head is not False
-
-    @property
     def wants_more(self) -> bool:
-        """Whether rows to come could change the choice. Columns follow all the labels, unless those number them."""
+        """Returns whether more rows could change the head, or the labels that its columns stand for."""
         needs_classes = bool(self._logit_count) and not (self._labels_are_columns and 0 in self._label_counts)
-        return self.may_fit or needs_classes
+        return self._fit_head is not False or needs_classes
 
-    def glance(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
-        """For rows that only tell what kind of labels there are."""
-        for chunk in chunks:
-            self._labels_are_columns &= has_columns_as_labels(chunk)
-            yield chunk
+    def note_label_range(self, chunk: Activations) -> None:
+        """Notes whether the labels are indices of the logits. It is all that validation rows may tell the chooser."""
+        self._labels_are_columns &= has_columns_as_labels(chunk)
 
-    def watch(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
-        for chunk in self.glance(chunks):
-            if chunk.labels is not None:
-                self._label_counts.update(chunk.labels.tolist())
-                self._label_dtype = object if chunk.labels.dtype == object else None
-                if chunk.logits is not None:
-                    self._logit_count = chunk.logits.shape[1]
-                    self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
-                if self.may_fit:
-                    states = chunk.states if self.reads_states else None
-                    if states:
-                        sources_of("updates", chunk)  # so that a model without updates is refused early
-                    self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
-            elif self._fit_head:
+    def add(self, chunk: Activations) -> None:
+        """Takes a chunk of the rows that the detector is fitted on."""
+        if chunk.labels is None:
+            if self._fit_head:
                 raise MissingInputError(f"fit_head={self._fit_head!r} needs labels, but train has none")
-            yield chunk
+            return
+        self.note_label_range(chunk)
+        self._label_counts.update(chunk.labels.tolist())
+        self._label_dtype = object if chunk.labels.dtype == object else None
+        if chunk.logits is not None:
+            self._logit_count = chunk.logits.shape[1]
+            self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
+        if self._fit_head is not False:
+            states = chunk.states if self.reads_states else None
+            if states:
+                sources_of("updates", chunk)  # so that a model without updates is refused early
+            self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
 
     def choose(self) -> Head:
+        """Returns the head for the rows that were added, fitting one if need be. Call it once."""
         labels = sorted_labels(self._label_counts)
         if not labels:
             return Head()
@@ -146,7 +160,7 @@ class HeadChooser:
         else:
             accuracy = self._mean_recall(labels, labels if are_columns else range(len(labels)))
             chance = 1 / self._logit_count
-            if accuracy >= chance + _LEAST_SKILL * (1 - chance):
+            if accuracy >= chance + _MIN_GAIN_OVER_CHANCE * (1 - chance):
                 return own
             reason = f"the model's own head gets {accuracy:.0%} of these labels right"
         _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)

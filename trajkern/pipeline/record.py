@@ -1,0 +1,118 @@
+"""The record stage runs the model over batches of images, and gives each row an id where a later stage needs one."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count, groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trajkern.core.activations import Activations
+from trajkern.detectors import Detector
+from trajkern.detectors.framework.chunks import checked_chunks
+from trajkern.detectors.framework.detector_base import readings_of
+from trajkern.io.store import Slot, TensorStore
+from trajkern.models import Recorder, stream
+from trajkern.models.readings import MapReading
+
+_MAX_PERTURBED_BATCH = 32
+
+
+def recorder_for(
+    model: nn.Module, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
+) -> Recorder:
+    """Returns a recorder of what the detectors read. It looks for blocks only if they read them, or with `states`."""
+    reads_blocks = states or map_keys(detectors) or any("states" in detector.inputs for detector in detectors)
+    return Recorder(model, layers if layers or reads_blocks else [], readings_of(detectors))
+
+
+def map_keys(detectors: Sequence[Detector]) -> set[str]:
+    """Returns the keys of the readings that the detectors take from the blocks' feature maps."""
+    return {reading.key for reading in readings_of(detectors) if isinstance(reading, MapReading)}
+
+
+class Recording:
+    """A recording runs the model over the data of one fit, and keeps by id what activations do not hold.
+
+    A training row's id is its position in `train`, and the rows of `val` count down from −1. A perturbation follows
+    the gradient of the head, which is chosen only after the training pass, so until then the images wait on disk.
+
+    Args:
+        recorder: The recorder of the model.
+        detector: The detector, whose inputs the data must supply.
+        states: Whether to record the states even if the detector does not read them.
+        names: Whether to fill `names` with the name of each training image.
+        progress: Whether to show progress bars.
+    """
+
+    def __init__(self, recorder: Recorder, detector: Detector, *, states: bool, names: bool, progress: bool) -> None:
+        self._recorder, self._inputs, self._progress = recorder, detector.inputs, progress
+        self._needs = map_keys([detector]) | ({"states"} if states or "states" in self._inputs else set())
+        self._keeps_names = names
+        self.names: list[bytes] = []
+        self._images = TensorStore() if recorder.perturbations else None
+        self._slots: dict[int, Slot] = {}
+        self._batch_size = 1
+
+    def read(self, batches: Iterable[Any], name: str) -> Iterator[Activations]:
+        """Yields checked chunks of "train" or "val". The model runs as they are read, and nothing is perturbed."""
+        is_train = name == "train"
+        needs_labels = "val_labels" in self._inputs or (is_train and "labels" in self._inputs)
+        keeps_names = is_train and self._keeps_names
+        ids = count() if is_train else count(-1, -1)
+        record = partial(self._record, ids=ids) if keeps_names or self._images else self._recorder
+        title = self._progress and f"Running the model on {name}"
+        recorded = stream(record, batches, title, self._add_names if keeps_names else None)
+        needs = self._needs | ({"labels"} if needs_labels else set())
+        return checked_chunks(recorded, name, needs, optional=("features", "logits", "ids"))
+
+    def discard_images(self, rows: Activations) -> None:
+        """Deletes the images of rows that will not be perturbed."""
+        if self._images:
+            for row_id in _ids_of(rows):
+                self._images.remove(self._slots.pop(row_id))
+
+    def perturbed(self, rows: Activations, head: tuple[Tensor, Tensor] | None) -> Activations:
+        """Returns the rows with the readings of the detector's perturbations, which follow the gradient of `head`."""
+        if not self._images or not len(rows):
+            return rows
+        slots, results = [self._slots[row_id] for row_id in _ids_of(rows)], []
+        for start in range(0, len(slots), self._batch_size):
+            images = map(self._images.get, slots[start : start + self._batch_size])
+            results += [self._recorder(torch.stack(list(run)), head) for _, run in groupby(images, Tensor.size)]
+        return rows.replace(readings=rows.readings | Activations.concatenate(results).readings)
+
+    def close(self) -> None:
+        if self._images:
+            self._images.close()
+
+    def _record(self, images: Tensor, ids: Iterator[int]) -> Activations:
+        # The images are stored first, because a model may change its input in place.
+        slots = [self._images.put(image) for image in images.detach().float().cpu()] if self._images else []
+        acts = self._recorder(images, perturb=False)
+        row_ids = list(islice(ids, len(acts)))
+        self._slots.update(zip(row_ids, slots, strict=False))
+        self._batch_size = min(_MAX_PERTURBED_BATCH, max(self._batch_size, len(acts)))
+        return acts.replace(ids=row_ids)
+
+    def _add_names(self, batch: Any, acts: Activations) -> Activations:
+        self.names += _names_in(batch, len(acts))
+        return acts
+
+
+def _ids_of(rows: Activations) -> list[int]:
+    assert rows.ids is not None
+    return rows.ids.tolist()
+
+
+def _names_in(batch: Any, count: int) -> list[bytes]:
+    """Returns the names in a batch of (inputs, labels, names), with paths made absolute, or else empty names."""
+    names = batch[2] if isinstance(batch, tuple | list) and len(batch) > 2 else None
+    names = names.tolist() if isinstance(names, np.ndarray) else names
+    if isinstance(names, Sequence) and len(names) == count and all(isinstance(n, str | os.PathLike) for n in names):
+        return [os.fsencode(name.absolute() if isinstance(name, Path) else name).replace(b"\0", b"") for name in names]
+    return count * [b""]

@@ -1,0 +1,108 @@
+"""The split stage divides the data three ways, so that nothing fitted has seen a calibration sample."""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+
+from trajkern.core.activations import Activations
+from trajkern.core.errors import SmallDataWarning
+from trajkern.core.sampling import HoldOut
+from trajkern.core.seeds import SeedStream
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
+from trajkern.io.store import ActivationStore
+from trajkern.pipeline.calibration import check_sample_count, samples_needed
+
+_CALIBRATION_SHARE = 0.2
+_MAX_CALIBRATION_ROWS = 2500
+_FEWEST_TO_STANDARDISE = 20
+_TOLERATED_EXCESS = 0.2
+"""This is a share of the rate. One fit's false alarms vary by as much, at a rate of 5% and 500 calibration rows."""
+
+
+def calibration_rows(rows: int, rate: float) -> int:
+    """Returns how many of the training rows to hold out for calibration."""
+    return min(max(samples_needed(rate), round(_CALIBRATION_SHARE * rows)), rows // 2, _most_rows(rate))
+
+
+def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
+    """Warns if too large a share of the rows are the only one of their class.
+
+    That share estimates the share of new inputs that no calibration row represents (Good–Turing).
+    """
+    if share > _TOLERATED_EXCESS * rate:
+        message = (
+            f"{100 * share:.2g}% of train's samples are the only one of their class, and are never held out to "
+            f"calibrate, so false alarms may exceed {100 * rate:g}% by about that much: {advice}"
+        )
+        warnings.warn(message, SmallDataWarning, stacklevel=3)
+
+
+def _most_rows(rate: float) -> int:
+    return max(_MAX_CALIBRATION_ROWS, 5 * samples_needed(rate))
+
+
+class Splits:
+    """This class separates the rows to fit on, the detector's `val` and the calibration rows.
+
+    The last two come from the user's `val` where it has enough rows, and otherwise are held out of `train`.
+    Call `divide_val` if there is a `val`, then `add` for each training chunk, and then `finish`.
+
+    Args:
+        rate: The false-alarm rate, or None to set no calibration rows aside.
+        standardise: Whether the detector needs a `val` of its own.
+        seed: The seed of the splits.
+    """
+
+    def __init__(self, rate: float | None, standardise: bool, seed: int) -> None:
+        self._rate, self._seed = rate, seed
+        self.val: list[Activations] = []
+        self.calibration: Iterable[Activations] = ()
+        self._val_from_train = val_hold_out(seed) if standardise else None
+        self._calibration_from_train = None
+        if rate is not None:
+            size, stream = partial(calibration_rows, rate=rate), SeedStream.CALIBRATION_FROM_TRAIN
+            self._calibration_from_train = HoldOut(size, _most_rows(rate), (seed, stream))
+
+    @property
+    def holds_out(self) -> bool:
+        """Returns whether any rows must come from `train`."""
+        return bool(self._calibration_from_train or self._val_from_train)
+
+    def divide_val(self, val: ActivationStore) -> None:
+        """Calibrates on the user's `val`, less up to half of it for a detector that needs a `val` of its own."""
+        if self._rate is None:
+            self.val.append(Activations.concatenate(val))
+            self._val_from_train = None
+            return
+        check_sample_count(val.rows, self._rate, "pass a larger val, or none, to have them held out of train")
+        self.calibration, self._calibration_from_train = val, None
+        spare = min(val.rows // 2, val.rows - samples_needed(self._rate))
+        if self._val_from_train and spare >= _FEWEST_TO_STANDARDISE:
+            # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
+            seed = self._seed, SeedStream.VAL_FROM_CALIBRATION
+            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, seed, take_lone=True)
+            self.calibration = ActivationStore(hold_out.rest(val))
+            self.val.append(hold_out.held)
+            self._val_from_train = None
+
+    def add(self, chunk: Activations) -> list[Activations]:
+        """Takes a training chunk, and returns the rows that are by now known not to be held out."""
+        return _add_to(self._val_from_train, _add_to(self._calibration_from_train, [chunk]))
+
+    def finish(self) -> list[Activations]:
+        """Fills `calibration` and `val` with the rows that are held out, and returns the last rows to fit on."""
+        rest = []
+        if self._rate is not None and (hold_out := self._calibration_from_train):
+            rest = _add_to(self._val_from_train, hold_out.finish())
+            advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
+            check_sample_count(len(hold_out.held), self._rate, advice)
+            warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
+            self.calibration = [hold_out.held]
+        if hold_out := self._val_from_train:
+            rest += hold_out.finish()
+            self.val.append(hold_out.held)
+        return rest
+
+
+def _add_to(hold_out: HoldOut | None, chunks: list[Activations]) -> list[Activations]:
+    return [rows for chunk in chunks for rows in hold_out.add(chunk)] if hold_out else chunks
