@@ -21,7 +21,7 @@ _FACTORS = {"model": "model", "detector": "method", "category": "category"}
 
 
 class Complete(NamedTuple):
-    """What `complete` returns.
+    """Holds a table without missing results, and what `complete` dropped to get it.
 
     Args:
         results: The table, with a row for every combination of the remaining models, detectors and data sets.

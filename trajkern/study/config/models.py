@@ -33,7 +33,7 @@ _CACHE_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class StudyModel:
-    """One checked model of a study. It holds no weights, only a way to load them, as a study may have dozens."""
+    """Describes one checked model. It holds a way to load the weights but not the weights, as a study may have dozens."""
 
     spec: ModelSpec
     load: Callable[[], tuple[nn.Module, Preprocess]]

@@ -7,7 +7,7 @@ from trajkern.core.errors import StudyError, describe
 
 
 class Problems:
-    """A list of the mistakes that have been found so far."""
+    """Collects errors instead of raising them, until `check` raises them together."""
 
     def __init__(self) -> None:
         self._found: list[str] = []

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -52,7 +52,7 @@ Count = Annotated[int, Field(gt=0, strict=True)]
 
 
 class _Table(BaseModel):
-    """A table of the study file. It refuses unknown keys, and suggests the nearest known one."""
+    """Describes a table of the study file. It refuses unknown keys, and suggests the nearest known one."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -118,9 +118,10 @@ class DataSpec(_Table):
         return self
 
     @property
-    def synthetic_images(self) -> int:
+    def unit_tests(self) -> Sequence[str]:
+        """Returns the names of the kinds of synthetic image that it asks for."""
         names = [self.synthetic] if isinstance(self.synthetic, str) else self.synthetic or []
-        return self.count * len(UNIT_TESTS if names == ["all"] else names)
+        return UNIT_TESTS if names == ["all"] else names
 
 
 class OodSpec(DataSpec):
@@ -205,7 +206,7 @@ class OpenOodSpec(_Table):
 
 
 class Study(_Table):
-    """The whole of a study file, after validation."""
+    """Holds the whole of a study file, after validation."""
 
     name: str = "OOD study"
     id: IdSpec
@@ -234,7 +235,7 @@ class Study(_Table):
 
     @model_validator(mode="after")
     def _synthetic_is_bounded(self) -> "Study":
-        if sum(each.synthetic_images for each in (*self.ood, self.ood_val) if each) > MAX_SYNTHETIC_IMAGES:
+        if sum(each.count * len(each.unit_tests) for each in (*self.ood, self.ood_val) if each) > MAX_SYNTHETIC_IMAGES:
             raise ValueError(f"the synthetic sets are over the limit of {MAX_SYNTHETIC_IMAGES:,} images: lower count")
         return self
 

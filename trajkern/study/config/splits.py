@@ -29,7 +29,7 @@ _LONGEST_SOURCE_SIDE = 1024
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """A named set of images, with the hash of each. Only an OOD test set has a category."""
+    """Holds a named set of images, with the hash of each. Only an OOD test set has a category."""
 
     name: str
     images: ImageSet
@@ -47,7 +47,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Splits:
-    """All the data of a study. `ood_val` is None if the detectors are not tuned."""
+    """Holds all the data of a study. `ood_val` is None if the detectors are not tuned."""
 
     train: Split
     val: Split
@@ -83,7 +83,7 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
             if spec.synthetic is None:
                 images = _opened(spec, folder, is_ood=place.startswith("ood"))
             elif place.startswith("ood"):
-                images = _synthetic(spec.synthetic, spec.count, opened[origin], study.seed + (place == "ood_val"))
+                images = _synthetic(spec.unit_tests, spec.count, opened[origin], study.seed + (place == "ood_val"))
             else:
                 raise ValueError("synthetic images can only be OOD")
             opened[place] = _sampled(_filtered(images, spec), spec.limit)
@@ -125,8 +125,7 @@ def _opened(spec: DataSpec, folder: Path, is_ood: bool) -> ImageSet:
     return spec.dataset if isinstance(spec.dataset, ImageSet) else from_dataset(spec.dataset)
 
 
-def _synthetic(names: str | list[str], count: int, id_images: ImageSet, seed: int) -> ImageSet:
-    tests = UNIT_TESTS if names in ("all", ["all"]) else [names] if isinstance(names, str) else names
+def _synthetic(tests: Sequence[str], count: int, id_images: ImageSet, seed: int) -> ImageSet:
     if unknown := [name for name in tests if name not in UNIT_TESTS]:
         raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], UNIT_TESTS)}")
     sample = _sampled(id_images, _SYNTHETIC_SOURCES)
@@ -138,9 +137,8 @@ def _synthetic(names: str | list[str], count: int, id_images: ImageSet, seed: in
 
 def _shrunk(image: Image.Image) -> Image.Image:
     scale = _LONGEST_SOURCE_SIDE / max(image.size)
-    return (
-        image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))) if scale < 1 else image
-    )
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height)) if scale < 1 else image
 
 
 def _filtered(images: ImageSet, spec: DataSpec) -> ImageSet:

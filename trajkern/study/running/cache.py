@@ -25,7 +25,7 @@ Field = Reading | None
 
 @dataclass(frozen=True)
 class Shard:
-    """A run of consecutive images from one split, with the hash of each."""
+    """Holds consecutive images from one split, with the hash of each."""
 
     images: ImageSet
     digests: np.ndarray
@@ -43,7 +43,7 @@ def shards_of(split: Split) -> Iterator[Shard]:
 
 @dataclass(frozen=True)
 class ModelCache:
-    """The cached activations of one model. A file holds one field of one shard, so adding a field rewrites none."""
+    """Stores one model's activations. A file holds one field of one shard, so adding a field rewrites none."""
 
     folder: Path
     head_key: str = ""

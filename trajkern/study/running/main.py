@@ -24,7 +24,7 @@ from trajkern.study.running.stages import Failures, Stages
 
 @dataclass(frozen=True)
 class Outcome:
-    """What `run` returns.
+    """Holds the results and the record of a study, as `run` returns them.
 
     Args:
         results: The table in results.csv, with a row for each model, detector and OOD set that worked.

@@ -25,7 +25,7 @@ Source = str | Path | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked study, with the places of its results in the cache. Printing it lists the work that is left."""
+    """Holds a checked study, and finds its results in the cache. Printing it lists the work that is left."""
 
     study: Study
     cache: Path

@@ -20,7 +20,7 @@ _LONGEST_WAIT = timedelta(days=30)
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """The processes that run a study, as one of them sees them. The default is a single process."""
+    """Connects this process to the others that run the study. By default there are no others."""
 
     rank: int = 0
     size: int = 1

@@ -33,7 +33,7 @@ def feature_statistics(chunks: Iterable[Tensor]) -> dict[str, float]:
     covariance, lengths = moments.covariance, torch.cat(norms)
     return {
         "total_variance": float(covariance.trace()),
-        # (Σλ)² / Σλ² of the eigenvalues
+        # This equals (Σλ)² / Σλ² of the eigenvalues.
         "participation_ratio": float(covariance.trace() ** 2 / covariance.square().sum()),
         "sparsity": 100 * near_zero / (len(lengths) * len(covariance)),
         "norm_mean": float(lengths.mean()),
