@@ -33,7 +33,7 @@ _CACHE_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class StudyModel:
-    """Describes one checked model. It holds a way to load the weights but not the weights, as a study may have dozens."""
+    """Describes one checked model. It keeps only a way to load the weights, as a study may have dozens of models."""
 
     spec: ModelSpec
     load: Callable[[], tuple[nn.Module, Preprocess]]

@@ -10,34 +10,28 @@ import torch
 
 from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
-from trajkern.detectors.framework.detector_base import fit_each, readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models.readings import MapReading
-from trajkern.pipeline.select import fitted_candidates
+from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.splits import Split
 from trajkern.study.running.model_runner import ModelRunner
 from trajkern.study.running.summaries import predictions
 
 
-def tune_detectors(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
+def tune_detectors(runner: ModelRunner, given: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
     """Returns each detector fitted with the settings of best validation AUROC, or the error that stopped its fit."""
-    splits = runner.plan.splits
-    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(runner.model.std, n)]
-    detectors = [candidate.detector for candidate in candidates]
-    readings = readings_of(detectors)
+    splits, seed = runner.plan.splits, runner.plan.study.seed
+    candidates = [each for n, detector in enumerate(given) for each in detector.candidates(runner.model.std, n)]
+    readings = readings_of(each.detector for each in candidates)
     train = runner.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
     val = runner.rows(splits.val, readings)
-    errors = fit_each(detectors, train, val, *runner.structure, runner.plan.study.seed, progress=False, skip=True)
-
-    chosen: dict[StudyDetector, Detector | Exception] = {
-        entries[each.family]: errors[each.detector] for each in candidates if each.detector in errors
-    }
-    fitted = fitted_candidates(candidates)
+    fitted, errors = fit_candidates(candidates, train, val, *runner.structure, seed, progress=False)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
-        scores = (_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
-        aurocs = dict(zip(fitted, map(metrics.auroc, *scores), strict=True))
-        fitted.sort(key=lambda each: -aurocs[each])  # stable: as in OpenOOD, the first of equally good points wins
-    return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
+        scores = [_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val)]
+        fitted = list(rank_candidates(fitted, scores[0], scores[1]))
+    failed: dict[StudyDetector, Detector | Exception] = {given[each.family]: errors[each] for each in errors}
+    return failed | {given[each.family]: each.detector for each in best_of_each_family(fitted)}
 
 
 def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:

@@ -28,7 +28,7 @@ from trajkern.study.running.plan import Plan
 _log = logging.getLogger("trajkern")
 
 Advance = Callable[[int], Any]
-"""Is called with the number of images in each batch that is done."""
+"""A function of this type is told the number of images in each batch that is done."""
 
 
 def _has_perturbation(fields: Sequence[Field]) -> bool:
@@ -72,8 +72,7 @@ class ModelRunner:
 
     def rows(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
         """Yields the cached activations of `split`, with the chosen head's logits and its columns as the labels."""
-        for chunk in self.cache(readings).read(split, readings):
-            yield self.head.apply(chunk.to(self.device))
+        return self.head.apply_all(self.cache(readings).read(split, readings), self.device)
 
     @cached_property
     def head(self) -> Head:
@@ -96,7 +95,7 @@ class ModelRunner:
     @cached_property
     def structure(self) -> tuple[tuple[Tensor, Tensor] | None, nn.LayerNorm | None]:
         """Returns what `Detector.fit` takes as `head` and `final_norm`."""
-        recorder = self._recorder(())
+        recorder = self._recorder(())  # it finds the head and the norm on its first pass
         recorder(self._loaded[1](sample_images()[0])[None])
         return self.head.fitted or recorder.head, recorder.final_norm
 
