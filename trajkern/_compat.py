@@ -66,6 +66,7 @@ NAMES = {
     "models.borrow.borrowed": "models.hooks.eval_with_hooks",
     "models.readings.TowardsConfidence": "models.readings.OdinPerturbation",
     "models.readings.TrivialPixels": "models.readings.AdaScalePerturbation",
+    "cli.console.complain": "cli.console.print_notice",
     "data.files.respelt": "data.files.match_spelling",
     "data.files.check_apart": "data.files.check_disjoint",
     "probes.classifier.check_labels_meet": "probes.classifier.check_labels_overlap",
