@@ -22,13 +22,20 @@ MODULES = {
     "scorer.linear": "probes.logistic",
     # detectors
     **_into("core", "checks sampling", "detectors"),
-    **_into("detectors.framework", "batch chunks fitting fusion registry serialise spool standardise", "detectors"),
+    **_into("detectors.framework", "batch chunks fitting fusion registry serialise standardise", "detectors"),
     **_into("detectors.statistics", "gaussians head moments shortfall", "detectors"),
     **_into("detectors.methods", "adascale ats default geometry gram klm knn logits mahalanobis", "detectors"),
     **_into("detectors.methods", "maps nnguide odin shaping she softmax surprise tempscale vim xmds", "detectors"),
     "detectors.base": "detectors.framework.detector",
     "detectors.part": "detectors.framework.component",
     # scorer and tuning
+    **_into("pipeline", "calibration head", "scorer"),
+    "detectors.spool": "io.store",
+    "scorer.fit": "pipeline.run",
+    "scorer.shelf": "pipeline.record",
+    "scorer.splits": "pipeline.split",
+    "scorer.witness": "pipeline.origins",
+    "tuning.candidates": "pipeline.candidates",
     # ops
     "ops.exportable": "ops.base",
     "ops.folding": "ops.surprise.folding",
@@ -55,12 +62,18 @@ NAMES = {
     "detectors.base.ComparesClasses": "detectors.methods.softmax.ComparesClasses",
     **_into("detectors.framework.detector_base", "readings_of fit_together fit_each score_together", "detectors.base"),
     # scorer and tuning
+    "detectors.spool.Spool": "io.store.ActivationStore",
+    "scorer.run.recorder_for": "pipeline.record.recorder_for",
+    "scorer.witness.Evidence": "pipeline.origins.ExplanationData",
+    "scorer.witness.part_of": "pipeline.origins.find_component",
+    "tuning.candidates.contenders": "pipeline.select.fitted_candidates",
     # models and probes
     "activations.from_array": "core.tensors.from_array",
     "ops.inputs.as_tensor": "core.tensors.as_dense_tensor",
     "models.borrow.borrowed": "models.hooks.eval_with_hooks",
     "models.readings.TowardsConfidence": "models.readings.OdinPerturbation",
     "models.readings.TrivialPixels": "models.readings.AdaScalePerturbation",
+    "cli.console.complain": "cli.console.print_notice",
     "data.files.respelt": "data.files.match_spelling",
     "data.files.check_apart": "data.files.check_disjoint",
     "probes.classifier.check_labels_meet": "probes.classifier.check_labels_overlap",
@@ -76,6 +89,9 @@ NAMES = {
     **_into("study.report.page", "best_detectors write_report", "study.report"),
     "study.entries.Entry": "study.config.detectors.StudyDetector",
     "study.entries.entries_of": "study.config.detectors.study_detectors",
+    "study.evaluation.tuned": "study.running.evaluation.tune_detectors",
+    "study.evaluation.tested": "study.running.evaluation.evaluate_detectors",
+    "study.subjects.probe_images": "study.config.models.sample_images",
     "study.leaks.doubts_about": "study.config.leaks.check_splits",
     "study.station.Station": "study.running.model_runner.ModelRunner",
     "study.subjects.Subject": "study.config.models.StudyModel",
@@ -115,6 +131,9 @@ def install(*, study: bool = False) -> None:
         module = sys.modules[f"trajkern.{old}"] = ModuleType(f"trajkern.{old}")
         vars(module)["__getattr__"] = moved_from(module.__name__)
         _define(old, module)
+    if study:  # `dry_run` returns a plan, two of whose fields have new names
+        plan = _module("study.running.plan").Plan
+        plan.subjects, plan.entries = property(lambda self: self.models), property(lambda self: self.detectors)
 
 
 def _value(path: str) -> Any:

@@ -1,4 +1,4 @@
-"""Fits, tunes and tests a family of detectors on one model's cached activations."""
+"""Fits, tunes and tests a group of detectors on one model's cached activations."""
 
 import math
 from collections.abc import Sequence
@@ -10,51 +10,45 @@ import torch
 
 from trajkern.core import metrics
 from trajkern.detectors import Detector, score_together
-from trajkern.detectors.framework.detector_base import fit_each, readings_of
+from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models.readings import MapReading
+from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.splits import Split
 from trajkern.study.running.model_runner import ModelRunner
 from trajkern.study.running.summaries import predictions
-from trajkern.tuning.candidates import contenders
 
 
-def tuned(runner: ModelRunner, entries: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
-    """Each entry's fitted detector with the best AUROC on the validation sets, or why the data does not suit it."""
-    splits = runner.plan.splits
-    candidates = [each for n, entry in enumerate(entries) for each in entry.candidates(runner.subject.std, n)]
-    detectors = [candidate.detector for candidate in candidates]
-    readings = readings_of(detectors)
+def tune_detectors(runner: ModelRunner, given: Sequence[StudyDetector]) -> dict[StudyDetector, Detector | Exception]:
+    """Returns each detector fitted with the settings of best validation AUROC, or the error that stopped its fit."""
+    splits, seed = runner.plan.splits, runner.plan.study.seed
+    candidates = [each for n, detector in enumerate(given) for each in detector.candidates(runner.model.std, n)]
+    readings = readings_of(each.detector for each in candidates)
     train = runner.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
     val = runner.rows(splits.val, readings)
-    errors = fit_each(detectors, train, val, *runner.structure, runner.plan.study.seed, progress=False, skip=True)
-
-    chosen: dict[StudyDetector, Detector | Exception] = {
-        entries[each.family]: errors[each.detector] for each in candidates if each.detector in errors
-    }
-    fitted = contenders(candidates)
+    fitted, errors = fit_candidates(candidates, train, val, *runner.structure, seed, progress=False)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
-        scores = (_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val))
-        aurocs = dict(zip(fitted, map(metrics.auroc, *scores), strict=True))
-        fitted.sort(key=lambda each: -aurocs[each])  # stable: as in OpenOOD, the first of equally good points wins
-    return chosen | {entries[each.family]: each.detector for each in reversed(fitted)}
+        scores = [_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val)]
+        fitted = list(rank_candidates(fitted, scores[0], scores[1]))
+    failed: dict[StudyDetector, Detector | Exception] = {given[each.family]: errors[each] for each in errors}
+    return failed | {given[each.family]: each.detector for each in best_of_each_family(fitted)}
 
 
-def tested(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
-    """For each detector, its settings and its metrics on each OOD set, in percent."""
+def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
+    """Returns each fitted detector's settings, and its metrics in percent on each OOD set."""
     splits, study = runner.plan.splits, runner.plan.study
-    insides, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
+    id_scores, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
     results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
     for split in splits.ood:
-        for result, inside, outside in zip(results, insides, _scores(runner, split, detectors), strict=True):
-            values = asdict(metrics.evaluate(inside, outside))
-            intervals = metrics.bootstrap(inside, outside, study.bootstrap, study.seed) if study.bootstrap else {}
+        for result, on_id, on_ood in zip(results, id_scores, _scores(runner, split, detectors), strict=True):
+            values = asdict(metrics.evaluate(on_id, on_ood))
+            intervals = metrics.bootstrap(on_id, on_ood, study.bootstrap, study.seed) if study.bootstrap else {}
             for name, (low, high) in intervals.items():
                 values |= {f"{name}_low": low, f"{name}_high": high}
             if correct is not None:
-                values["auroc_correct_ood"] = _auroc(inside[correct], outside)
-                values["auroc_incorrect_ood"] = _auroc(inside[~correct], outside)
-                values["auroc_correct_incorrect"] = _auroc(inside[correct], inside[~correct])
+                values["auroc_correct_ood"] = _auroc(on_id[correct], on_ood)
+                values["auroc_incorrect_ood"] = _auroc(on_id[~correct], on_ood)
+                values["auroc_correct_incorrect"] = _auroc(on_id[correct], on_id[~correct])
             result["metrics"].append({name: 100 * value for name, value in values.items()})
     return results
 
