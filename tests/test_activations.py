@@ -90,3 +90,24 @@ def test_an_index_out_of_range_raises():
 def test_unlike_parts_are_not_concatenated(other):
     with pytest.raises(ValueError, match="same fields"):
         Activations.concatenate([numbered(2), other])
+
+
+def test_ids_follow_their_rows():
+    acts = numbered(6, names=True).replace(ids=np.arange(6, dtype=np.uint8))
+    moved = Activations.concatenate([acts[4:], acts[:0], acts[[2, 0]]]).to("cpu")
+    assert moved.ids.dtype == torch.int64
+    assert moved.ids.tolist() == row_numbers(moved) == [4, 5, 2, 0]
+    with pytest.raises(ValueError, match="same fields"):
+        Activations.concatenate([acts, acts.replace(ids=None)])
+
+
+@pytest.mark.parametrize("ids", [[0.5, 1], [[0], [1]], [True, False], [0, 1, 2]])
+def test_ids_are_one_integer_for_each_row(ids):
+    with pytest.raises(ValueError, match="ids"):
+        numbered(2).replace(ids=ids)
+
+
+def test_activations_that_were_pickled_without_ids_still_work():
+    old = numbered(3)
+    del old.ids
+    assert row_numbers(Activations.concatenate([numbered(1), old, old[1:]])) == [0, 0, 1, 2, 1, 2]

@@ -1,4 +1,4 @@
-"""What a model computed for a set of inputs: the one thing that detectors read."""
+"""Holds what a model computed for a set of inputs, which is all that detectors read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Labels = Tensor | np.ndarray
 
 
 def as_labels(values: Any) -> Labels:
-    """Return integer labels as an int64 tensor, and any others (class names, say) as a NumPy array."""
+    """Returns integer labels as an int64 tensor, and any others (class names, say) as a NumPy array."""
     if isinstance(values, Tensor) and not (values.is_floating_point() or values.dtype == torch.bool):
         labels: Labels = values.to(torch.int64)
     else:
@@ -30,7 +30,7 @@ def as_labels(values: Any) -> Labels:
 
 
 def as_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:
-    """(W, b) as float32 copies, so that training the model further cannot reach them. b may be None."""
+    """Returns (W, b) as float32 copies, which further training of the model cannot change. b may be None."""
     if not isinstance(head, tuple | list) or len(head) != 2:
         raise ValueError(f"head must be W (C, D) and b (C,), as a pair, not a {type(head).__name__}")
     weight = as_tensor(head[0], "the head's W")
@@ -62,14 +62,29 @@ def _as_ids(values: Any) -> Tensor:
 
 
 class Activations:
-    """One row per input. Every field is optional, and takes a tensor or a NumPy array.
+    """Activations hold one row for each input. Every field is optional, and takes a tensor or a NumPy array.
 
-    Attributes:
-        features: (N, D), the input of the head's last linear layer, or the pooled output of a model with no head.
-        logits: (N, C).
-        states: one pooled (N, width) tensor per block, in the order of the forward pass.
-        labels: (N,), an int64 tensor for integer labels, otherwise a NumPy array.
-        readings: lists of (N, width) tensors, under the key of each reading that `extract` was asked for.
+    The arguments become attributes of the same names. Indexing selects rows from every field.
+
+    Args:
+        features: The (N, D) input of the head's last linear layer, or the pooled output of a model with no head.
+        logits: The (N, C) output of the head.
+        states: One pooled (N, width) tensor for each block, in the order of the forward pass.
+        labels: The (N,) labels. Integers become an int64 tensor, and any others a NumPy array.
+        readings: Lists of (N, width) tensors, under the key of each reading that `extract` was asked for.
+        ids: One integer for each row, which follows it through indexing and joining. No detector reads it.
+
+    Raises:
+        TypeError: A field does not hold real numbers, or `states` is a single array.
+        ValueError: A field has the wrong shape, the fields differ in their number of rows, or an id is no integer.
+
+    Example:
+        >>> acts = Activations(features=torch.zeros(3, 8), labels=["oak", "elm", "oak"], ids=[10, 11, 12])
+        >>> oaks = acts[acts.labels == "oak"]
+        >>> oaks
+        Activations(features=(2, 8), labels=(2,), ids=(2,))
+        >>> oaks.ids.tolist()
+        [10, 12]
     """
 
     ids: Tensor | None = None  # for objects that were pickled before there were ids
@@ -104,52 +119,67 @@ class Activations:
         return next((field.shape[0] for field in self._fields().values()), 0)
 
     def __getitem__(self, index: Any) -> Activations:
-        """Select rows by a slice, indices or a mask. A single integer gives one row, still two-dimensional."""
+        """Selects rows by a slice, indices or a mask. A single integer gives one row, still two-dimensional."""
         if isinstance(index, slice) and (index.step or 1) > 0:
-            return self._map(lambda tensor: tensor[index], lambda array: array[index])
+            return self._map(lambda field: field[index])
         if isinstance(index, Tensor):
             index = index.cpu().numpy()
         rows = np.atleast_1d(np.arange(len(self))[index])  # NumPy checks the bounds, which CUDA would not survive
-        return self._map(lambda tensor: tensor[torch.from_numpy(rows.copy())], lambda array: array[rows])
+        return self._map(lambda field: field[torch.from_numpy(rows.copy()) if isinstance(field, Tensor) else rows])
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={tuple(field.shape)}" for name, field in self._fields().items())
         return f"Activations({shapes})"
 
     def replace(self, **fields: Any) -> Activations:
-        """Return these activations with some fields exchanged."""
+        """Exchanges some fields.
+
+        Args:
+            **fields: The new values, under the constructor's names. None removes a field.
+
+        Returns:
+            New activations, which share the other fields with these.
+
+        Raises:
+            ValueError: A new value has the wrong shape or number of rows.
+        """
         return Activations(**vars(self) | fields)
 
     def to(self, device: torch.device | str) -> Activations:
-        """Return these activations with every tensor on `device`."""
-        return self._map(lambda tensor: tensor.to(device), lambda array: array)
+        """Moves every tensor to a device.
+
+        Args:
+            device: The device.
+
+        Returns:
+            New activations. These stay where they are.
+        """
+        return self._map(lambda field: field.to(device) if isinstance(field, Tensor) else field)
 
     @staticmethod
     def concatenate(parts: Iterable[Activations]) -> Activations:
-        """Join the rows of `parts`, which must have the same fields and widths."""
+        """Joins the rows of several activations.
+
+        Args:
+            parts: Activations with the same fields, widths and kind of label. Empty ones are ignored.
+
+        Returns:
+            A copy of all their rows, in order.
+
+        Raises:
+            ValueError: There are no parts, or they do not match.
+        """
         parts = list(parts)
         if not parts:
             raise ValueError("there are no activations to concatenate")
         parts = [part for part in parts if len(part)] or parts[:1]
-        fields = [part._fields() for part in parts]
-        layouts = [
-            {name: (isinstance(field, Tensor), field.shape[1:]) for name, field in part.items()} for part in fields
-        ]
+        layouts = [{name: (isinstance(x, Tensor), x.shape[1:]) for name, x in part._fields().items()} for part in parts]
         for part, layout in zip(parts, layouts, strict=True):
             if layout != layouts[0]:
                 raise ValueError(
                     f"parts must have the same fields, widths and kind of label, but got {parts[0]} and {part}"
                 )
-
-        def join(name: str) -> Labels | None:
-            pieces: list[Any] = [part[name] for part in fields if name in part]
-            if not pieces:
-                return None
-            return torch.cat(pieces) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)
-
-        states = [join(f"states[{block}]") for block in range(len(parts[0].states or ()))]
-        readings = {key: [join(f"{key}[{i}]") for i in range(len(each))] for key, each in parts[0].readings.items()}
-        return Activations(join("features"), join("logits"), states, join("labels"), readings, join("ids"))
+        return Activations(**map_nested(_joined, *map(vars, parts)))
 
     def _fields(self) -> dict[str, Labels]:
         lists = {"states": self.states or (), **self.readings}
@@ -157,14 +187,18 @@ class Activations:
         fields = {"features": self.features, "logits": self.logits, **listed, "labels": self.labels, "ids": self.ids}
         return {name: field for name, field in fields.items() if field is not None}
 
-    def _map(self, on_tensor: Callable[[Tensor], Tensor], on_array: Callable[[np.ndarray], np.ndarray]) -> Activations:
-        def apply(field: Labels | None) -> Labels | None:
-            if field is None:
-                return None
-            return on_tensor(field) if isinstance(field, Tensor) else on_array(field)
+    def _map(self, convert: Callable[[Any], Labels]) -> Activations:
+        return Activations(**map_nested(convert, vars(self)))
 
-        states = [on_tensor(state) for state in self.states or ()]
-        readings = {key: list(map(on_tensor, parts)) for key, parts in self.readings.items()}
-        return Activations(
-            apply(self.features), apply(self.logits), states, apply(self.labels), readings, apply(self.ids)
-        )
+
+def map_nested(convert: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Applies `convert` to the matching values of nested dicts and lists, such as `vars(acts)`. None stays None."""
+    if isinstance(first, dict):
+        return {key: map_nested(convert, first[key], *(other.get(key) for other in others)) for key in first}
+    if isinstance(first, list):
+        return [map_nested(convert, item, *(other[i] for other in others)) for i, item in enumerate(first)]
+    return None if first is None else convert(first, *others)
+
+
+def _joined(*pieces: Any) -> Labels:
+    return torch.cat(pieces) if isinstance(pieces[0], Tensor) else np.concatenate(pieces)

@@ -1,4 +1,4 @@
-"""Seeded, stratified samples of a stream that is read once, in memory that does not grow with its length."""
+"""Draws seeded, stratified samples from a stream that is read once, in memory that does not grow with its length."""
 
 import math
 from collections import Counter

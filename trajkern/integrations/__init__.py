@@ -1,1 +1,1 @@
-"""trajkern's detectors in other libraries' interfaces. Each module imports its own library, and nothing else does."""
+"""Adapts the detectors to other libraries' interfaces. Only an adapter's own module imports its library."""

@@ -1,4 +1,4 @@
-"""A detector bound to a model, as benchmarks run one: fitted on every row, with no calibration."""
+"""Runs a detector on a model as benchmarks do: fitted on every row, with no calibration."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -16,6 +16,8 @@ from trajkern.scorer.run import score_images
 
 
 class BoundDetector:
+    """This class pairs a detector with the model whose activations it scores, for the adapters."""
+
     def __init__(self, model: nn.Module, detector: Detector, layers: Sequence[str] | None) -> None:
         self.detector, self.head = detector, Head()
         self._recorder_for = partial(recorder_for, model, [detector], layers)
@@ -24,16 +26,16 @@ class BoundDetector:
     def fit(
         self, train: Iterable[Any], val: Iterable[Any] | None, fit_head: FitHead, seed: int, progress: bool
     ) -> None:
-        """A failed fit changes nothing."""
+        """Fits a copy of the detector and then adopts it, so that a failed fit changes nothing."""
         detector = self.detector.with_settings()
         fit_head = fit_head if detector.inputs & {"logits", "head"} else False
         val = val if "val" in detector.inputs else None
         recorder = self._recorder_for(states=fit_head == "path")
-        head = run_pipeline(recorder, detector, train, val, None, fit_head, seed, progress).head
+        head = run_pipeline(recorder, detector, train, val, None, fit_head, seed, progress)[0]
         self.detector, self.head, self._recorder = detector, head, recorder
 
     def __call__(self, images: Tensor) -> tuple[Tensor | None, Tensor]:
-        """The logits and the scores, on the model's device."""
+        """Returns the logits and the scores, on the model's device."""
         if not self.detector.fitted:
             raise NotFittedError(f"the {self.detector.name} detector is not fitted")
         device = self._recorder.device

@@ -1,4 +1,4 @@
-"""Any trajkern detector as an OpenOOD postprocessor."""
+"""Adapts any detector to OpenOOD's postprocessor interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,12 +21,17 @@ from openood.postprocessors import BasePostprocessor
 
 
 class OpenOodPostprocessor(BasePostprocessor):
-    """For `Evaluator(net, id_name, postprocessor=...)`. The network's own head is always used.
+    """This postprocessor runs a detector in OpenOOD's `Evaluator(net, id_name, postprocessor=...)`.
+
+    The network's own head is always used.
 
     Args:
-        detector: a name, or a detector, whose settings are copied.
-        tune: whether `setup` searches the detector's grid on OpenOOD's ID and OOD validation sets, as its protocol
+        detector: A name from `list_detectors`, or a detector, whose settings are copied.
+        tune: Whether `setup` searches the detector's grid on OpenOOD's ID and OOD validation sets, as its protocol
             does. Settings that are given here, or changed on the detector, stay as they are.
+        layers: Names from `net.named_modules()` to record in place of the native blocks.
+        seed: The seed of the splits and the fit.
+        **settings: The detector's settings, such as `k`.
     """
 
     # `setup` tunes over cached activations. The Evaluator's search would run the network for each point, and not refit.
@@ -55,6 +60,16 @@ class OpenOodPostprocessor(BasePostprocessor):
         return self._recipe if self._bound is None else self._bound.detector
 
     def setup(self, net: nn.Module, id_loader_dict: Mapping[str, Any], ood_loader_dict: Mapping[str, Any]) -> None:
+        """Fits the detector, and tunes it if that was asked for.
+
+        Args:
+            net: The network.
+            id_loader_dict: The ID loaders named "train" and, optionally, "val".
+            ood_loader_dict: The OOD loaders, of which tuning reads the one named "val".
+
+        Raises:
+            MissingInputError: Tuning lacks one of the loaders named "val".
+        """
         train, val = id_loader_dict["train"], id_loader_dict.get("val")
         if self._tune and self.args_dict:
             if val is None or "val" not in ood_loader_dict:
@@ -68,6 +83,7 @@ class OpenOodPostprocessor(BasePostprocessor):
         self._bound, self._net = bound, net
 
     def postprocess(self, net: nn.Module, data: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the predicted classes and the scores of a batch, which are higher for ID images."""
         if self._bound is None:
             raise NotFittedError("this postprocessor is not fitted: call setup first")
         if net is not self._net:  # the Evaluator may have wrapped it
@@ -78,7 +94,7 @@ class OpenOodPostprocessor(BasePostprocessor):
         return logits.argmax(1), scores
 
     def inference(self, net: nn.Module, data_loader: Iterable[Any], progress: bool = True) -> tuple[np.ndarray, ...]:
-        """Unlike OpenOOD's, it runs wherever the network is."""
+        """Returns the predictions, scores and labels of a loader. Unlike OpenOOD's method, it runs on any device."""
         batches = progress_bar("Scoring", "batch", progress, data_loader)
         results = [(*self.postprocess(net, batch["data"]), batch["label"]) for batch in batches]
         return tuple(torch.cat(column).cpu().numpy() for column in zip(*results, strict=True))
@@ -87,6 +103,6 @@ class OpenOodPostprocessor(BasePostprocessor):
         return [self.detector.setting(name) for name in self.args_dict]
 
     def set_hyperparam(self, values: Sequence[Any]) -> None:
-        """Fix the values, in the order of `args_dict`. `setup` must then run again."""
+        """Fixes the settings to these values, in the order of `args_dict`. `setup` must then run again."""
         self._recipe = self._recipe.with_settings(**dict(zip(self.args_dict, values, strict=True)))
         self._bound, self._tune = None, False

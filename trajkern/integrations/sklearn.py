@@ -1,4 +1,4 @@
-"""A scikit-learn outlier estimator on feature arrays."""
+"""Adapts a detector to scikit-learn's interface for outlier estimators, on arrays of features."""
 
 import warnings
 from collections.abc import Mapping
@@ -27,14 +27,19 @@ _FLOATS = (np.float64, np.float32)
 
 
 class OutlierDetector(OutlierMixin, BaseEstimator):
-    """`predict` gives 1 for in-distribution rows and −1 for others, at a threshold calibrated on held-out rows.
+    """This estimator flags outlying rows of features, at a threshold that is calibrated on held-out rows.
 
     Args:
-        detector: the name of a detector that needs no states and no images, or such a detector.
-        false_alarm_rate: the largest expected share of new in-distribution rows that are flagged.
-        settings: the detector's, such as `{"k": 10}`.
-        head: the (W, b) that turns features into logits, for detectors that need either.
-        random_state: fixes the splits.
+        detector: The name of a detector that needs no states and no images, or such a detector.
+        false_alarm_rate: The largest expected share of new in-distribution rows that are flagged.
+        settings: The detector's settings, such as `{"k": 10}`.
+        head: The (W, b) that turns features into logits, for detectors that need either.
+        random_state: The seed or generator of the splits.
+
+    Example:
+        >>> rows = np.random.default_rng(0).normal([5, 0, 0], 0.5, (300, 3))
+        >>> OutlierDetector("knn", settings={"k": 5}).fit(rows).predict([[5, 0, 0], [-5, 0, 0]]).tolist()
+        [1, -1]
     """
 
     def __init__(
@@ -53,7 +58,19 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> "OutlierDetector":
-        """`y` holds classes. Without it, the rows are one class."""
+        """Fits the detector on most of the rows, and sets the threshold `offset_` from the others.
+
+        Args:
+            X: The (N, D) features of in-distribution data.
+            y: The class of each row. Without it, the rows are one class.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            MissingInputError: The detector needs something that features and `head` do not give.
+            ValueError: The data or a parameter is not valid.
+        """
         rate, detector = checked_rate(self.false_alarm_rate), as_detector(self.detector, **self.settings or {})
         checks = {"dtype": _FLOATS, "ensure_min_samples": 2}
         X, y = (validate_data(self, X, **checks), None) if y is None else validate_data(self, X, y, **checks)
@@ -79,18 +96,63 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Higher for in-distribution rows."""
+        """Scores rows.
+
+        Args:
+            X: The (N, D) features.
+
+        Returns:
+            The (N,) scores, which are higher for in-distribution rows.
+
+        Raises:
+            sklearn.exceptions.NotFittedError: The estimator has not been fitted.
+            ValueError: `X` has the wrong width, or is not finite.
+        """
         check_is_fitted(self, "detector_")
         acts = self._head.apply(Activations(validate_data(self, X, dtype=_FLOATS, reset=False)))
         return self.detector_.score(acts).to("cpu", torch.float64).numpy()
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Negative for outliers."""
+        """Scores rows relative to the threshold.
+
+        Args:
+            X: The (N, D) features.
+
+        Returns:
+            The (N,) scores less `offset_`, which are negative for outliers.
+
+        Raises:
+            sklearn.exceptions.NotFittedError: The estimator has not been fitted.
+            ValueError: `X` has the wrong width, or is not finite.
+        """
         return self.score_samples(X) - self.offset_
 
     def predict(self, X: Any) -> np.ndarray:
+        """Flags outliers.
+
+        Args:
+            X: The (N, D) features.
+
+        Returns:
+            An array with 1 for each in-distribution row, and −1 for each outlier.
+
+        Raises:
+            sklearn.exceptions.NotFittedError: The estimator has not been fitted.
+            ValueError: `X` has the wrong width, or is not finite.
+        """
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
-        """scikit-learn's own would drop `y`."""
+        """Fits on rows and flags the outliers among them. Unlike scikit-learn's own method, it passes `y` on.
+
+        Args:
+            X: The (N, D) features.
+            y: The class of each row. Without it, the rows are one class.
+
+        Returns:
+            What `predict` returns for `X`.
+
+        Raises:
+            ValueError: The data or a parameter is not valid, as in `fit`.
+        """
         return self.fit(X, y).predict(X)

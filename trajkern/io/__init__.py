@@ -1,1 +1,1 @@
-"""Files: saved scorers and banks, atomic writes and tables."""
+"""Reads and writes saved scorers, banks and tables, and stores rows that do not fit in memory."""

@@ -1,4 +1,4 @@
-"""Replace a file whole, or not at all."""
+"""Replaces a file whole, or not at all."""
 
 import errno
 import fcntl
@@ -18,7 +18,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def replacing(path: FilePath) -> Iterator[Path]:
-    """Give a draft to write, which takes the place of `path` only if the block ends well.
+    """Yields a draft to write, which takes the place of `path` only if the block ends well.
 
     Files that are written beside the draft move out with it, and first.
     """
@@ -44,7 +44,7 @@ def _publish(draft: Path, target: Path) -> None:
 
 @contextmanager
 def _drafts_folder(target: Path) -> Iterator[Path]:
-    """It is locked while its writer lives, so that the next one can clear away what a killed one left."""
+    """Yields a folder that is locked while its writer lives, so the next writer can clear away a killed one's."""
     prefix = f"{_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
     for other in target.parent.glob(f"{prefix}*"):
         with suppress(OSError):

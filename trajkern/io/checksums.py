@@ -1,4 +1,4 @@
-"""What a saved file records about itself, so that damage shows. They are no signature: anyone can write new ones."""
+"""Computes the checksums that show damage to a saved file. They are no signature: anyone can write new ones."""
 
 import json
 import zlib
@@ -12,7 +12,7 @@ _CHUNK_BYTES = 1 << 26
 
 
 def of_tensor(tensor: Tensor) -> dict[str, Any]:
-    """Its form, and the CRC-32 of each chunk of its bytes. It must be dense, and on the CPU."""
+    """Returns a dense CPU tensor's dtype and shape, and the CRC-32 of each chunk of its bytes."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))  # `flatten` would keep the stride of a single value
     chunks = flat.view(torch.uint8).split(_CHUNK_BYTES)
     return form_of(tensor) | {"crc32": [zlib.crc32(chunk.numpy()) for chunk in chunks]}
@@ -23,6 +23,6 @@ def form_of(tensor: Tensor) -> dict[str, Any]:
 
 
 def of_header(header: Mapping[str, str], content: str) -> str:
-    """Of trajkern's own keys, so that another tool may add some."""
+    """Returns the checksum of trajkern's own keys in a header, so that another tool may add others."""
     values = [header[key] for key in ("format", "format_version", content, "metadata", "tensors")]
     return str(zlib.crc32(json.dumps(values).encode()))

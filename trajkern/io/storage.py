@@ -1,4 +1,4 @@
-"""The container of a saved scorer, classifier or bank: one safetensors file, with a JSON description in its header."""
+"""Stores a scorer, classifier or bank as one safetensors file, with a JSON description in its header."""
 
 import json
 import os
@@ -33,7 +33,26 @@ def write(
     metadata: Mapping[str, str],
     content: str = "scorer",
 ) -> None:
-    """Write atomically: if this fails or is killed, an earlier file at `path` is still whole."""
+    """Writes a file with checksums. If this fails or is killed, an earlier file at `path` stays whole.
+
+    Args:
+        path: The file.
+        description: What to keep besides the tensors. JSON must be able to hold it.
+        tensors: The tensors by name, on any device.
+        metadata: The user's own strings.
+        content: The kind of thing that is saved, which `read` checks.
+
+    Raises:
+        OSError: The folder is missing, `path` is a folder, or the file cannot be written.
+        TypeError: `metadata` holds something other than strings.
+
+    Example:
+        >>> import torch
+        >>> write("scale.safetensors", {"unit": "cm"}, {"scale": torch.ones(2)}, {}, "scale")
+        >>> with read("scale.safetensors", "scale") as (description, tensors):
+        ...     print(description, tensors)
+        {'unit': 'cm'} {'scale': tensor([1., 1.])}
+    """
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise TypeError("metadata must map strings to strings")
     target = Path(path).resolve()
@@ -53,7 +72,16 @@ def write(
 
 
 def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None) -> None:
-    """A plain safetensors file, atomically."""
+    """Writes a plain safetensors file, without checksums. If this fails, an earlier file at `path` stays whole.
+
+    Args:
+        path: The file.
+        tensors: The tensors by name, on any device.
+        header: Strings for the file's header.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
     _save(path, _dense(tensors), header)
 
 
@@ -61,9 +89,20 @@ def write_tensors(path: FilePath, tensors: Mapping[str, Tensor], header: dict[st
 def read(
     path: FilePath, content: str = "scorer", *, verify: bool = False
 ) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
-    """Give the description and the tensors, on the CPU. Failing to make sense of them is a `FileFormatError`.
+    """Opens a file that `write` wrote, as a context manager, and checks it against its checksums.
 
-    Everything is held to its checksum, but for the rows of a large bank, which are read only with `verify`.
+    Args:
+        path: The file.
+        content: The kind of thing that the file must hold.
+        verify: Whether also to check the rows of a large bank, which means reading them.
+
+    Yields:
+        The description, and the tensors on the CPU.
+
+    Raises:
+        FileFormatError: The file is damaged, holds something else, or comes from a newer release. An error that the
+            `with` block raises on a description that makes no sense becomes one too.
+        FileNotFoundError: There is no such file.
     """
     with _opened(path, content) as file:
         large = {name for name, size in file.sizes.items() if size >= MAPPED_BYTES}
@@ -79,13 +118,24 @@ def read(
 
 
 def read_metadata(path: FilePath) -> dict[str, str]:
-    """The `metadata` that was given to `Scorer.save`. It reads only the header."""
+    """Reads the user's strings from a saved scorer, without reading its tensors.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The `metadata` that was given to `Scorer.save`.
+
+    Raises:
+        FileFormatError: The header is damaged, or is not a scorer's.
+        FileNotFoundError: There is no such file.
+    """
     with _opened(path, "scorer") as file:
         return dict(json.loads(file.header["metadata"]))
 
 
 def _dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies, because safetensors refuses tensors that share memory."""
+    """Returns contiguous CPU tensors. Small ones are copies, because safetensors refuses those that share memory."""
     dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     return {name: tensor.clone() if tensor.nbytes < MAPPED_BYTES else tensor for name, tensor in dense.items()}
 

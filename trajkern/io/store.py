@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations
+from trajkern.core.activations import Activations, map_nested
 from trajkern.io.atomic import FilePath
 
 _BYTES_IN_MEMORY = 1 << 27
@@ -82,17 +82,10 @@ class ActivationStore:
             self.add(chunk)
 
     def add(self, chunk: Activations) -> None:
-        self._chunks.append(_replace_each(Tensor, self._tensors.put, vars(chunk)))
+        # Labels that are not integers are NumPy arrays, which stay in memory.
+        self._chunks.append(map_nested(lambda x: self._tensors.put(x) if isinstance(x, Tensor) else x, vars(chunk)))
         self.rows += len(chunk)
 
     def __iter__(self) -> Iterator[Activations]:
-        return (Activations(**_replace_each(Slot, self._tensors.get, fields)) for fields in self._chunks)
-
-
-def _replace_each(kind: type, convert: Callable[[Any], Any], value: Any) -> Any:
-    """Converts every instance of `kind` in nested dicts and lists."""
-    if isinstance(value, dict):
-        return {key: _replace_each(kind, convert, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replace_each(kind, convert, item) for item in value]
-    return convert(value) if isinstance(value, kind) else value
+        for fields in self._chunks:
+            yield Activations(**map_nested(lambda x: self._tensors.get(x) if isinstance(x, Slot) else x, fields))

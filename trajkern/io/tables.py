@@ -1,4 +1,4 @@
-"""CSV files in which a name stays a name."""
+"""Writes CSV files in which a spreadsheet cannot take a name for a formula."""
 
 import csv
 import os
@@ -17,7 +17,7 @@ _NEGATIVE_NUMBER = re.compile(r"-[\d.]+")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write `rows` as they come. If they raise, or the process is killed, an earlier file at `path` is still whole."""
+    """Writes `rows` as they come. If they raise, or the process is killed, an earlier file at `path` stays whole."""
     with replacing(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_inert, header))
@@ -25,12 +25,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def original(cell: str) -> str:
-    """A text cell as it was before `write_csv` made it inert."""
+    """Returns a text cell as it was before `write_csv` escaped it."""
     return _MARK.sub("", cell)
 
 
 def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running a file or class name as a formula. A path gets ./ before it, not a quote."""
+    """Keeps a spreadsheet from running a file or class name as a formula. A path gets ./ before it, not a quote."""
     if isinstance(cell, Path):
         cell = os.path.join(os.curdir, cell) if _UNMARKED.match(str(cell)) else str(cell)
     if isinstance(cell, str) and not _NEGATIVE_NUMBER.fullmatch(cell):

@@ -1,4 +1,4 @@
-"""Read a safetensors file, after checking the sizes that it declares. Large tensors are mapped."""
+"""Reads a safetensors file, after checking the sizes that it declares. Large tensors are mapped."""
 
 import json
 import mmap
@@ -44,7 +44,7 @@ class TensorFile:
         return self._parsed.get_tensor(name)
 
     def mapped(self, name: str) -> Tensor:
-        """Writing to it leaves the file as it is."""
+        """Returns a tensor, mapped from the file if its dtype allows. Writing to it leaves the file as it is."""
         entry = self._entries[name]
         if entry["dtype"] not in _MAPPABLE:
             return self.copied(name)

@@ -1,4 +1,4 @@
-"""Where a bank's rows live: in memory, or in a mapped file once they are large."""
+"""Gathers a bank's rows in memory, or in a mapped file once they are large."""
 
 import os
 
@@ -12,7 +12,7 @@ from trajkern.ops.inputs import Array, as_floats, check_finite
 
 
 def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """From NumPy, which unlike torch asks for huge pages; a scan is a third faster on them."""
+    """Allocates through NumPy, which unlike torch asks for huge pages. A scan is a third faster on them."""
     size = int(np.prod(shape)) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -22,7 +22,7 @@ def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def joined(chunks: list[Tensor]) -> Tensor:
-    """Always a copy."""
+    """Returns the chunks as one tensor, which is always a copy."""
     first = chunks[0]
     if not first.is_cpu:
         return torch.cat(chunks)
@@ -54,7 +54,7 @@ class RowCollector:
             self._spill()
 
     def rows(self) -> Tensor:
-        """All of them. Call it once."""
+        """Returns all the rows. Call it once."""
         if self._no_rows is None or not self._count * self._no_rows.shape[1]:
             raise ValueError("the bank is empty: no chunk held a value")
         if self._store is None:

@@ -1,4 +1,4 @@
-"""Split-conformal p-values."""
+"""The calibrate stage turns the scores of held-out rows into split-conformal p-values."""
 
 import math
 from numbers import Real
@@ -18,7 +18,7 @@ def checked_rate(rate: Any) -> float:
 
 
 def samples_needed(rate: float) -> int:
-    """The fewest calibration samples whose smallest p-value, 1 / (n + 1), is within the rate."""
+    """Returns the fewest calibration samples whose smallest p-value, 1 / (n + 1), is within the rate."""
     count = max(1, math.floor(1 / rate) - 2)
     return next((n for n in range(count, count + 4) if 1 / (n + 1) <= rate), count + 4)
 
@@ -32,7 +32,10 @@ def check_sample_count(count: int, rate: float, advice: str) -> None:
 
 
 class Calibration:
-    """p = (1 + the number of calibration scores ≤ s) / (n + 1). Counting ties keeps P(p ≤ α) ≤ α for ID inputs."""
+    """A calibration gives a score s the p-value (1 + the number of calibration scores ≤ s) / (n + 1).
+
+    Counting ties keeps P(p ≤ α) ≤ α for ID inputs.
+    """
 
     def __init__(self, scores: Tensor) -> None:
         self.scores = scores.sort().values.nan_to_num()  # so that −∞ ranks below them all
@@ -47,7 +50,7 @@ class Calibration:
         return self._p_values[count_at_most(self.scores, scores)]
 
     def threshold(self, rate: float) -> float:
-        """Scores below it have a p-value within `rate`, or the least p-value where the samples are too few for that."""
+        """Returns the score below which p-values are within `rate`, or the smallest that the samples allow."""
         return float(self.scores[max(0, int((self._p_values <= rate).sum()) - 1)])
 
     def to(self, device: torch.device) -> "Calibration":

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,14 +21,6 @@ from trajkern.pipeline.record import Recording
 from trajkern.pipeline.split import Splits
 
 
-class PipelineResult(NamedTuple):
-    """This is what a fit learns besides the detector. Without a false-alarm rate, there is only a head."""
-
-    head: Head
-    calibration: Calibration | None = None
-    explanation_data: ExplanationData | None = None
-
-
 def run_pipeline(
     recorder: Recorder,
     detector: Detector,
@@ -38,10 +30,11 @@ def run_pipeline(
     fit_head: FitHead,
     seed: int,
     progress: bool,
-) -> PipelineResult:
+) -> tuple[Head, Calibration | None, ExplanationData | None]:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
-    `rate` is the false-alarm rate. With None, no rows are held out to calibrate. The other arguments are `Scorer`'s.
+    It returns the head, the calibration and what explanations need. `rate` is the false-alarm rate. If it is None,
+    no rows are held out to calibrate, and the last two results are None. The other arguments are those of `Scorer`.
     """
     splits = Splits(rate, "val" in detector.inputs, seed)
     chooser = HeadChooser(fit_head, seed, progress)
@@ -79,7 +72,7 @@ def run_pipeline(
             fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
             detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
         if rate is None:
-            return PipelineResult(head.to(recorder.device))
+            return head.to(recorder.device), None, None
 
         # 5. Calibrate on rows that neither the head nor the detector has seen.
         scores, surprise = [], []
@@ -88,8 +81,7 @@ def run_pipeline(
             scores.append(detector.score(rows))
             if (transitions := find_component(detector, Transitions)) is not None:
                 surprise.append(surprise_terms(transitions, rows))
-    explanation_data = origins.finish(recording.names, surprise)
-    return PipelineResult(head.to(recorder.device), Calibration(torch.cat(scores)), explanation_data)
+    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise)
 
 
 def training_pass(

@@ -1,4 +1,4 @@
-"""The drop-in scorer: a model, a detector and a calibrated threshold."""
+"""A `Scorer` joins a model, a detector and a calibrated threshold."""
 
 from trajkern.scorer.explanation import Explanation
 from trajkern.scorer.output import ScorerOutput

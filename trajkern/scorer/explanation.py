@@ -1,4 +1,4 @@
-"""Why one image scored as it did."""
+"""Explains why one image scored as it did."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ _TAIL = 0.025
 
 
 class Transition(NamedTuple):
-    """The step into `block`. `low` to `high` holds 95% of ID images, or with n < 39 to calibrate, (n − 1)/(n + 1)."""
+    """A transition is the step into `block`, with this image's surprise beside that of ID images.
+
+    The range from `low` to `high` holds 95% of ID images, or (n − 1)/(n + 1) of them if only n < 39 calibrated it.
+    """
 
     block: str
     surprise: float
@@ -27,7 +30,7 @@ class Transition(NamedTuple):
     median: float
     high: float
     p_value: float
-    """The share of ID images expected to be this surprising here, or more."""
+    """This is the share of ID images expected to be this surprising here, or more."""
 
     @property
     def surprising(self) -> bool:
@@ -35,18 +38,42 @@ class Transition(NamedTuple):
 
 
 class Neighbour(NamedTuple):
+    """A neighbour is a training image whose features are close to those of the explained image.
+
+    Attributes:
+        position: Its place among the images that `train` gave to `fit`, from 0.
+        label: Its label, if `train` had labels.
+        name: Its name, if `train` gave batches of (inputs, labels, names).
+        distance: The squared distance between the two images' features, at unit length.
+    """
+
     position: int
-    """Its place among the images that `train` gave to `fit`, from 0."""
     label: Any
     name: str | None
-    """From batches of (inputs, labels, names)."""
     distance: float
-    """Squared, between features of unit length."""
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`transitions` is empty for a detector without a trajectory, and `neighbours` for one without a bank."""
+    """An explanation shows where one image's path is surprising, and which training images are nearest to it.
+
+    `Scorer.explain` returns it, and printing it gives a table.
+
+    Attributes:
+        label: The predicted label, or None if there are no logits.
+        score: The score, which is higher for in-distribution (ID) images.
+        p_value: The share of ID images that is expected to score this low or lower.
+        is_ood: Whether the image is flagged.
+        transitions: The surprise at each step between blocks. It is empty for a detector without a trajectory.
+        neighbours: The nearest training images, nearest first. It is empty for a detector without a bank.
+
+    Example:
+        >>> print(Explanation("oak", -0.4, 0.01, True, [], [Neighbour(17, "elm", "elm/3.png", 0.25)]))
+        Flagged as OOD: p = 0.01, predicted as oak
+        <BLANKLINE>
+        Nearest training images, by distance
+        0.250  elm/3.png (elm)
+    """
 
     label: Any
     score: float
@@ -73,7 +100,19 @@ class Explanation:
         return "\n".join(lines)
 
     def plot(self, image: Image | None = None, neighbours: Sequence[Image | None] = ()) -> Any:
-        """A matplotlib `Figure`. A scorer keeps no pixels: pass the image and its neighbours to have them shown."""
+        """Draws the transitions, and any pictures that are passed, since a scorer keeps no pixels.
+
+        Args:
+            image: The explained image.
+            neighbours: The picture of each neighbour, or None to leave that one out.
+
+        Returns:
+            A matplotlib `Figure`.
+
+        Raises:
+            ImportError: matplotlib is not installed.
+            ValueError: There are neither transitions nor pictures to draw.
+        """
         pictures = [] if image is None else [("This image", image)]
         for each, picture in zip(self.neighbours, neighbours, strict=False):
             if picture is not None:
@@ -117,14 +156,12 @@ class Explanation:
         return f"{'Flagged as OOD' if self.is_ood else 'Not flagged'}: p = {self.p_value:.3g}{label}"
 
 
-def transitions_of(
-    detector: Detector, evidence: ExplanationData, acts: Activations, layers: list[str]
-) -> list[Transition]:
-    if (part := find_component(detector, Transitions)) is None:
+def transitions_of(detector: Detector, data: ExplanationData, acts: Activations, layers: list[str]) -> list[Transition]:
+    if (component := find_component(detector, Transitions)) is None:
         return []
     result = []
     for block, term, seen in zip(
-        layers[1:], surprise_terms(part, acts)[0], evidence.tensors["surprise"].T, strict=True
+        layers[1:], surprise_terms(component, acts)[0], data.tensors["surprise"].T, strict=True
     ):
         # Order statistics, since interpolated quantiles of a few rows would call too much surprising.
         ordered, outside = seen.sort().values, max(1, int(_TAIL * (len(seen) + 1)))
@@ -134,10 +171,8 @@ def transitions_of(
     return result
 
 
-def neighbours_of(detector: Detector, evidence: ExplanationData, acts: Activations, count: int) -> list[Neighbour]:
+def neighbours_of(detector: Detector, data: ExplanationData, acts: Activations, count: int) -> list[Neighbour]:
     if (bank := find_component(detector, FeatureBank)) is None:
         return []
     distances, rows = bank.op.topk(Batch(acts).unit_features.float(), min(count, len(bank.op)))
-    return [
-        Neighbour(*evidence.origin(row), far) for far, row in zip(distances[0].tolist(), rows[0].tolist(), strict=True)
-    ]
+    return [Neighbour(*data.origin(row), far) for far, row in zip(distances[0].tolist(), rows[0].tolist(), strict=True)]

@@ -1,4 +1,4 @@
-"""A fitted scorer and its model as one graph of standard operators, for `torch.export` and ONNX."""
+"""Exports a fitted scorer and its model as one graph of standard operators, for `torch.export` and ONNX."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""The `Scorer` class."""
+"""Defines `Scorer`, which scores images with a model and a calibrated detector."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -25,17 +25,36 @@ from trajkern.scorer.state import State
 
 
 class Scorer:
-    """Runs an unmodified model once, and says how unusual each input is. It follows the model between devices.
+    """A scorer runs an unmodified model once, and says how unusual each input is.
+
+    It follows the model from one device to another.
 
     Args:
-        model: any module that takes one batch of images.
-        detector: a name from `list_detectors`, or a detector, whose settings are copied.
-        false_alarm_rate: the largest expected share of in-distribution (ID) inputs flagged as OOD.
-        layers: names from `model.named_modules()` to record in place of the native blocks.
-        fit_head: whether to fit a linear head; by default, only if the model's own does not predict the labels.
+        model: Any module that takes one batch of images.
+        detector: A name from `list_detectors`, or a detector, whose settings are copied.
+        false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
+        layers: Names from `model.named_modules()` to record in place of the native blocks.
+        fit_head: Whether to fit a linear head. By default one is fitted only if the model does not predict the labels.
             "path" fits path probes, as `PathClassifier` does.
-        seed: fixes the splits and the fit.
-        settings: the detector's, such as `k`.
+        seed: The seed of the splits and the fit.
+        **settings: The detector's settings, such as `k`.
+
+    Raises:
+        TypeError: The model is not a module that can be recorded, or the detector has no setting of a given name.
+        ValueError: There is no such detector or layer, or an argument is out of range.
+
+    Example:
+        >>> _ = torch.manual_seed(0)
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+        >>> images, labels = torch.randn(200, 3, 6, 6), torch.arange(200) % 2
+        >>> scorer = Scorer(model, "knn", fit_head=False, k=5).fit([(images, labels)])
+        >>> scorer(images[:2] + 10).is_ood.tolist()
+        [True, True]
+        >>> len(scorer.explain(images[0], neighbours=3).neighbours)
+        3
+        >>> scorer.save("scorer.safetensors")
+        >>> Scorer.load("scorer.safetensors", model).calibration_size
+        40
     """
 
     # So that setting an attribute which has no effect, such as `scorer.k`, is refused.
@@ -64,7 +83,23 @@ class Scorer:
         self._state: State | None = None
 
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
-        """Fit and calibrate on batches of ID (inputs, labels), each read once. A failed fit changes nothing."""
+        """Chooses the head, fits the detector and calibrates the threshold. A failed fit changes nothing.
+
+        Args:
+            train: Batches of ID (inputs, labels), which are read once. Some detectors need no labels. A third item in
+                a batch gives the names that explanations show.
+            val: Other ID batches to calibrate on, which are read once. Without them, rows are held out of `train`.
+            progress: Whether to show progress bars when standard error is a terminal.
+
+        Returns:
+            This scorer.
+
+        Raises:
+            CalibrationError: There are too few calibration samples for the false-alarm rate.
+            MissingInputError: The detector needs labels or logits that the data or the model does not give.
+            TooLittleDataError: There are too few rows for the detector.
+            ValueError: The data is empty, or the model makes a NaN or an infinity of it.
+        """
         detector = self._recipe.with_settings()
         head, calibration, explanation_data = run_pipeline(
             self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress
@@ -74,14 +109,37 @@ class Scorer:
         return self
 
     def __call__(self, inputs: Any) -> ScorerOutput:
-        """Score one batch of preprocessed images."""
-        state = self._state_beside_model()
+        """Scores one batch, without waiting for a GPU.
+
+        Args:
+            inputs: Preprocessed images, as a tensor, an array, an (inputs, labels) pair or a dict.
+
+        Returns:
+            The logits, scores, p-values and flags.
+
+        Raises:
+            NotFittedError: The scorer has not been fitted.
+        """
+        state = self._state_on_model_device()
         return self._output(state, *score_images(self._recorder, state.detector, state.head, split_batch(inputs)[0]))
 
     def explain(self, image: Any, neighbours: int = 5) -> Explanation:
-        """A preprocessed image's surprise at each transition beside the ID range, and its nearest training images."""
+        """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
+
+        Args:
+            image: One preprocessed image, or a batch of one.
+            neighbours: How many training images to list.
+
+        Returns:
+            The explanation.
+
+        Raises:
+            MissingInputError: The detector keeps neither a trajectory nor a bank, or its file lacks what is needed.
+            NotFittedError: The scorer has not been fitted.
+            ValueError: There is not exactly one image, or it gives a NaN or an infinity.
+        """
         check_count("neighbours", neighbours)
-        state = self._state_beside_model()
+        state = self._state_on_model_device()
         if state.evidence is None:
             raise MissingInputError("this scorer's file does not hold what an explanation needs: fit it again")
         if not state.evidence.tensors:
@@ -107,7 +165,17 @@ class Scorer:
         )
 
     def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
-        """Write one safetensors file, atomically, without the model. `storage.read_metadata` returns `metadata`."""
+        """Writes everything but the model to one safetensors file. If that fails, an earlier file stays whole.
+
+        Args:
+            path: The file.
+            metadata: Strings to keep in the file, which `storage.read_metadata` returns.
+
+        Raises:
+            NotFittedError: The scorer has not been fitted.
+            OSError: The file cannot be written.
+            TypeError: The metadata are not strings, or the labels are of a type that a file cannot hold.
+        """
         description, tensors = self._fitted_state().dump()
         options = {
             "false_alarm_rate": self._rate,
@@ -118,23 +186,55 @@ class Scorer:
         storage.write(path, {**description, "options": options}, tensors, metadata or {})
 
     def export(self, example: Any) -> torch.export.ExportedProgram:
-        """The model and the scorer as one program of torch's own operators, for any number of images like `example`.
+        """Exports the model and the scorer as one program of torch's own operators.
 
-        It returns a dict with the fields of `ScorerOutput`. Where labels are not integers, `label` indexes `classes`.
+        Args:
+            example: A batch of images. The program takes any number of images of that shape.
+
+        Returns:
+            A program that returns a dict with the fields of `ScorerOutput`. Where labels are not integers, its `label`
+            indexes `classes`.
+
+        Raises:
+            ExportError: The detector takes the model's gradient.
+            NotFittedError: The scorer has not been fitted.
+            ValueError: `example` is not a batch of at least one image.
         """
-        return export_program(self._recorder, self._state_beside_model(), self._rate, split_batch(example)[0])
+        return export_program(self._recorder, self._state_on_model_device(), self._rate, split_batch(example)[0])
 
     def export_onnx(self, example: Any, path: storage.FilePath) -> None:
-        """Write `export`'s program as an ONNX file, with the input `images`."""
+        """Writes the program of `export` as an ONNX file, whose input is named `images`.
+
+        Args:
+            example: A batch of images. The file takes any number of images of that shape.
+            path: The file.
+
+        Raises:
+            ExportError: The detector takes the model's gradient, or torch is older than 2.8.
+            ImportError: onnx or onnxscript is not installed.
+            NotFittedError: The scorer has not been fitted.
+        """
         export_onnx(self.export(example), self._fitted_state(), path)
 
     @classmethod
     def load(
         cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True, verify: bool = False
     ) -> "Scorer":
-        """Open a saved scorer for the model that it was fitted on.
+        """Opens a saved scorer, and checks the file against its checksums.
 
-        The file is held to its checksums. `verify` includes a bank's rows of 1 GiB or more, which takes reading them.
+        Args:
+            path: The file that `save` wrote.
+            model: The model that the scorer was fitted on.
+            check_weights: Whether to refuse a model with other weights.
+            verify: Whether also to check a bank's rows of 1 GiB or more, which means reading them.
+
+        Returns:
+            The fitted scorer, on the model's device.
+
+        Raises:
+            FileFormatError: The file is damaged, is not a scorer, or comes from a newer release.
+            FileNotFoundError: There is no such file.
+            ModelMismatchError: The model's weights are not those of the fit.
         """
         with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
@@ -150,7 +250,7 @@ class Scorer:
 
     @property
     def false_alarm_rate(self) -> float:
-        """It can be changed after `fit`, as far down as the calibration samples allow."""
+        """Returns the rate. It can be set after `fit`, as far down as the calibration samples allow."""
         return self._rate
 
     @false_alarm_rate.setter
@@ -162,29 +262,32 @@ class Scorer:
 
     @property
     def model(self) -> nn.Module:
+        """Returns the model that was passed in, not a copy."""
         return self._model
 
     @property
     def detector(self) -> Detector:
+        """Returns the detector, which is fitted after `fit`."""
         return self._recipe if self._state is None else self._state.detector
 
     @property
     def layers(self) -> list[str] | None:
-        """The names of the recorded blocks; None until the model has run."""
+        """Returns the names of the recorded blocks, or None if the model must first run to find them."""
         return self._recorder.layers
 
     @property
     def classes(self) -> Labels | None:
-        """The label of each column of the logits; None where it is the column's index."""
+        """Returns the label of each column of the logits, or None where the label is the column's index."""
         return self._fitted_state().head.classes
 
     @property
     def head_fitted(self) -> bool:
-        """Whether logits and labels come from a fitted head, not from the model's."""
+        """Returns whether logits and labels come from a fitted head, not from the model's own."""
         return self._fitted_state().head.fitted is not None
 
     @property
     def calibration_size(self) -> int:
+        """Returns the number of calibration samples, n. The smallest possible p-value is 1 / (n + 1)."""
         return len(self._fitted_state().calibration)
 
     def _output(self, state: State, logits: torch.Tensor | None, score: torch.Tensor) -> ScorerOutput:
@@ -196,7 +299,7 @@ class Scorer:
             raise NotFittedError("this Scorer is not fitted: call fit, or Scorer.load, first")
         return self._state
 
-    def _state_beside_model(self) -> State:
+    def _state_on_model_device(self) -> State:
         state, device = self._fitted_state(), self._recorder.device
         if state.device != device:
             state = self._state = state.to(device)
@@ -204,7 +307,7 @@ class Scorer:
 
 
 def _checked_options(false_alarm_rate: Any, layers: Any, fit_head: Any, seed: Any, **_: Any) -> dict[str, Any]:
-    """A file's, apart from the model, so that a bad one counts as damage."""
+    """Checks a file's options before the constructor does, so that a bad one is reported as damage."""
     check_seed(seed)
     if not isinstance(layers, list | None) or not all(isinstance(name, str) for name in layers or ()):
         raise TypeError(f"layers must be a list of names, not {layers!r}")

@@ -1,4 +1,4 @@
-"""Everything that `Scorer.fit` learns, and its form in a file."""
+"""Holds everything that `Scorer.fit` learns, and converts it to and from its form in a file."""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Choosing settings and detectors on validation data."""
+"""Chooses settings and detectors on validation data."""
 
 from trajkern.tuning.result import SearchResult, Trial
 from trajkern.tuning.search import rank_detectors, tune

@@ -1,4 +1,4 @@
-"""The three sets that a search reads, from activations or from a model and images."""
+"""Prepares the three sets that a search reads, from activations or from a model and images."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,8 +21,10 @@ from trajkern.pipeline.split import Splits
 
 @dataclass
 class Sets:
+    """This holds the data of a search, and what `Detector.fit` needs to know about the model."""
+
     first: Activations
-    """The first batch of `train`."""
+    """This is the first batch of `train`."""
     train: Data
     id_val: Activations
     ood_val: Activations
@@ -31,7 +33,7 @@ class Sets:
     fitted_head: tuple[Tensor, Tensor] | None = None
 
     def lacks(self, detector: Detector) -> list[str]:
-        """The inputs of `detector` that are not here."""
+        """Returns the inputs of `detector` that are not here."""
         inputs = detector.inputs
         val_only = {reading.key for reading in detector.readings if isinstance(reading, Perturbation)}
         present = {
@@ -61,7 +63,7 @@ def from_images(
     chooser: HeadChooser,
     progress: bool,
 ) -> Sets:
-    """One pass over each set serves all the detectors. The head is the one that `Scorer` would choose."""
+    """Runs the model once over each set, for all the detectors, and chooses the head as `Scorer` would."""
     recorder = recorder_for(model, detectors, layers, states=chooser.reads_states)
     recorded = stream(partial(recorder, perturb=False), images[0], progress and "Running the model on train")
     chunks = checked_chunks(recorded, "train", (), {"features", "logits", "states", *map_keys(detectors)})
@@ -81,10 +83,7 @@ def from_images(
 
 
 def _whole(data: Data, name: str) -> Activations:
-    data = peek(data, name)[1]
-    # Copies, as a generator may fill the same buffer again.
-    return (
-        data
-        if isinstance(data, Activations)
-        else Activations.concatenate(Activations.concatenate([part]) for part in data)
-    )
+    if isinstance(data := peek(data, name)[1], Activations):
+        return data
+    copies = (Activations.concatenate([part]) for part in data)  # a generator may fill the same buffer again
+    return Activations.concatenate(copies)

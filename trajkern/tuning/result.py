@@ -1,4 +1,4 @@
-"""What a search returns."""
+"""Defines what a search returns."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +12,34 @@ from trajkern.pipeline.candidates import label
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial is the result of one detector, with one choice of settings, on the validation data.
+
+    Attributes:
+        name: The detector's name.
+        settings: The values of the settings that were searched, and of any other that is not at its default.
+        metrics: How well it separates the ID from the OOD validation data.
+    """
+
     name: str
     settings: dict[str, Any]
-    """The values of the settings that were searched, and of any other that is not at its default."""
     metrics: Metrics
 
 
 @dataclass(frozen=True)
 class SearchResult:
+    """This is the result of `tune` or `rank_detectors`. Printing it gives a table of the trials.
+
+    Attributes:
+        best: The best detector, fitted. `Scorer(model, best)` takes its settings.
+        trials: The trials, best first. The winner was chosen on these figures, so expect a little less on test data.
+        skipped: Why each other candidate could not be tried.
+        head: The (W, b) that a search on images fitted, if any. `best` then reads `extract(model, batches, head=head)`.
+    """
+
     best: Detector
-    """It is fitted. `Scorer(model, best)` takes its settings."""
     trials: list[Trial]
-    """Best first. Having been chosen on these figures, the winner will do a little worse on test data."""
     skipped: dict[str, str]
-    """Why each other candidate could not be tried."""
     head: tuple[Tensor, Tensor] | None = None
-    """The (W, b) that a search on images fitted, if any. `best` then reads `extract(model, batches, head=head)`."""
 
     def __str__(self) -> str:
         labels = [label(trial.name, trial.settings) for trial in self.trials]

@@ -1,4 +1,4 @@
-"""Grid search over settings and detectors. All candidates are fitted together, so they share what they can."""
+"""Searches grids of settings and detectors. All candidates are fitted together, so they share what they can."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
@@ -29,16 +29,37 @@ def tune(
     metric: str = "auroc",
     **options: Any,
 ) -> SearchResult:
-    """Try each point of a grid, and keep the one that separates `id_val` from `ood_val` best. Never pass test data.
+    """Tries each point of a grid, and keeps the one that best separates `id_val` from `ood_val`.
 
-    The three sets are activations, or with `model`, batches of images. `id_val` is also the detector's `val`.
+    The three sets are activations or, with the option `model`, batches of images. Never pass test data.
 
     Args:
-        detector: a name, or a detector, which keeps the settings that are not searched.
-        grid: the values of each setting; by default the detector's `search_space`.
-        metric: a field of `metrics.Metrics`.
-        options: `seed` and `progress`; for activations, `head` and `final_norm`, as in `Detector.fit`;
-            for images, `model`, `layers` and `fit_head`, as in `Scorer`.
+        detector: A name, or a detector, which keeps the settings that are not searched.
+        train: The in-distribution (ID) data to fit on, which is read once.
+        id_val: Other ID data, which is also the detector's `val`.
+        ood_val: Out-of-distribution data.
+        grid: The values to try for each setting. By default they are the detector's `search_space`.
+        metric: The field of `metrics.Metrics` to choose by.
+        **options: `seed` and `progress`. Activations also take `head` and `final_norm`, as in `Detector.fit`.
+            Images take `model`, `layers` and `fit_head`, as in `Scorer`.
+
+    Returns:
+        The best detector, fitted, and a trial for each point that could be tried.
+
+    Raises:
+        MissingInputError: No candidate has the inputs that it needs.
+        TooLittleDataError: The data is too small for every candidate.
+        TypeError: An option or a setting is unknown.
+        ValueError: A set is empty, the metric is unknown, or the options do not suit the kind of data.
+
+    Example:
+        >>> import torch
+        >>> from trajkern import Activations
+        >>> train, id_val = (Activations(torch.randn(rows, 8) + 3) for rows in (200, 50))
+        >>> ood_val = Activations(torch.randn(50, 8) - 3)
+        >>> result = tune("knn", train, id_val, ood_val, grid={"k": [5, 10]})
+        >>> result.best.k, [trial.metrics.auroc for trial in result.trials]
+        (5, [1.0, 1.0])
     """
     return _search(candidates_of(detector, grid, 0), (train, id_val, ood_val), metric, ranking=False, **options)
 
@@ -53,10 +74,37 @@ def rank_detectors(
     metric: str = "auroc",
     **options: Any,
 ) -> SearchResult:
-    """`tune` for many detectors at once, by default all, with one trial for each. Without `tuned`, no grid is searched.
+    """Tunes many detectors at once, and ranks them by how well they separate `id_val` from `ood_val`.
 
-    A detector that lacks an input is skipped. Detectors that fit on `val` get half of `id_val`, and all are judged
-    on the other half, so that none is favoured by having seen it.
+    A detector that lacks an input is skipped. If any detector fits on `val`, it gets half of `id_val`, and all are
+    judged on the other half, so that none is favoured by having seen it.
+
+    Args:
+        train: The in-distribution (ID) data to fit on, as activations or images. It is read once.
+        id_val: Other ID data.
+        ood_val: Out-of-distribution data. Never pass test data.
+        detectors: The names or detectors to rank. By default, all are ranked.
+        tuned: Whether to search each detector's grid, rather than keep its settings.
+        metric: The field of `metrics.Metrics` to rank by.
+        **options: The options of `tune`.
+
+    Returns:
+        The best detector, fitted, and one trial for each detector that could be tried.
+
+    Raises:
+        MissingInputError: No candidate has the inputs that it needs.
+        TooLittleDataError: The data is too small for every candidate.
+        TypeError: An option or a setting is unknown.
+        ValueError: A set or `detectors` is empty, the metric is unknown, or the options do not suit the kind of data.
+
+    Example:
+        >>> import torch
+        >>> from trajkern import Activations
+        >>> train, id_val = (Activations(torch.randn(rows, 8) + 3) for rows in (200, 50))
+        >>> ood_val = Activations(torch.randn(50, 8) - 3)
+        >>> result = rank_detectors(train, id_val, ood_val, detectors=["knn", "msp"], tuned=False)
+        >>> result.best.name, result.skipped
+        ('knn', {'msp': 'the data has no logits'})
     """
     detectors = list_detectors() if detectors is None else detectors
     chosen = [detectors] if isinstance(detectors, str | Detector) else list(detectors)
@@ -116,7 +164,7 @@ def _search(
 
 
 def _labelled(reasons: dict[Candidate, str], candidates: Sequence[Candidate]) -> dict[str, str]:
-    """One entry under its name stands for a detector of which nothing is left."""
+    """Keys each reason by its candidate's label, or by the detector's name if all its candidates are skipped."""
     left = {candidate.detector.name for candidate in candidates if candidate not in reasons}
     return {c.label if c.detector.name in left else c.detector.name: reason for c, reason in reasons.items()}
 
