@@ -1,5 +1,7 @@
 """Sharing, saving and progress all work from what a detector declares."""
 
+import inspect
+import re
 from collections import Counter
 
 import numpy as np
@@ -67,6 +69,14 @@ def test_the_registry_lists_the_detectors():
     )
     with pytest.raises(ValueError, match="already"):
         register("knn")(Detector)
+
+
+@pytest.mark.parametrize("name", trajkern.list_detectors())
+def test_a_detectors_docstring_says_what_it_scores_and_lists_its_settings(name):
+    detector = trajkern.create_detector(name)
+    text = inspect.cleandoc(type(detector).__doc__)
+    assert text.startswith("Scores ")
+    assert re.findall(r"^    (\w+): ", text, re.M) == list(detector.settings)
 
 
 def test_shared_statistics_are_fitted_and_evaluated_once(calls):

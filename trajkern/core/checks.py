@@ -1,11 +1,11 @@
-"""Range checks for detectors' settings."""
+"""Checks settings, and warns about data that does not suit them."""
 
 import math
 import warnings
 from numbers import Integral, Real
 from typing import Any
 
-from trajkern.core.errors import MissingInputError, SmallDataWarning, TooLittleDataError
+from trajkern.core.errors import MissingInputError, SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
 
 
 def check_count(name: str, value: Any) -> None:
@@ -36,11 +36,14 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 
 def within(name: str, given: int | None, default: int, limit: int, what: str) -> int:
-    """Resolve a setting against the data's `limit`: its default shrinks, but a value that was given does not."""
+    """Resolves a setting against the data's `limit`, which messages describe as `what`.
+
+    A default above the limit shrinks to it, with a warning. A value that was given raises `TooLittleDataError` instead.
+    """
     if given is not None and given > limit:
         raise TooLittleDataError(f"{name} = {given} is more than the {limit} {what}")
     if given is None and default > limit:
-        warnings.warn(f"{name} shrinks from {default} to {limit}, the {what}", SmallDataWarning, stacklevel=2)
+        warn_small_data(f"{name} shrinks from {default} to {limit}, the {what}")
     return min(default, limit) if given is None else given
 
 
@@ -52,3 +55,11 @@ def check_depth(blocks: int) -> None:
 def check_seed(seed: Any) -> None:
     if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
         raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
+
+
+def warn_small_data(message: str) -> None:
+    warnings.warn(message, SmallDataWarning, stacklevel=3)
+
+
+def warn_unsuitable(message: str) -> None:
+    warnings.warn(message, UnsuitableDataWarning, stacklevel=3)

@@ -1,4 +1,4 @@
-"""Detectors: each maps activations to one score for each row, higher for in-distribution."""
+"""A detector maps activations to one score for each row, which is higher for in-distribution inputs."""
 
 from trajkern.detectors import methods  # noqa: F401 (they register)
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses

@@ -54,12 +54,12 @@ class RowCollector:
             self._spill()
 
     def rows(self) -> Tensor:
-        """Returns all the rows. Call it once."""
+        """Returns all the rows so far, which the caller must not change. More can be added afterwards."""
         if self._no_rows is None or not self._count * self._no_rows.shape[1]:
             raise ValueError("the bank is empty: no chunk held a value")
         if self._store is None:
-            chunks, self._chunks = self._chunks, []
-            return joined(chunks)
+            self._chunks = [joined(self._chunks)]
+            return self._chunks[0]
         return self._store.mapped(self._no_rows.dtype).view(self._count, -1).to(self._no_rows.device)
 
     def _spill(self) -> None:

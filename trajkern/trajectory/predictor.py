@@ -17,7 +17,7 @@ _ROWS_PER_PASS = 256
 
 
 class Mlp(NamedTuple):
-    """One hidden layer, shared by the steps of (N, steps, width) inputs, with an embedding for each step."""
+    """This MLP has one hidden layer, which the steps of (N, steps, width) inputs share, and an embedding per step."""
 
     depth: Tensor
     w1: Tensor
@@ -30,7 +30,7 @@ class Mlp(NamedTuple):
 
 
 def fit_mlp(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int, progress: bool) -> Mlp:
-    """Gradients must be enabled."""
+    """Trains an `Mlp` to map (N, steps, width) inputs to their targets. Gradients must be enabled."""
     (_, steps, width), target_width = inputs.shape, targets.shape[2]
     generator = torch.Generator().manual_seed(seed)
 
@@ -50,7 +50,7 @@ def fit_mlp(inputs: Tensor, targets: Tensor, hidden: int, epochs: int, seed: int
 
 
 def unit_rms_scale(residuals: Tensor) -> Tensor:
-    """The (L, 1) factors that bring each layer of (N, L, D) residuals to unit RMS."""
+    """Returns the (L, 1) factors that bring each layer of (N, L, D) residuals to unit RMS."""
     rms = torch.linalg.vector_norm(residuals, dim=2).square().mean(0).div(residuals.shape[2]).sqrt()
     return rms.where(rms > 0, 1).reciprocal()[:, None]
 
@@ -58,9 +58,26 @@ def unit_rms_scale(residuals: Tensor) -> Tensor:
 def fit_surprise(
     paths: Tensor, classes: Tensor, routes: Tensor, *, hidden: int, epochs: int, seed: int, progress: bool
 ) -> tuple[Tensor, Surprise]:
-    """Fit to paths (N, L, D) around their class routes (C, L, D). Gradients must be enabled.
+    """Trains the predictor of each path's offset from its class route. Gradients must be enabled.
 
-    Returns the (L, 1) scale that brings each layer's residuals to unit RMS, and the op for paths times that scale.
+    Args:
+        paths: The (N, L, D) float32 paths of in-distribution inputs.
+        classes: The (N,) number of each path's class.
+        routes: The (C, L, D) mean path of each class.
+        hidden: The width of the predictor's hidden layer.
+        epochs: The number of passes over the paths.
+        seed: The seed of the initial weights and of the order of the paths.
+        progress: Whether a long fit shows a progress bar on a terminal.
+
+    Returns:
+        The (L, 1) scale that brings each layer's offsets to unit RMS, and the op that scores paths times that scale.
+
+    Example:
+        >>> paths, classes = torch.randn(32, 3, 4), torch.zeros(32, dtype=torch.int64)
+        >>> routes = paths.mean(0, keepdim=True)
+        >>> scale, surprise = fit_surprise(paths, classes, routes, hidden=8, epochs=1, seed=0, progress=False)
+        >>> surprise(paths * scale, classes).shape  # one term for each transition
+        torch.Size([32, 2])
     """
     residuals = paths - routes[classes]
     scale = unit_rms_scale(residuals)
@@ -78,7 +95,7 @@ def train(
     generator: torch.Generator,
     progress: bool,
 ) -> None:
-    """Lower the squared error of `predictor(inputs)`, by changing `parameters` in place."""
+    """Lowers the squared error of `predictor(inputs)`, by changing `parameters` in place."""
     count = len(inputs)
     batch_size = min(64, max(16, count // 16))  # small data still gets enough steps
     optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
@@ -92,13 +109,13 @@ def train(
 
 
 def _error_variance(predictor: Mlp, residuals: Tensor) -> Tensor:
-    """The mean squared error of each transition and channel, floored so that no one channel swamps the sum."""
+    """Returns the mean squared error of each transition and channel, floored so that no channel dominates the sum."""
     variance = torch.zeros_like(residuals[0, 1:])
-    for part in residuals.split(_ROWS_PER_PASS):
-        variance += (part[:, 1:] - predictor(part[:, :-1])).square().sum(0) / len(residuals)
+    for chunk in residuals.split(_ROWS_PER_PASS):
+        variance += (chunk[:, 1:] - predictor(chunk[:, :-1])).square().sum(0) / len(residuals)
     # On a GPU, torch.use_deterministic_algorithms refuses a median along a dimension.
     mean, median = variance.mean(1, keepdim=True), torch.stack([row.median() for row in variance])[:, None]
     floored = variance.maximum(torch.maximum(1e-3 * mean, 0.1 * median))
     # A channel that never moved gives no evidence about its scale, so it counts as an average one.
-    silent = torch.linalg.vector_norm(residuals[:, 1:], ord=math.inf, dim=0) == 0
-    return floored.where(~silent, mean).clamp_min(1e-12)
+    constant = torch.linalg.vector_norm(residuals[:, 1:], ord=math.inf, dim=0) == 0
+    return floored.where(~constant, mean).clamp_min(1e-12)

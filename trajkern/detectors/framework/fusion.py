@@ -1,4 +1,4 @@
-"""`NAME+trajectory`: one detector's score plus what a second one adds to it."""
+"""Fuses the scores of two detectors, as in `NAME+trajectory`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +16,15 @@ _MAX_FUSED = 32
 
 
 class Fusion(Detector, kind="fusion"):
-    """z(base) + weight·(z(complement) − slope·z(base)), with the z-scores and the slope fitted on held-out ID data."""
+    """A fusion scores one detector's score, plus the part of a second one's that the first does not predict.
+
+    The score is z(base) + weight·(z(complement) − slope·z(base)). The z-scores and the slope are fitted on `val`.
+
+    Args:
+        base: The detector that gives the main score.
+        complement: The detector that adds to it.
+        weight: How much the complement counts.
+    """
 
     needs = ("val",)
 

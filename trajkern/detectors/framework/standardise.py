@@ -1,11 +1,11 @@
-"""Z-scores against held-out ID data."""
+"""Computes z-scores against held-out in-distribution data."""
 
 import torch
 from torch import Tensor
 
 
 def mean_and_spread(values: Tensor) -> Tensor:
-    """The two, stacked, for each column. A column that does not vary gets a spread of 1."""
+    """Returns the mean and the standard deviation of each column, stacked. A constant column gets a spread of 1."""
     spread, mean = torch.std_mean(values.double(), dim=0, correction=0)
     return torch.stack([mean, spread.where(spread > 1e-12 * mean.abs(), 1)]).to(values.dtype)
 

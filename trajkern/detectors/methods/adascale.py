@@ -1,4 +1,4 @@
-"""AdaSCALE: SCALE at a percentile that falls as the top features react more to a small perturbation."""
+"""AdaSCALE applies SCALE at a percentile that falls as the top features react more to a small perturbation."""
 
 from itertools import combinations
 
@@ -14,7 +14,10 @@ from trajkern.models.readings import AdaScalePerturbation, Reading
 
 
 class FeatureShift(Component, kind="feature-shift"):
-    """Evaluates to the share of `val` whose shift is no larger, and to the running sums of the sorted features."""
+    """This component measures how far a perturbation of the input shifts its largest features.
+
+    It evaluates to the share of `val` whose shift is no larger, and to the running sums of the sorted features.
+    """
 
     needs = ("features", "val")
 
@@ -40,7 +43,12 @@ class FeatureShift(Component, kind="feature-shift"):
 
 @register("adascale")
 class AdaScale(Detector):
-    """With r as in SCALE, the energy of exp(r)·Wh + b (variant a), or of r²·z (variant l)."""
+    """Scores the energy after scaling by SCALE's ratio r, at a percentile that is chosen for each input.
+
+    Args:
+        variant: "a" scales the features, giving exp(r)·Wh + b, and "l" the logits, giving r²·z.
+        percentiles: The percentiles for the inputs whose features shift most and least.
+    """
 
     grid = {"percentiles": tuple(combinations((60, 65, 70, 75, 80, 85, 90, 95, 99), 2))}
 

@@ -1,11 +1,9 @@
-"""Adaptive temperature scaling: the top logit, over a temperature that rises with unusual activations."""
-
-import warnings
+"""Adaptive temperature scaling divides the top logit by a temperature that rises with unusual activations."""
 
 import torch
 from torch import Tensor
 
-from trajkern.core.errors import UnsuitableDataWarning
+from trajkern.core.checks import warn_unsuitable
 from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.maps import MapDetector
 from trajkern.models.readings import MeanActivation
@@ -16,12 +14,15 @@ _LEAST_TEMPERATURE = 1e-3
 
 @register("ats")
 class AdaptiveTemperature(MapDetector):
-    """The temperature is Fisher's −2·Σ log p, over each block's two-sided p-value for its mean activation."""
+    """Scores the top logit, divided by a temperature that rises when the blocks' mean activations are unusual.
+
+    The temperature is Fisher's −2·Σ log p, over each block's two-sided p-value. It has no settings.
+    """
 
     needs = ("logits",)
 
     levels: Tensor = stored()
-    """(blocks, N): the training rows' mean activations, ascending."""
+    """This (blocks, N) tensor holds the training rows' mean activations, in ascending order."""
 
     @property
     def reading(self) -> MeanActivation:
@@ -36,8 +37,7 @@ class AdaptiveTemperature(MapDetector):
     def finish(self, fitting: Fitting) -> None:
         self.levels = torch.cat(self._levels).T.contiguous().sort().values
         if fitting.sample.logits.amax(1).median() < 0:
-            message = "most top logits are negative, so ats's temperature raises the scores of unusual inputs"
-            warnings.warn(message, UnsuitableDataWarning, stacklevel=2)
+            warn_unsuitable("most top logits are negative, so ats's temperature raises the scores of unusual inputs")
 
     def evaluate(self, batch: Batch) -> Tensor:
         count = self.levels.shape[1]

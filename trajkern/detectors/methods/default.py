@@ -19,16 +19,23 @@ _NEIGHBOUR_WEIGHT = 0.5
 
 @register("gated-surprise")
 class GatedSurprise(Detector):
-    """−(S + max(T − gate, 0)): surprise finds far OOD and is noise on near OOD, so it speaks only when unusual.
+    """Scores the last layer's distances, and adds the trajectory's surprise only where that is unusually high.
 
+    The surprise finds far OOD inputs, but is noise on near ones. The score is −(S + max(T − gate, 0)), where
     S = z(z(relative Mahalanobis++) + z(kNN)) and T = z(mean over transitions of z(log surprise)).
+
+    Args:
+        k: The neighbour whose distance counts. None means 10, or the last row of a smaller bank.
+        gate: The standardised surprise below which it adds nothing.
+        width: The width that states of unequal widths are projected to.
+        hidden: The width of the predictor's hidden layer.
+        epochs: The number of passes over the predictor's training sample.
     """
 
     needs = ("val",)
     default_k: ClassVar[int] = 10
 
     k: int | None = None
-    """None means `default_k`."""
     gate: float = 1.0
     width: int = 256
     hidden: int = 512
@@ -63,7 +70,7 @@ class GatedSurprise(Detector):
         return -(final + (path - self.gate).relu())
 
     def _signals(self, batch: Batch) -> Tensor:
-        """Two distances, then the log surprise of each transition. All are higher for OOD."""
+        """Returns two distances, then the log surprise of each transition. All are higher for OOD inputs."""
         nearest = batch[self.gaussians]
         gaussian = nearest.distance - nearest.background_distance if self.relative else nearest.distance
         neighbour = self.bank.kth_distance(batch, self.neighbour)
@@ -76,10 +83,17 @@ class GatedSurprise(Detector):
 
 @register("default")
 class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
-    """The same gate, with S = z(z(distance) + z(relative distance) + z(shortfall) + z(kNN) / 2).
+    """Scores as `gated-surprise` does, with S = z(z(distance) + z(relative distance) + z(shortfall) + z(kNN) / 2).
 
     The first three come from one pair of Gaussians with a ridge. With one class, only the distance is left of them.
-    T follows the square roots of the states.
+    The surprise T is that of the states' signed square roots.
+
+    Args:
+        k: The neighbour whose distance counts. None means 2.
+        gate: The standardised surprise below which it adds nothing.
+        width: The width that states of unequal widths are projected to.
+        hidden: The width of the predictor's hidden layer.
+        epochs: The number of passes over the predictor's training sample.
     """
 
     default_k = 2
@@ -97,7 +111,7 @@ class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
         return "default"
 
     def _signals(self, batch: Batch) -> Tensor:
-        """The kNN distance and those from the Gaussians, then the log surprise of each transition."""
+        """Returns the kNN distance and those from the Gaussians, then the log surprise of each transition."""
         nearest = batch[self.gaussians]
         signals = [self.bank.kth_distance(batch, self.neighbour), nearest.distance]
         if self.relative:

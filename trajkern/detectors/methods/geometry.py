@@ -1,4 +1,4 @@
-"""Closed forms in the feature and the head: fDBD, NCI and GradNorm."""
+"""fDBD, NCI and GradNorm are closed forms in the feature vector and the head."""
 
 import torch
 from torch import Tensor
@@ -13,17 +13,20 @@ _LEAST_LENGTH = 1e-12
 
 @register("fdbd")
 class DecisionBoundaries(ComparesClasses):
-    """The summed distance to the boundaries with the other classes, over the distance to the training mean."""
+    """Scores the summed distance to the boundaries with the other classes, over the distance to the training mean.
+
+    Args:
+        distance_as_normalizer: False divides by the feature vector's length instead.
+    """
 
     grid = {"distance_as_normalizer": (True, False)}
 
     distance_as_normalizer: bool = True
-    """False divides by the feature's length instead."""
 
     head: LinearHead = uses(lambda _: LinearHead())
     centre: FeatureMean = uses(lambda _: FeatureMean())
     closeness: Tensor = stored()
-    """1 / ‖w_i − w_j‖, or 0 where two rows are equal, and so have no boundary."""
+    """Each entry is 1 / ‖w_i − w_j‖, or 0 where the two rows are equal and so have no boundary."""
 
     def check_settings(self) -> None:
         check_choice("distance_as_normalizer", self.distance_as_normalizer, (True, False))
@@ -43,7 +46,11 @@ class DecisionBoundaries(ComparesClasses):
 
 @register("nci")
 class NeuralCollapse(Detector):
-    """w_ĉ·unit(h − μ) + α·‖h‖₁."""
+    """Scores how well the centred features align with the predicted class's weights: w_ĉ·unit(h − μ) + α·‖h‖₁.
+
+    Args:
+        alpha: The weight α of the features' L1 norm.
+    """
 
     grid = {"alpha": (1e-4, 1e-3, 1e-2, 1e-1)}
 
@@ -69,7 +76,11 @@ class NeuralCollapse(Detector):
 
 @register("gradnorm")
 class GradNorm(ComparesClasses):
-    """The L1 norm of the gradient of −Σ log p by W, which is ‖h‖₁·Σ |C·p − 1| / T."""
+    """Scores the L1 norm of the gradient of −Σ log p by W, which is ‖h‖₁·Σ |C·p − 1| / T.
+
+    Args:
+        temperature: What the logits are divided by.
+    """
 
     needs = ("features", "logits")
 

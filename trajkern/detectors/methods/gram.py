@@ -1,4 +1,4 @@
-"""GRAM: how far the row sums of each block's Gram matrices leave the range seen for the predicted class."""
+"""GRAM compares the Gram matrices of each block's feature maps with those seen in training."""
 
 import math
 
@@ -12,18 +12,23 @@ from trajkern.detectors.methods.softmax import best_known, max_softmax
 from trajkern.models.readings import GramSums
 
 _MAX_ORDERS = 1000
-"""Each costs a pass over every map, and a file can declare any number."""
+"""Each order costs a pass over every map, and a file can declare any number."""
 
 
 @register("gram")
 class Gram(MapDetector):
+    """Scores minus how far the row sums of each block's Gram matrices leave the predicted class's training range.
+
+    Args:
+        orders: The maps are raised to each power from 1 up to this.
+    """
+
     needs = ("logits", "labels", "val")
 
     orders: int = 5
-    """The maps are raised to each power up to this."""
 
     known: Tensor = stored()
-    """Which classes had training rows. Only those have bounds."""
+    """This marks the classes that had training rows. Only those have bounds."""
     lows: list[Tensor] = stored()
     highs: list[Tensor] = stored()
     normalisers: Tensor = stored()

@@ -1,4 +1,4 @@
-"""KL matching: how far the softmax is from the nearest of the classes' typical ones."""
+"""KL matching measures how far the softmax is from the nearest of the classes' typical ones."""
 
 import torch
 from torch import Tensor
@@ -12,19 +12,19 @@ _ROWS_PER_PASS = 1024
 
 @register("klm")
 class KlMatching(ComparesClasses):
-    """−min_k KL(p ‖ d_k), where d_k is the mean p of the `val` rows that are predicted as k."""
+    """Scores −min_k KL(p ‖ d_k), where d_k is the mean p of the `val` rows predicted as k. It has no settings."""
 
     needs = ("logits", "val")
 
     log_templates: Tensor = stored()
-    """One row for each class that was ever predicted."""
+    """There is one row for each class that was ever predicted."""
 
     def finish(self, fitting: Fitting) -> None:
         logits = fitting.val.logits
         predicted, place, counts = logits.argmax(1).unique(return_inverse=True, return_counts=True)
         sums = logits.new_zeros(len(predicted), logits.shape[1], dtype=torch.float64)
-        for part, places in zip(logits.split(_ROWS_PER_PASS), place.split(_ROWS_PER_PASS), strict=True):
-            sum_by_class(sums, places, part.double().softmax(1))
+        for chunk, places in zip(logits.split(_ROWS_PER_PASS), place.split(_ROWS_PER_PASS), strict=True):
+            sum_by_class(sums, places, chunk.double().softmax(1))
         self.log_templates = (sums / counts[:, None]).clamp_min(torch.finfo(sums.dtype).tiny).log().float()
 
     def evaluate(self, batch: Batch) -> Tensor:

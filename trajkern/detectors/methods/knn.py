@@ -1,4 +1,4 @@
-"""Distance to the k-th nearest training feature, on the unit sphere."""
+"""The kNN detector measures the distance to the training features, on the unit sphere."""
 
 from torch import Tensor
 
@@ -9,12 +9,15 @@ from trajkern.detectors.statistics.bank import FeatureBank
 
 @register("knn")
 class Knn(Detector):
-    """Minus the squared distance to the k-th nearest row of the bank."""
+    """Scores minus the squared distance to the k-th nearest training feature, with all scaled to unit length.
+
+    Args:
+        k: The neighbour whose distance counts. None means 50, or the last row of a smaller bank.
+    """
 
     grid = {"k": (50, 100, 200, 500, 1000)}
 
     k: int | None = None
-    """None means 50."""
 
     bank: FeatureBank = uses(lambda _: FeatureBank())
     neighbour: int = stored()

@@ -1,4 +1,4 @@
-"""Detectors that read only the logits, and fit nothing."""
+"""These detectors read only the logits, and fit nothing."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from trajkern.detectors.methods.softmax import ComparesClasses, energy, log_odds
 
 @register("msp")
 class MaxSoftmax(ComparesClasses):
-    """The largest softmax probability."""
+    """Scores the largest softmax probability. It has no settings."""
 
     needs = ("logits",)
 
@@ -21,7 +21,7 @@ class MaxSoftmax(ComparesClasses):
 
 @register("mls")
 class MaxLogit(Detector):
-    """The largest logit."""
+    """Scores the largest logit. It has no settings."""
 
     needs = ("logits",)
 
@@ -31,7 +31,11 @@ class MaxLogit(Detector):
 
 @register("ebo")
 class Energy(Detector):
-    """T·log Σ exp(z / T)."""
+    """Scores the energy T·log Σ exp(z / T) of the logits z.
+
+    Args:
+        temperature: The temperature T.
+    """
 
     needs = ("logits",)
 
@@ -41,16 +45,19 @@ class Energy(Detector):
         check_positive("temperature", self.temperature)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return (
-            energy(batch.logits)
-            if self.temperature == 1
-            else self.temperature * energy(batch.logits / self.temperature)
-        )
+        if self.temperature == 1:
+            return energy(batch.logits)
+        return self.temperature * energy(batch.logits / self.temperature)
 
 
 @register("gen")
 class GeneralisedEntropy(ComparesClasses):
-    """−Σ (q·(1 − q))^γ over the `top_m` largest probabilities q."""
+    """Scores minus the generalised entropy Σ (q·(1 − q))^γ of the largest softmax probabilities q.
+
+    Args:
+        gamma: The exponent γ.
+        top_m: How many of the largest probabilities count.
+    """
 
     needs = ("logits",)
     grid = {"gamma": (0.01, 0.1, 0.5, 1, 2, 5, 10), "top_m": (10, 50, 100, 200, 500, 1000)}
@@ -69,7 +76,7 @@ class GeneralisedEntropy(ComparesClasses):
 
 
 def _log_terms(logits: Tensor, count: int) -> Tensor:
-    """log(q·(1 − q)), in float64: a small γ revives terms that float32 has lost, and a large one loses more."""
+    """Returns log(q·(1 − q)) in float64: a small γ revives terms that float32 loses, and a large one loses more."""
     odds, top = log_odds_against(logits).double()[:, None], logits.topk(count).values.double()
     log_first = logsigmoid(-odds)
     log_others = top[:, 1:] - top[:, :1] + log_first

@@ -1,4 +1,4 @@
-"""Mahalanobis distance to the nearest class: plain or relative, on raw or unit-length features."""
+"""These detectors score the Mahalanobis distance, plain or relative, of raw or unit-length features."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from trajkern.detectors.statistics.gaussians import Gaussians
 
 @register("mds")
 class Mds(Detector):
-    """Minus the squared distance to the nearest class mean."""
+    """Scores minus the squared Mahalanobis distance to the nearest class mean. It has no settings."""
 
     needs = ("labels",)
 
@@ -21,14 +21,14 @@ class Mds(Detector):
 
 @register("mdspp")
 class MdsPlusPlus(Mds):
-    """Mahalanobis++: `mds` on unit-length features."""
+    """Scores as `mds` does, on unit-length features, which is Mahalanobis++. It has no settings."""
 
     gaussians: Gaussians = uses(lambda _: Gaussians(unit=True))
 
 
 @register("rmds")
 class RelativeMds(Detector):
-    """The distance to one Gaussian of all the data, minus the distance to the nearest class."""
+    """Scores the squared distance to one Gaussian of all rows, minus that to the nearest class. It has no settings."""
 
     needs = ("labels",)
 
@@ -47,6 +47,6 @@ class RelativeMds(Detector):
 
 @register("rmdspp")
 class RelativeMdsPlusPlus(RelativeMds):
-    """`rmds` on unit-length features."""
+    """Scores as `rmds` does, on unit-length features. It has no settings."""
 
     gaussians: Gaussians = uses(lambda _: Gaussians(unit=True, background=True))

@@ -1,14 +1,11 @@
-"""NNGuide: the energy, times the similarity to the most confident near training features."""
-
-import warnings
+"""NNGuide weighs the energy by the similarity to confident training features nearby."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from trajkern.core.activations import Activations
-from trajkern.core.checks import check_count, check_positive, within
-from trajkern.core.errors import UnsuitableDataWarning
+from trajkern.core.checks import check_count, check_positive, warn_unsuitable, within
 from trajkern.core.sampling import Thinning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
@@ -17,9 +14,9 @@ from trajkern.ops import KnnBank
 
 
 class GuideBank(Component, kind="guide-bank"):
-    """A stratified share of the rows energy·unit(h), to be searched for the largest inner products.
+    """This component holds a stratified sample of the rows energy·unit(h), and finds their largest inner products.
 
-    One more column gives all rows the same length, which makes those the nearest neighbours.
+    One more column gives all rows the same length, which makes the largest products the nearest neighbours.
     """
 
     needs = ("features", "logits")
@@ -44,14 +41,13 @@ class GuideBank(Component, kind="guide-bank"):
         sample = Batch(self._sample.result())
         energies = energy(sample.logits)[:, None]
         if energies.median() < 0:
-            message = "most energies are negative, so nnguide's product of them ranks inputs backwards"
-            warnings.warn(message, UnsuitableDataWarning, stacklevel=2)
+            warn_unsuitable("most energies are negative, so nnguide's product of them ranks inputs backwards")
         self.length = float(energies.abs().max()) or 1.0
         rows = (energies / self.length * sample.unit_features).float()
         self.op = KnnBank(torch.cat([rows, (1 - rows.square().sum(1, keepdim=True)).relu().sqrt()], 1))
 
     def mean_products(self, batch: Batch, k: int) -> Tensor:
-        """The mean of the k largest. One search serves every k that has been announced."""
+        """Returns the mean of each row's k largest products. One search serves every k that was announced."""
         queries, most = batch.unit_features.float(), max([k, *batch.requests[self]])
         distances = batch.once((self, most), lambda: self.op.topk(pad(queries, (0, 1)), most)[0])
         return self.length / 2 * (1 + queries.square().sum(1) - distances[:, :k].mean(1))
@@ -59,8 +55,14 @@ class GuideBank(Component, kind="guide-bank"):
 
 @register("nnguide")
 class NnGuide(Detector):
+    """Scores the energy, times the mean of the k largest energy-weighted similarities to training features.
+
+    Args:
+        k: How many similarities count. None means 100, or all of a smaller bank.
+        fraction: The share of the training rows that the bank keeps.
+    """
+
     k: int | None = None
-    """None means 100."""
     fraction: float = 0.01
 
     bank: GuideBank = uses(lambda self: GuideBank(fraction=self.fraction))

@@ -1,4 +1,4 @@
-"""ODIN: the largest softmax probability, at a high temperature, after a step that raises it."""
+"""ODIN scores the softmax of a perturbed input."""
 
 from torch import Tensor
 
@@ -10,14 +10,21 @@ from trajkern.models.readings import OdinPerturbation, Reading
 
 @register("odin")
 class Odin(ComparesClasses):
+    """Scores the largest softmax probability, at a high temperature, after a step on the input that raises it.
+
+    Args:
+        temperature: What the logits are divided by.
+        epsilon: The size of the step, for pixels that run from 0 to 1.
+        std: What preprocessing divides each channel by. None means a timm model's own, else ImageNet's for RGB, else
+            0.5.
+    """
+
     needs = ("logits",)
     grid = {"temperature": (1, 10, 100, 1000), "epsilon": (0.0014, 0.0028)}
 
     temperature: float = 1000.0
     epsilon: float = 0.0014
-    """The step, for pixels that run from 0 to 1."""
     std: float | tuple[float, ...] | None = None
-    """What preprocessing divides each channel by. None means a timm model's own, else ImageNet's for RGB, else 0.5."""
 
     def check_settings(self) -> None:
         check_positive("temperature", self.temperature)

@@ -1,14 +1,12 @@
-"""The energy after the feature or the head is reshaped: ReAct, ASH, SCALE and DICE."""
-
-import warnings
+"""ReAct, ASH, SCALE and DICE score the energy after they reshape the features or the head."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trajkern.core.checks import check_choice, check_percentile
-from trajkern.core.errors import TooLittleDataError, UnsuitableDataWarning
+from trajkern.core.checks import check_choice, check_percentile, warn_unsuitable
+from trajkern.core.errors import TooLittleDataError
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import FeatureMean, LinearHead
@@ -16,10 +14,12 @@ from trajkern.ops.select import kth_largest
 
 _MOST_NEGATIVE_SHARE = 0.05
 _LARGEST_RATIO = 60
-"""The exponential of a larger one would overflow the logits."""
+"""The exponential of a larger ratio would overflow the logits."""
 
 
 class Shaping(Detector):
+    """This base declares the head, and the percentile at which a subclass reshapes it or the features."""
+
     percentile: float = 90.0
 
     head: LinearHead = uses(lambda _: LinearHead())
@@ -34,7 +34,11 @@ class Shaping(Detector):
 
 @register("react")
 class ReAct(Shaping):
-    """Features are clipped at a percentile of all of `val`'s."""
+    """Scores the energy after the features are clipped from above.
+
+    Args:
+        percentile: The features are clipped at this percentile of all the entries of `val`.
+    """
 
     needs = ("val",)
     grid = {"percentile": (70, 80, 85, 90, 95, 99)}
@@ -50,7 +54,11 @@ class ReAct(Shaping):
 
 @register("dice")
 class Dice(Shaping):
-    """Only the weights whose mean contribution is above a percentile stay."""
+    """Scores the energy of a head that keeps only the weights which contribute most on the mean training feature.
+
+    Args:
+        percentile: A weight is kept if its contribution is above this percentile.
+    """
 
     grid = {"percentile": (10, 30, 50, 70, 90)}
 
@@ -66,7 +74,7 @@ class Dice(Shaping):
 
 
 class TopFeatures(Shaping):
-    """Works on each row's features above the percentile."""
+    """This base counts the features of a row that are above the percentile, and warns about signed features."""
 
     grid = {"percentile": (65, 70, 75, 80, 85, 90, 95)}
 
@@ -79,26 +87,30 @@ class TopFeatures(Shaping):
         if self.kept == 0:
             raise TooLittleDataError(f"percentile = {self.percentile} keeps none of the {width} features")
         if -features.clamp_max(0).sum() > _MOST_NEGATIVE_SHARE * features.abs().sum():
-            warnings.warn(
+            warn_unsuitable(
                 f"{self.name} presumes features that are not negative, as after a ReLU, and is known to fail on "
-                "signed ones like these: prefer mdspp, knn or default",
-                UnsuitableDataWarning,
-                stacklevel=2,
+                "signed ones like these: prefer mdspp, knn or default"
             )
 
     def ratio(self, features: Tensor, least_kept: Tensor) -> Tensor:
+        """Returns each row's sum, over the sum of its kept features."""
         top_sum = (features - least_kept).relu_().sum(1, keepdim=True) + self.kept * least_kept
         return sum_ratio(features.sum(1, keepdim=True), top_sum)
 
 
 def sum_ratio(total: Tensor, top_sum: Tensor) -> Tensor:
-    """It is 1 where the largest features sum to 0."""
+    """Returns `total / top_sum`, capped, or 1 where the largest features sum to 0."""
     return (total / top_sum).where(top_sum != 0, 1).clamp_max(_LARGEST_RATIO)
 
 
 @register("ash")
 class Ash(TopFeatures):
-    """The other features are pruned. The kept ones are made equal (b), stay (p), or are scaled up (s)."""
+    """Scores the energy after each row's smaller features are set to zero.
+
+    Args:
+        percentile: Each row's features above this percentile are the ones that stay.
+        variant: The features that stay are made equal ("b"), left as they are ("p"), or scaled up ("s").
+    """
 
     variant: str = "b"
 
@@ -121,7 +133,11 @@ class Ash(TopFeatures):
 
 @register("scale")
 class Scale(TopFeatures):
-    """ASH-S's scaling, with no pruning."""
+    """Scores the energy after the features are scaled by exp(r), for r the ratio of their sum to that of the largest.
+
+    Args:
+        percentile: Each row's features above this percentile are the ones that count as the largest.
+    """
 
     percentile: float = 85.0
 

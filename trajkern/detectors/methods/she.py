@@ -1,12 +1,9 @@
-"""Simplified Hopfield energy: how like the predicted class's stored pattern a feature is."""
-
-import warnings
+"""The simplified Hopfield energy compares a feature vector with a stored pattern of its predicted class."""
 
 import torch
 from torch import Tensor
 
-from trajkern.core.checks import check_choice
-from trajkern.core.errors import SmallDataWarning
+from trajkern.core.checks import check_choice, warn_small_data
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import best_known
 from trajkern.detectors.statistics.moments import sum_by_class
@@ -14,7 +11,7 @@ from trajkern.trajectory import unit
 
 
 class Patterns(Component, kind="patterns"):
-    """Evaluates to the mean correctly classified feature of the predicted class."""
+    """This component evaluates to the mean correctly classified training feature of the predicted class."""
 
     needs = ("features", "logits", "labels")
 
@@ -38,8 +35,7 @@ class Patterns(Component, kind="patterns"):
         has_right, has_wrong = (self._counts > 0).chunk(2)
         self.means, self.known = right.where(has_right[:, None], wrong), has_right | has_wrong
         if count := int((self.known & ~has_right).sum()):
-            message = f"{count} classes have no correctly classified row, so all their rows make their patterns"
-            warnings.warn(message, SmallDataWarning, stacklevel=2)
+            warn_small_data(f"{count} classes have no correctly classified row, so all their rows make their patterns")
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self.means[best_known(batch.logits, self.known)]
@@ -47,6 +43,12 @@ class Patterns(Component, kind="patterns"):
 
 @register("she")
 class HopfieldEnergy(Detector):
+    """Scores the similarity of the features to the mean correctly classified ones of the predicted class.
+
+    Args:
+        metric: The similarity is "inner_product", "cosine", or minus the "euclidean" distance.
+    """
+
     metric: str = "inner_product"
 
     patterns: Patterns = uses(lambda _: Patterns())

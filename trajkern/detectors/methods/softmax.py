@@ -1,4 +1,4 @@
-"""Softmax quantities that keep confident rows apart: in float32, p rounds to 1 from a logit margin of 17."""
+"""Computes softmax quantities that keep confident rows apart. In float32, p rounds to 1 from a logit margin of 17."""
 
 import math
 
@@ -26,13 +26,13 @@ class ComparesClasses(Detector):
 
 
 def log_odds_against(logits: Tensor) -> Tensor:
-    """log((1 − p) / p) for the largest probability p, from the other classes' share."""
+    """Returns log((1 − p) / p) for the largest probability p, computed from the other classes' share."""
     top, winner = logits.max(1, keepdim=True)
     return (logits - top).scatter(1, winner, -math.inf).logsumexp(1)
 
 
 def max_softmax(logits: Tensor, temperature: float = 1) -> Tensor:
-    """In float64."""
+    """Returns each row's largest softmax probability, in float64."""
     shares = _shares(logits if temperature == 1 else logits / temperature)[1]
     # The winners' shares are exactly 1, and are summed apart, so that they do not swallow the others.
     total, others = shares.sum(1), shares.frac_().sum(1)
@@ -40,6 +40,7 @@ def max_softmax(logits: Tensor, temperature: float = 1) -> Tensor:
 
 
 def energy(logits: Tensor) -> Tensor:
+    """Returns log Σ exp of each row."""
     top, shares = _shares(logits)
     return top + shares.sum(1).log()
 
@@ -50,5 +51,5 @@ def _shares(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def best_known(logits: Tensor, known: Tensor) -> Tensor:
-    """The predicted class, among those that had training rows."""
+    """Returns the predicted class, among those that had training rows."""
     return logits.where(known, -math.inf).argmax(1)

@@ -1,4 +1,4 @@
-"""Trajectory surprise: how badly each step of a path is predicted from the step before."""
+"""The trajectory detector measures how badly each step of a path is predicted from the step before."""
 
 from torch import Tensor
 
@@ -8,10 +8,15 @@ from trajkern.detectors.statistics.routes import Transitions
 
 @register("trajectory")
 class Trajectory(Detector):
-    """Minus the surprise, summed over depth."""
+    """Scores minus the surprise, which is the error in predicting each block's state from the last, summed over depth.
+
+    Args:
+        width: The width that states of unequal widths are projected to.
+        hidden: The width of the predictor's hidden layer.
+        epochs: The number of passes over the predictor's training sample.
+    """
 
     width: int = 256
-    """What states of unequal widths are projected to."""
     hidden: int = 512
     epochs: int = 12
 

@@ -1,13 +1,12 @@
-"""Temperature scaling: the largest softmax probability, at the temperature that fits held-out labels best."""
+"""Temperature scaling calibrates the softmax on held-out labels."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
 
-from trajkern.core.checks import check_positive
-from trajkern.core.errors import MissingInputError, SmallDataWarning
+from trajkern.core.checks import check_positive, warn_small_data
+from trajkern.core.errors import MissingInputError
 from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.softmax import ComparesClasses, max_softmax
 
@@ -18,8 +17,13 @@ _TOLERANCE = 1e-5
 
 @register("tempscale")
 class TemperatureScaling(ComparesClasses):
+    """Scores the largest softmax probability, at the temperature that fits the labels of `val` best.
+
+    Args:
+        temperature: A fixed temperature. None means the one that minimises the cross-entropy on `val`.
+    """
+
     temperature: float | None = None
-    """None means the one that minimises the cross-entropy on `val`."""
 
     fitted_temperature: float = stored()
 
@@ -45,12 +49,12 @@ class TemperatureScaling(ComparesClasses):
 
 
 def _best_temperature(logits: Tensor, labels: Tensor) -> float:
-    """The loss is convex in 1/T, so Newton's method, kept inside a bracket, finds where its slope is zero."""
+    """Minimises the loss, which is convex in 1/T, by Newton's method kept inside a bracket."""
     truth = logits.gather(1, labels[:, None])
     all_right = bool((logits.amax(1, keepdim=True) == truth).all())
     if all_right or logits.mean() >= truth.mean():
         cause = "every val row is classified correctly" if all_right else "the logits are no better than chance on val"
-        warnings.warn(f"no temperature is best, as {cause}; it stays 1", SmallDataWarning, stacklevel=2)
+        warn_small_data(f"no temperature is best, as {cause}; it stays 1")
         return 1.0
     low, inverse, high = 0.0, 1.0, math.inf
     for _ in range(_MAX_STEPS):
@@ -65,10 +69,10 @@ def _best_temperature(logits: Tensor, labels: Tensor) -> float:
 
 
 def _derivatives(logits: Tensor, truth: Tensor, inverse: float) -> list[float]:
-    """Of the summed loss by 1/T: the mean and the variance of z − z_label under the softmax."""
+    """Returns the summed loss's two derivatives by 1/T: the mean and variance of z − z_label under the softmax."""
     total = logits.new_zeros(2, dtype=torch.float64)
-    for part, true_part in zip(logits.split(_ROWS_PER_PASS), truth.split(_ROWS_PER_PASS), strict=True):
-        gaps = part - true_part
+    for chunk, true_chunk in zip(logits.split(_ROWS_PER_PASS), truth.split(_ROWS_PER_PASS), strict=True):
+        gaps = chunk - true_chunk
         weighted = (inverse * gaps).softmax(1).mul_(gaps)
         mean = weighted.sum(1).double()
         total += torch.stack([mean.sum(), (weighted.mul_(gaps).sum(1) - mean.square()).sum()])

@@ -1,14 +1,13 @@
-"""Virtual-logit matching: the energy, less the feature's distance from the principal subspace."""
+"""Virtual-logit matching combines the energy with the distance from the principal subspace."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from trajkern.core.activations import Activations
-from trajkern.core.checks import check_count, within
-from trajkern.core.errors import SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
+from trajkern.core.checks import check_count, warn_small_data, warn_unsuitable, within
+from trajkern.core.errors import TooLittleDataError
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.gaussians import FeatureMoments
@@ -19,7 +18,7 @@ _DEFAULT_DIM = 256
 
 
 class PrincipalAxes(Component, kind="principal-axes"):
-    """The axes of the second moment about −W⁺b, where every logit is 0. It keeps only that origin after the fit."""
+    """This component finds the axes of the second moment about −W⁺b, where every logit is 0, and stores that point."""
 
     head: LinearHead = uses(lambda _: LinearHead())
     moments: FeatureMoments = uses(lambda _: FeatureMoments(unit=False))
@@ -41,7 +40,7 @@ class PrincipalAxes(Component, kind="principal-axes"):
         self.origin = origin.float()
 
     def result(self) -> tuple[Tensor, int, float]:
-        """The axes from least to most important, how many the data fills, and the sum of its top logits."""
+        """Returns the axes from least to most important, the rank of the data, and the sum of its top logits."""
         return self._axes, self._rank, self._top_logits
 
     def rows(self) -> Iterator[Tensor]:
@@ -49,7 +48,7 @@ class PrincipalAxes(Component, kind="principal-axes"):
 
 
 def _least_squares(weight: Tensor, bias: Tensor) -> Tensor:
-    """W⁺b, through the smaller Gram matrix, which is quicker than an SVD."""
+    """Returns W⁺b, computed through the smaller Gram matrix, which is quicker than an SVD."""
     wide = len(weight) <= weight.shape[1]
     # The head came in float32, so smaller singular values are only its rounding.
     cutoff = (16 * torch.finfo(torch.float32).eps) ** 2
@@ -59,14 +58,19 @@ def _least_squares(weight: Tensor, bias: Tensor) -> Tensor:
 
 @register("vim")
 class VirtualLogit(Detector):
+    """Scores the energy, minus a multiple of the features' distance from their principal subspace.
+
+    Args:
+        dim: The subspace's dimension. None means 256, or half the features' rank if that rank is 256 or less.
+    """
+
     grid = {"dim": (256, 1000)}
 
     dim: int | None = None
-    """The principal subspace's dimension. None means 256."""
 
     axes: PrincipalAxes = uses(lambda _: PrincipalAxes())
     basis: Tensor = stored()
-    """Of the subspace or of its complement, whichever is cheaper to apply."""
+    """This spans the principal subspace or its complement, whichever is cheaper to apply."""
     is_complement: bool = stored()
     alpha: float = stored()
 
@@ -80,16 +84,14 @@ class VirtualLogit(Detector):
             raise TooLittleDataError(f"vim needs training features that span two dimensions, but these span {rank}")
         # Beyond the rank, the residual is only rounding. Just below it, it is little more.
         if self.dim is None and rank <= _DEFAULT_DIM:
-            message = f"dim shrinks from {_DEFAULT_DIM} to {rank // 2}, half the rank of the training features"
-            warnings.warn(message, SmallDataWarning, stacklevel=2)
+            warn_small_data(f"dim shrinks from {_DEFAULT_DIM} to {rank // 2}, half the rank of the training features")
         default = _DEFAULT_DIM if rank > _DEFAULT_DIM else rank // 2
         dim = within("dim", self.dim, default, rank - 1, f"that leave a residual in features of rank {rank}")
         self.is_complement = len(axes) - dim <= 2 * dim
         self.basis = (axes[:, :-dim] if self.is_complement else axes[:, -dim:]).float().contiguous()
         self.alpha = top_logits / sum(float(self._residual(rows).sum()) for rows in self.axes.rows())
         if self.alpha <= 0:
-            message = "the top logits are negative on average, so vim counts a large residual as in-distribution"
-            warnings.warn(message, UnsuitableDataWarning, stacklevel=2)
+            warn_unsuitable("the top logits are negative on average, so vim counts a large residual as in-distribution")
 
     def evaluate(self, batch: Batch) -> Tensor:
         return energy(batch[self.axes.head]) - self.alpha * self._residual(batch.features)

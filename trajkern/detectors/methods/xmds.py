@@ -1,4 +1,4 @@
-"""X-Mahalanobis: the Mahalanobis distance of a weighted mix of every block's state."""
+"""X-Mahalanobis applies the Mahalanobis distance to a weighted mix of every block's state."""
 
 import torch
 from torch import Tensor
@@ -7,23 +7,24 @@ from torch.nn.functional import layer_norm
 from trajkern.core.activations import Activations
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored
 from trajkern.detectors.statistics.gaussians import factor
-from trajkern.detectors.statistics.moments import ClassMoments
+from trajkern.detectors.statistics.moments import ClassMoments, RowMean
 from trajkern.io.store import ActivationStore
 from trajkern.ops import Mahalanobis
-from trajkern.trajectory import project_path, random_projections, unit
+from trajkern.trajectory import project_path, unit
+from trajkern.trajectory.projections import path_shape, random_projections
 
 _PROJECTED_WIDTH = 512
 
 
 @register("xmds")
 class XMahalanobis(Detector):
-    """`mds` of Σ_l a_l·unit(LN(state_l)), where a_l is layer l's share of the variance."""
+    """Scores `mds` of Σ_l a_l·unit(LN(state_l)), where a_l is block l's share of the variance. It has no settings."""
 
     needs = ("states", "labels")
 
     projections: list[Tensor] = stored()
     norm: list[Tensor | None] | None = stored()
-    """The final LayerNorm's weight and bias, where it applies to these states."""
+    """These are the final LayerNorm's weight and bias, or None if it does not apply to these states."""
     norm_eps: float = stored()
     layer_weights: Tensor = stored()
     op: Mahalanobis = stored()
@@ -40,15 +41,15 @@ class XMahalanobis(Detector):
             self.norm_eps = norm.eps
         # The mix needs weights that only the whole stream gives, so the paths wait for them.
         self._paths = ActivationStore()
-        self._sum: Tensor | float = 0.0
+        self._mean = RowMean(path_shape(widths, self.projections), fitting.device)
 
     def update(self, batch: Batch) -> None:
         path = self._path(batch)
-        self._sum = path.sum(0, dtype=torch.float64) + self._sum
+        self._mean.add(path.double())
         self._paths.add(Activations(features=path.flatten(1), labels=batch.classes))
 
     def finish(self, fitting: Fitting) -> None:
-        mean = torch.as_tensor(self._sum) / fitting.rows
+        mean = self._mean.finish()
         variances = (1 - mean.square().sum(1)).clamp_min(1e-12)
         self.layer_weights = (variances / variances.sum()).float()[:, None]
         moments = ClassMoments(mean.shape[1], fitting.device)

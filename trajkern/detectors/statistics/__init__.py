@@ -1,1 +1,11 @@
-"""The statistics of ID data that several detectors share."""
+"""The statistics of in-distribution data that several detectors share.
+
+A running statistic (`RowMean`, `ClassMeans`, `ClassMoments`, `BankRows`) is a value with three methods:
+
+- `add(rows)` takes in more rows. A statistic by class takes their class numbers too.
+- `merge(other)` takes in all that another statistic of the same type was given, and leaves that one unchanged.
+- `finish()` returns the result so far. More rows can be added afterwards, and do not change that result.
+
+However the rows are split and merged, the result is that of adding them all, up to rounding.
+The components here (`Gaussians`, `FeatureBank`, `Transitions` and others) feed these values and store their results.
+"""

@@ -4,31 +4,52 @@ from torch import Tensor
 
 from trajkern.core.checks import within
 from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.detectors.framework.chunks import CHUNK_ROWS
 from trajkern.ops import KnnBank
 from trajkern.ops.rows import RowCollector
 
 
+class BankRows:
+    """This statistic keeps every (N, D) row, in float32 and in order. A merge puts the other's rows last."""
+
+    def __init__(self) -> None:
+        self._collector, self._count = RowCollector(), 0
+
+    def add(self, rows: Tensor) -> None:
+        self._collector.add(rows.float())
+        self._count += len(rows)
+
+    def merge(self, other: "BankRows") -> None:
+        # A large bank is in a file, and only a chunk of it may be copied to memory.
+        for chunk in other._collector.rows().split(CHUNK_ROWS) if other._count else ():
+            self.add(chunk)
+
+    def finish(self) -> KnnBank:
+        return KnnBank.from_collector(self._collector)
+
+
 class FeatureBank(Component, kind="feature-bank"):
-    """Every training feature, at unit length."""
+    """This component holds every training feature, at unit length, for nearest-neighbour searches."""
 
     needs = ("features",)
 
     op: KnnBank = stored()
 
     def start(self, fitting: Fitting) -> None:
-        self._rows = RowCollector()
+        self._rows = BankRows()
 
     def update(self, batch: Batch) -> None:
-        self._rows.add(batch.unit_features.float())
+        self._rows.add(batch.unit_features)
 
     def finish(self, fitting: Fitting) -> None:
-        self.op = KnnBank.from_collector(self._rows)
+        self.op = self._rows.finish()
 
     def neighbour(self, k: int | None, default: int) -> int:
+        """Returns `k`, or the default if it is None, after checking that the bank has that many rows."""
         return within("k", k, default, len(self.op), "rows in the bank")
 
     def kth_distance(self, batch: Batch, k: int) -> Tensor:
-        """One search serves every k that has been announced."""
+        """Returns each row's squared distance to its k-th neighbour. One search serves every k that was announced."""
         queries, announced = batch.unit_features.float(), batch.requests[self]
         if len(announced) < 2 or k not in announced:
             return batch.once((self, k), lambda: self.op.kth_distance(queries, k))

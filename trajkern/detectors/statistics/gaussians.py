@@ -1,13 +1,12 @@
 """The class Gaussians behind the Mahalanobis detectors, and behind the choice of a class route."""
 
-import warnings
 from dataclasses import field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajkern.core.errors import SmallDataWarning
+from trajkern.core.checks import warn_small_data
 from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
 from trajkern.detectors.statistics.moments import ClassMoments
 from trajkern.ops import Mahalanobis
@@ -16,20 +15,22 @@ _PLENTY_ROWS_PER_DIMENSION = 2
 
 
 class Nearest(NamedTuple):
+    """This holds each row's nearest class, and its squared distances to that and to the Gaussian of all rows."""
+
     distance: Tensor
     classes: Tensor
     background_distance: Tensor | None = None
 
 
 class FeatureMoments(Component, kind="feature-moments"):
-    """Streams the moments that `Gaussians` factors. It keeps nothing after the fit."""
+    """This component accumulates the moments that `Gaussians` factors. It keeps nothing after the fit."""
 
     needs = ("features",)
 
     unit: bool
 
     def start(self, fitting: Fitting) -> None:
-        self._moments = ClassMoments(fitting.layout["features"][0], fitting.device)
+        self._moments = ClassMoments(fitting.layout["features"][0], fitting.device, fitting.class_index)
 
     def update(self, batch: Batch) -> None:
         self._moments.add(batch.unit_features if self.unit else batch.features, batch.classes)
@@ -39,14 +40,15 @@ class FeatureMoments(Component, kind="feature-moments"):
 
 
 class Gaussians(Component, kind="gaussians"):
-    """A mean for each class and one covariance, of the features or of their unit vectors."""
+    """This component fits a mean for each class and one covariance, to the features or to their unit vectors."""
 
     unit: bool
     shrink: bool = False
-    """Shrink the covariances when the rows are too few to estimate them."""
+    """If set, the covariances are shrunk when the rows are too few to estimate them."""
     prior: float = 0
-    """Add this many times the covariance's trace, over the number of rows, to its diagonal."""
+    """This many times the covariance's trace, over the number of rows, is added to its diagonal."""
     background: bool = field(default=False, compare=False)
+    """If set, one Gaussian of all the rows is fitted too."""
 
     moments: FeatureMoments = uses(lambda self: FeatureMoments(unit=self.unit))
     op: Mahalanobis = stored()
@@ -71,8 +73,8 @@ class Gaussians(Component, kind="gaussians"):
 def factor(
     moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, background: bool = False, prior: float = 0
 ) -> Mahalanobis:
-    """Build the op, with a warning where the covariance's rank is short."""
-    covariance, overall = moments.covariance, moments.background() if background else None
+    """Builds the Mahalanobis op from the moments, and warns if the covariance does not have full rank."""
+    (means, covariance), overall = moments.finish(), moments.background() if background else None
     width, freedom = len(covariance), fitting.rows - fitting.class_count
     if shrink:
         amount = _shrinkage(covariance, freedom)
@@ -86,21 +88,17 @@ def factor(
         trace = float(covariance.trace()) or float(moments.background()[1].trace())
         ridge = prior * trace / fitting.rows * torch.eye(width, dtype=torch.float64, device=covariance.device)
         covariance, overall = covariance + ridge, overall and (overall[0], overall[1] + ridge)
-    op = Mahalanobis(moments.means, covariance, overall)
+    op = Mahalanobis(means, covariance, overall)
     if (rank := min(op.rank, freedom)) < width:
         rule = (
             "it is shrunk towards a multiple of the identity" if shrink or prior else "the other directions are ignored"
         )
-        warnings.warn(
-            f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; {rule}",
-            SmallDataWarning,
-            stacklevel=2,
-        )
+        warn_small_data(f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; {rule}")
     return op
 
 
 def _shrinkage(covariance: Tensor, freedom: int) -> float:
-    """The oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, which needs no second pass."""
+    """Returns the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, which needs no second pass."""
     squares, trace_squared = float(covariance.square().sum()), float(covariance.trace()) ** 2
     denominator = (freedom + 1) * (squares - trace_squared / len(covariance))
     return min(1.0, (squares + trace_squared) / denominator) if denominator > 0 else 1.0

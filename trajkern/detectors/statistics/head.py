@@ -1,16 +1,16 @@
-"""The parts that detectors on the last layer share."""
+"""The components that detectors on the last layer share."""
 
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.detectors.statistics.moments import RowMean
 from trajkern.ops.paths import PathProjector
 
 
 class LinearHead(Component, kind="linear-head"):
-    """Evaluates to W·h + b, so that a detector which has the head needs no logits."""
+    """This component evaluates to W·h + b, so that a detector which has the head needs no logits."""
 
     needs = ("features", "head")
 
@@ -28,6 +28,7 @@ class LinearHead(Component, kind="linear-head"):
         return self._times_weight(features).add_(self.bias)
 
     def unbiased(self, batch: Batch) -> Tensor:
+        """Returns W·h, which is computed once for the batch."""
         return batch.once((self, "unbiased"), lambda: self._times_weight(batch.features))
 
     def _times_weight(self, features: Tensor) -> Tensor:
@@ -39,20 +40,20 @@ class LinearHead(Component, kind="linear-head"):
 
 
 class FeatureMean(Component, kind="feature-mean"):
-    """Evaluates to each feature's distance from the training mean."""
+    """This component evaluates to each feature vector's distance from the training mean."""
 
     needs = ("features",)
 
     mean: Tensor = stored()
 
     def start(self, fitting: Fitting) -> None:
-        self._sum = torch.zeros(fitting.layout["features"][0], dtype=torch.float64, device=fitting.device)
+        self._mean = RowMean(tuple(fitting.layout["features"]), fitting.device)
 
     def update(self, batch: Batch) -> None:
-        self._sum += batch.features.sum(0)
+        self._mean.add(batch.features)
 
     def finish(self, fitting: Fitting) -> None:
-        self.mean = (self._sum / fitting.rows).float()
+        self.mean = self._mean.finish().float()
 
     def evaluate(self, batch: Batch) -> Tensor:
         return (batch.features - self.mean).norm(dim=1).float()

@@ -13,13 +13,17 @@ from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
 from trajkern.detectors.statistics.gaussians import Gaussians
 from trajkern.detectors.statistics.moments import ClassMeans
 from trajkern.ops import Surprise
-from trajkern.trajectory import PathProjector, fit_surprise, random_projections
+from trajkern.trajectory import PathProjector, fit_surprise
+from trajkern.trajectory.projections import path_shape, random_projections
 
 _MAX_TRAINING_PATHS = 20_000
 
 
 class Transitions(Component, kind="transitions"):
-    """The (N, L−1) terms of the surprise. The routes come from every row, the predictor from a sample."""
+    """This component evaluates to the (N, L−1) terms of the surprise, one for each step from a block to the next.
+
+    The class routes come from every training row, and the predictor is trained on a sample.
+    """
 
     needs = ("states",)
 
@@ -28,9 +32,9 @@ class Transitions(Component, kind="transitions"):
     hidden: int
     epochs: int
     roots: bool = False
-    """Take each entry's signed square root first, which evens out channels of very different sizes."""
+    """If set, each entry's signed square root is taken first, which evens out channels of very different sizes."""
     prior: float = 0
-    """Of the Gaussians that pick the class. Without one, they shrink."""
+    """This is the prior of the Gaussians that pick the class. If it is 0, they use shrinkage instead."""
 
     gaussians: Gaussians = uses(lambda self: Gaussians(unit=True, shrink=not self.prior, prior=self.prior))
     projections: list[Tensor] = stored()
@@ -45,13 +49,13 @@ class Transitions(Component, kind="transitions"):
         widths = fitting.layout["states"]
         check_depth(len(widths))
         self.projections = [p.to(fitting.device) for p in random_projections(widths, self.width, fitting.seed)]
-        self._path_shape = (len(widths), self.projections[0].shape[1] if self.projections else widths[0])
-        self._routes = ClassMeans(self._path_shape, fitting.device)
+        self._path_shape = path_shape(widths, self.projections)
+        self._routes = ClassMeans(self._path_shape, fitting.device, fitting.class_index)
         self._sample = Reservoir(_MAX_TRAINING_PATHS, (fitting.seed, SeedStream.SURPRISE_SAMPLE), cover=True)
 
     def update(self, batch: Batch) -> None:
         path = self._path(batch)
-        self._routes.add(path.double(), batch.classes)
+        self._routes.add(path, batch.classes)
         self._sample.add(Activations(features=path.flatten(1), labels=batch.classes))
 
     def finish(self, fitting: Fitting) -> None:
@@ -59,7 +63,7 @@ class Transitions(Component, kind="transitions"):
         self.scale, self.op = fit_surprise(
             sample.features.unflatten(1, self._path_shape),
             torch.as_tensor(sample.acts.labels, device=fitting.device),
-            self._routes.means.float(),
+            self._routes.finish().float(),
             hidden=self.hidden,
             epochs=self.epochs,
             seed=fitting.seed,

@@ -1,4 +1,4 @@
-"""How far an input falls short of its class, on the way there from the centre of all classes."""
+"""Measures how far an input falls short of its class, on the way there from the centre of all classes."""
 
 import torch
 from torch import Tensor
@@ -8,20 +8,21 @@ from trajkern.detectors.statistics.gaussians import Gaussians
 from trajkern.ops.mahalanobis.whitening import discriminants
 
 _SHORTEST_AXIS = 0.25
-"""Of the median squared length. A class near the centre has no direction, and would give only noise."""
+"""Squared lengths are floored at this share of their median, as a class near the centre would give only noise."""
 
 
 class Shortfall(Component, kind="shortfall"):
-    """(μ_c − x)ᵀΣ⁻¹(μ_c − μ) / (μ_c − μ)ᵀΣ⁻¹(μ_c − μ) for the nearest class c: 0 at its mean, 1 at the centre μ.
+    """This component evaluates to 0 at the mean of the nearest class c, and to 1 at the centre μ of all classes.
 
-    A distance counts a step past the mean like a step short of it. An input of an unknown class falls short.
+    The value is (μ_c − x)ᵀΣ⁻¹(μ_c − μ) / (μ_c − μ)ᵀΣ⁻¹(μ_c − μ). An input of an unknown class tends to fall short
+    of the mean, which a distance cannot tell from a step past it.
     """
 
     prior: float
 
     gaussians: Gaussians = uses(lambda self: Gaussians(unit=True, prior=self.prior))
     axes: Tensor = stored()
-    """(C, 2, D): each class's mean, and the vector that measures the way to it."""
+    """This (C, 2, D) tensor holds each class's mean, and the vector that measures the way to it."""
 
     def finish(self, fitting: Fitting) -> None:
         state = self.gaussians.op.state_dict()
