@@ -155,7 +155,7 @@ def _failed_check(name: str, device: torch.device) -> Obstacle | None:
 
 
 def _warn_once(obstacle: Obstacle, device: torch.device) -> None:
-    """Python's own record of warnings will not do, as any change to the filters clears it."""
+    # Python's own record of warnings will not do, as any change to the filters clears it.
     message = f"trajkern uses its slower torch fallback on {device}, because {obstacle}."
     if message not in _warned:
         warnings.warn(f"{message} {VARIABLE}=fallback selects it without this warning.", RuntimeWarning, stacklevel=2)

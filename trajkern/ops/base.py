@@ -42,6 +42,7 @@ class Op:
 
     @property
     def device(self) -> torch.device:
+        """The device that the op's tensors are on."""
         return next(iter(self._state.values())).device
 
     def to(self: OpType, device: torch.device | str | int) -> OpType:

@@ -146,6 +146,7 @@ class KnnBank(Op):
 
     @property
     def rows(self) -> Tensor:
+        """The (N, D) rows, which must not be changed."""
         return lend(self._state["rows"])
 
     def __len__(self) -> int:

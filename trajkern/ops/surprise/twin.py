@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,24 +12,22 @@ from trajkern.ops.precision import in_chunks, wide
 from trajkern.ops.streams import reading
 
 
-def _terms(
-    states: Tensor,
-    classes: Tensor,
-    routes: Tensor,
-    depth: Tensor,
-    w1: Tensor,
-    b1: Tensor,
-    w2: Tensor,
-    b2: Tensor,
-    variance: Tensor,
-) -> Tensor:
-    residuals = states - routes[classes]
-    predicted = linear(gelu(linear(residuals[:, :-1] + depth, w1, b1)), w2, b2)
-    return ((residuals[:, 1:] - predicted).square() / variance).sum(2).float()
+def pack_for_export(
+    routes: Tensor, depth: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor, variance: Tensor
+) -> Callable[..., Any]:
+    """Returns the bare formula, which computes in the predictor's dtype."""
+
+    def terms(states: Tensor, classes: Tensor) -> Tensor:
+        residuals = states.to(w1.dtype) - routes[classes].to(w1.dtype)
+        predicted = linear(gelu(linear(residuals[:, :-1] + depth, w1, b1)), w2, b2)
+        return ((residuals[:, 1:] - predicted).square() / variance).sum(2).float()
+
+    return terms
 
 
 def pack(routes: Tensor, **predictor: Tensor) -> Callable[..., Any]:
     predictor = {name: wide(tensor) for name, tensor in predictor.items()}
+    terms = pack_for_export(routes, **predictor)
 
     def run(states: Tensor, classes: Tensor) -> Tensor:
         known = (classes >= 0) & (classes < len(routes))
@@ -38,12 +35,7 @@ def pack(routes: Tensor, **predictor: Tensor) -> Callable[..., Any]:
             row = int(known.logical_not().nonzero()[0])
             raise ValueError(f"class {int(classes[row])} in row {row} is out of range for {len(routes)} routes")
         size = routes[0].numel()
-        chunks = zip(in_chunks(states, size), in_chunks(classes.where(known, 0), size), strict=True)
-        terms = [_terms(wide(paths), labels, routes, **predictor) for paths, labels in chunks]
-        return torch.cat(terms).where(known[:, None], math.nan)
+        parts = map(terms, in_chunks(states, size), in_chunks(classes.where(known, 0), size))
+        return torch.cat(list(parts)).where(known[:, None], math.nan)
 
     return reading(run, routes, *predictor.values())
-
-
-def pack_for_export(routes: Tensor, **predictor: Tensor) -> Callable[..., Any]:
-    return partial(_terms, routes=routes.float(), **predictor)
