@@ -8,7 +8,9 @@ from typing import Any
 from trajkern.core.errors import MissingInputError, SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any, *, allow_none: bool = False) -> None:
+    if allow_none and value is None:
+        return
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
 

@@ -1,4 +1,4 @@
-"""Linear algebra that several layers share."""
+"""Holds the linear algebra that several layers share."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The trajectory method on plain tensors: a path of one width, and the model that predicts its next step.
+"""This package brings the states of a network to a path of one width, and trains the predictor of its next step.
 
 Example:
     >>> import torch

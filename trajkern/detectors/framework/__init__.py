@@ -1,4 +1,4 @@
-"""The base classes of detectors, and the code that fits, scores and saves them from their declarations.
+"""This package holds the base classes of detectors, and fits, scores and saves them from their declarations.
 
 The author of a detector needs only the names that are exported here. `detector.py` and `component.py` describe them.
 """

@@ -1,4 +1,4 @@
-"""One batch of activations as detectors see it."""
+"""Presents a batch of activations to detectors, and checks its fields and widths."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""What a detector or a shared statistic declares, and the four methods that it may define."""
+"""Defines what a detector or a shared statistic declares, and the four methods that it may define."""
 
 from collections.abc import Callable
 from dataclasses import field

@@ -1,4 +1,4 @@
-"""The class that a detector subclasses."""
+"""Defines the class that a detector subclasses."""
 
 from trajkern.detectors.framework.detector_base import DetectorBase
 

@@ -1,4 +1,4 @@
-"""What components may read during a fit, and the conditions that every fit runs under."""
+"""Defines what components may read during a fit, and the conditions that every fit runs under."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +64,10 @@ class Fitting:
 
 @contextmanager
 def fitting_arithmetic() -> Iterator[None]:
-    """Undoes the caller's inference mode, no_grad, autocast and TF32. Read their data outside: it may run a model."""
+    """Suspends the caller's inference mode, no_grad, autocast and TF32.
+
+    Read the caller's data outside this context, since reading it may run a model.
+    """
     with torch.inference_mode(False), torch.enable_grad(), full_precision():
         yield
 

@@ -16,7 +16,7 @@ _MAX_FUSED = 32
 
 
 class Fusion(Detector, kind="fusion"):
-    """A fusion scores one detector's score, plus the part of a second one's that the first does not predict.
+    """A fusion adds to one detector's score the part of a second one's score that the first does not predict.
 
     The score is z(base) + weight·(z(complement) − slope·z(base)). The z-scores and the slope are fitted on `val`.
 

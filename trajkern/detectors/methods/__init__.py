@@ -1,4 +1,4 @@
-"""The detectors, a family to a file. Importing a file here registers its detectors."""
+"""This package holds the detectors, a family to a file. Importing a file here registers its detectors."""
 
 from trajkern.detectors.methods import (  # noqa: F401
     adascale,

@@ -1,4 +1,4 @@
-"""The recipes of `default`. Files name the recipe, so a better one is a new class, and the older ones stay."""
+"""Defines the recipes of `default`. Files name the recipe, so a better one is a new class, and the older ones stay."""
 
 from typing import ClassVar
 
@@ -53,8 +53,7 @@ class GatedSurprise(Detector):
 
     def check_settings(self) -> None:
         check_finite("gate", self.gate)
-        if self.k is not None:
-            check_count("k", self.k)
+        check_count("k", self.k, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
         self.neighbour = self.bank.neighbour(self.k, default=self.default_k)

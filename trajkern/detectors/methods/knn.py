@@ -23,8 +23,7 @@ class Knn(Detector):
     neighbour: int = stored()
 
     def check_settings(self) -> None:
-        if self.k is not None:
-            check_count("k", self.k)
+        check_count("k", self.k, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
         self.neighbour = self.bank.neighbour(self.k, default=50)

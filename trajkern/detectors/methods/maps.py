@@ -1,4 +1,4 @@
-"""The base class of the detectors that read whole feature maps."""
+"""Defines the base class of the detectors that read whole feature maps."""
 
 from torch import Tensor
 

@@ -69,8 +69,7 @@ class NnGuide(Detector):
     neighbours: int = stored()
 
     def check_settings(self) -> None:
-        if self.k is not None:
-            check_count("k", self.k)
+        check_count("k", self.k, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
         what = f"rows in the bank, which holds a fraction {self.fraction:g} of train"

@@ -15,9 +15,8 @@ class ComparesClasses(Detector):
     """This base refuses a single logit, for detectors that would then give every input the same score."""
 
     def start(self, fitting: Fitting) -> None:
-        (columns,) = (
-            fitting.layout["logits"] if fitting.head is None or "logits" in self.inputs else fitting.head[1].shape
-        )
+        head = fitting.head
+        (columns,) = fitting.layout["logits"] if head is None or "logits" in self.inputs else head[1].shape
         if columns < 2:
             raise TooLittleDataError(
                 f"{self.name} needs two logits or more. For a binary model's one logit z, pass the two logits (0, z), "

@@ -75,8 +75,7 @@ class VirtualLogit(Detector):
     alpha: float = stored()
 
     def check_settings(self) -> None:
-        if self.dim is not None:
-            check_count("dim", self.dim)
+        check_count("dim", self.dim, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
         axes, rank, top_logits = self.axes.result()

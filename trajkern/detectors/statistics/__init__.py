@@ -1,4 +1,4 @@
-"""The statistics of in-distribution data that several detectors share.
+"""This package holds the statistics of in-distribution data that several detectors share.
 
 A running statistic (`RowMean`, `ClassMeans`, `ClassMoments`, `BankRows`) is a value with three methods:
 

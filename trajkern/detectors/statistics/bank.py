@@ -1,4 +1,4 @@
-"""The bank of training features that nearest-neighbour detectors search."""
+"""Collects the bank of training features that nearest-neighbour detectors search."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The class Gaussians behind the Mahalanobis detectors, and behind the choice of a class route."""
+"""Fits the class Gaussians behind the Mahalanobis detectors, and behind the choice of a class route."""
 
 from dataclasses import field
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The components that detectors on the last layer share."""
+"""Defines the components that detectors on the last layer share."""
 
 from functools import cached_property
 

@@ -1,4 +1,4 @@
-"""Running means and covariances, held in float64."""
+"""Accumulates means and covariances, in float64."""
 
 import torch
 from torch import Tensor
@@ -63,7 +63,11 @@ class ClassMeans:
         return place, means.addcmul_(shifts, earlier_share.sqrt())
 
     def merge(self, other: "ClassMeans") -> Tensor:
-        """Takes in another's rows, and returns vectors whose scatter is what the gaps between the two's means add."""
+        """Takes in the rows of another `ClassMeans`.
+
+        Returns a weighted gap between the two means of each class. The gaps' outer products are what the pooled
+        scatter gains, besides the other's own scatter.
+        """
         present = other.counts.nonzero()[:, 0]
         counts, means = (values[present].to(self.means.device) for values in (self._column(other.counts), other.means))
         if self.class_index is not None and other.class_index is not None:

@@ -1,4 +1,4 @@
-"""The route of each class, which is its mean path, and the surprise of a path's steps around it."""
+"""Fits the route of each class, which is its mean path, and the surprise of a path's steps around it."""
 
 from functools import cached_property
 
