@@ -17,6 +17,7 @@ def _into(package: str, names: str, out_of: str = "") -> dict[str, str]:
 MODULES = {
     **_into("core", "activations errors forking labels metrics optional plotting progress"),
     **_into("io", "atomic checksums storage tables tensor_file"),
+    "data.budget": "data.batches",
     "models.optional": "core.optional",
     "models.borrow": "models.hooks",
     "scorer.linear": "probes.logistic",

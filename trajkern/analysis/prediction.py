@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.analysis.paths import class_means, labelled_states
-from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import TooLittleDataError
 from trajkern.core.progress import progress_bar
-from trajkern.core.sampling import stratified_split
+from trajkern.core.sampling import split_by_label
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.chunks import Data
 from trajkern.detectors.framework.fitting import fitting_arithmetic
@@ -91,6 +90,7 @@ def continuity(
         ValueError: A setting is out of range, or a state holds a NaN or an infinity.
 
     Example:
+        >>> from trajkern import Activations
         >>> first = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
         >>> result = continuity(Activations(states=[first, -first]), epochs=30)
         >>> result.matched > result.shuffled
@@ -137,18 +137,16 @@ def continuity(
 
 def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int, seed: int) -> tuple[Tensor, int]:
     """Returns the (N, L, D) residuals, and how many of the first rows are for training."""
-    sample = stratified_split(
-        Activations(labels=classes), len(classes) - min(max_rows, len(classes)), (seed, SeedStream.CONTINUITY_SAMPLE)
-    )[0]
-    parts = stratified_split(
-        Activations(labels=classes[sample]), round(_HELD_OUT_SHARE * len(sample)), (seed, SeedStream.CONTINUITY_SPLIT)
-    )
-    if len(parts[1]) < _FEWEST_HELD_OUT:
+    surplus = max(0, len(classes) - max_rows)
+    sample, _ = split_by_label(classes, surplus, (seed, SeedStream.CONTINUITY_SAMPLE))
+    size = round(_HELD_OUT_SHARE * len(sample))
+    kept, held = split_by_label(classes[sample], size, (seed, SeedStream.CONTINUITY_SPLIT))
+    if len(held) < _FEWEST_HELD_OUT:
         raise TooLittleDataError(
             f"the continuity test holds out a quarter of the rows, never a class's last, and needs "
-            f"{_FEWEST_HELD_OUT}, but these {len(sample)} give {len(parts[1])}"
+            f"{_FEWEST_HELD_OUT}, but these {len(sample)} give {len(held)}"
         )
-    rows, count = sample[torch.cat(parts)], len(parts[0])
+    rows, count = torch.tensor(sample)[kept + held], len(kept)
     matrices = random_projections([state.shape[1] for state in states], width, seed, narrow=True)
     paths = project_path([state[rows] for state in states], [m.to(classes.device) for m in matrices], unit_states=False)
     residuals = paths - class_means(paths[:count], classes[rows[:count]])[classes[rows]]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trajkern.core.activations import Activations
 from trajkern.core.labels import check_labels
+from trajkern.core.seeds import Seed
 
 
 class ClassIndex:
@@ -33,9 +34,7 @@ class Reservoir:
     which is then as likely to be taken as any other.
     """
 
-    def __init__(
-        self, capacity: int, seed: int | tuple[int, ...], *, cover: bool = False, take_lone: bool = False
-    ) -> None:
+    def __init__(self, capacity: int, seed: Seed, *, cover: bool = False, take_lone: bool = False) -> None:
         self._capacity = capacity
         self._cover = cover
         self._take_lone = take_lone
@@ -92,15 +91,15 @@ class Reservoir:
         kept[order[np.argsort(due, kind="stable")[:size]]] = True
 
         rows = Activations.concatenate(self._chunks)
-        self._chunks = [rows[torch.from_numpy(np.flatnonzero(kept))]]
+        self._chunks = [rows[kept]]
         self._classes, self._priorities = self._classes[kept], self._priorities[kept]
-        return rows[torch.from_numpy(np.flatnonzero(~kept))]
+        return rows[~kept]
 
 
 class Thinning:
     """Keeps `fraction` of a stream of unknown length, with every class in it if that many rows allow."""
 
-    def __init__(self, fraction: float, seed: int | tuple[int, ...]) -> None:
+    def __init__(self, fraction: float, seed: Seed) -> None:
         self._fraction, self._seed = fraction, seed
         self._random = np.random.default_rng(seed)
         self._class_index = ClassIndex()
@@ -138,9 +137,7 @@ class HoldOut:
     `size` maps the number of rows, which is known only at the end, to the number held out. `capacity` limits that.
     """
 
-    def __init__(
-        self, size: Callable[[int], int], capacity: int, seed: int | tuple[int, ...], *, take_lone: bool = False
-    ) -> None:
+    def __init__(self, size: Callable[[int], int], capacity: int, seed: Seed, *, take_lone: bool = False) -> None:
         self._size = size
         self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
         self.held: Activations
@@ -168,7 +165,7 @@ class HoldOut:
         yield from self.finish()
 
 
-def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def stratified_split(acts: Activations, size: int, seed: Seed) -> tuple[Tensor, Tensor]:
     """Returns the numbers of the rows kept, among which is every class, and of up to `size` rows held out."""
     reservoir = Reservoir(len(acts), seed)
     reservoir.add(Activations(labels=acts.labels, ids=torch.arange(len(acts))))
@@ -176,7 +173,7 @@ def stratified_split(acts: Activations, size: int, seed: int | tuple[int, ...]) 
     return cast(Tensor, kept.ids), cast(Tensor, held.ids)
 
 
-def split_by_label(labels: Sequence[Any], size: int, seed: int | tuple[int, ...]) -> tuple[list[int], list[int]]:
+def split_by_label(labels: Sequence[Any] | Tensor, size: int, seed: Seed) -> tuple[list[int], list[int]]:
     """Returns the row numbers of `stratified_split` as lists, given only the labels."""
     kept, held = stratified_split(Activations(labels=labels), size, seed)
     return kept.tolist(), held.tolist()

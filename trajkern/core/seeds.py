@@ -2,6 +2,9 @@
 
 from enum import IntEnum
 
+Seed = int | tuple[int, ...]
+"""This is a seed by itself, or together with the `SeedStream` that it is used for."""
+
 
 class SeedStream(IntEnum):
     """What a generator seeded with `(seed, stream)` is for, so that two uses of one seed do not draw alike.

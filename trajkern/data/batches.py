@@ -1,17 +1,17 @@
-"""Stacks image files into batches."""
+"""Decodes image files on several threads, in bounded memory, and stacks them into batches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from threading import Condition
 from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from trajkern.data.budget import PixelBudget
 from trajkern.data.images import MAX_PIXELS, UnreadableImageError, read_image
 
 
@@ -27,6 +27,28 @@ class ImageBatch(NamedTuple):
     inputs: Tensor
     labels: list[Any] | None
     paths: list[Path]
+
+
+class PixelBudget:
+    """Limits the pixels being decoded at once, so that small images run side by side and the largest run alone."""
+
+    def __init__(self, pixels: int) -> None:
+        self._total = self._free = pixels
+        self._released = Condition()
+
+    @contextmanager
+    def reserve(self, pixels: int) -> Iterator[None]:
+        """Waits until that many pixels are free, and holds them until the block ends."""
+        pixels = min(pixels, self._total)
+        with self._released:
+            self._released.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._released:
+                self._free += pixels
+                self._released.notify_all()
 
 
 class ImageBatches:

@@ -40,7 +40,7 @@ def _branching_blocks(trace: Trace, joins: tuple[str, ...]) -> list[Call]:
     joining = {call for call in found if call is not None and call.output is not None}
     branching = set(_outermost(trace.root, lambda call: call in joining and not _is_stage(call, joining)))
     # An attention-pooling head has a shortcut too, but unlike the blocks before it returns one vector.
-    branching = {call for call in branching if _rank(call) > 2} or branching
+    branching = {call for call in branching if len(_shape(call)) > 2} or branching
     kinds = {type(call.module) for call in branching}
     patterns = {_name_pattern(call) for call in branching}
 
@@ -87,8 +87,8 @@ def _count(calls: Iterable[Call], kinds: tuple[type[nn.Module], ...]) -> int:
     return sum(isinstance(call.module, kinds) for call in calls)
 
 
-def _rank(call: Call) -> int:
-    return len(call.output.shape) if call.output else 0
+def _shape(call: Call) -> tuple[int, ...]:
+    return call.output.shape if call.output else ()
 
 
 def _sequential_blocks(trace: Trace, layers: tuple[type[nn.Module], ...]) -> list[Call]:
@@ -125,7 +125,6 @@ def _sequential_blocks(trace: Trace, layers: tuple[type[nn.Module], ...]) -> lis
 
 def _continues_run(previous: Call, call: Call) -> bool:
     """Tells whether `call` belongs to the layer before it. Global pooling does not, since it starts the head."""
-    assert previous.output is not None
-    assert call.output is not None
+    before, after = _shape(previous), _shape(call)
     is_global_pool = isinstance(call.module, nn.AdaptiveAvgPool2d | nn.AdaptiveMaxPool2d)
-    return not is_global_pool and _rank(call) == _rank(previous) and call.output.shape[1] == previous.output.shape[1]
+    return not is_global_pool and len(after) == len(before) and after[1] == before[1]

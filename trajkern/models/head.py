@@ -82,7 +82,6 @@ def _terms(value: Value, scale: float) -> list[HeadTerm]:
 def _width(call: Call) -> int:
     """Returns the number of outputs of a linear layer or a pointwise convolution, and 0 for any other module."""
     module = call.module
-    if isinstance(module, nn.Linear):
-        return module.out_features
-    is_pointwise = isinstance(module, nn.Conv2d) and module.kernel_size == module.stride == (1, 1)
-    return module.out_channels if isinstance(module, nn.Conv2d) and is_pointwise and module.groups == 1 else 0
+    if isinstance(module, nn.Conv2d) and module.kernel_size == module.stride == (1, 1) and module.groups == 1:
+        return module.out_channels
+    return module.out_features if isinstance(module, nn.Linear) else 0

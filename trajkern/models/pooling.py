@@ -62,27 +62,21 @@ def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
 
 def _channel_axis(trace: Trace, value: Value) -> int | None:
     """Returns the channel axis. Where a reshape lost it, as a channel shuffle does, the earlier layout counts."""
-    earlier = (step for step in reversed(trace.values) if value.depends_on(step) and step.channel_axis is not None)
+    earlier = (step for step in reversed(trace.leading_to(value)) if step.channel_axis is not None)
     return next((step.channel_axis for step in earlier if len(step.shape) == len(value.shape)), None)
 
 
 def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
     """Tells whether learned tokens were put before the patches on the way to `value`, making `tokens` in all."""
-    insertions = [
-        step
-        for step in trace.values
-        if value.depends_on(step)
-        and step.operation in CONCATENATIONS
-        and len(step.shape) == 3
-        and None in step.arguments[0]
-    ]
+    joins = [step for step in trace.leading_to(value) if step.operation in CONCATENATIONS]
+    insertions = [step for step in joins if len(step.shape) == 3 and None in step.arguments[0]]
     return bool(insertions) and insertions[0].arguments[0][0] is None and tokens in insertions[-1].shape[:2]
 
 
 def _first_averaged_token(trace: Trace, tokens: int) -> int:
     """Returns k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`, and otherwise 0."""
     picks: list[object] = []
-    for step in filter(trace.output.depends_on, trace.values):
+    for step in trace.leading_to(trace.output):
         if step.sources and len(step.sources[0].shape) == 3 and step.sources[0].shape[1] == tokens:
             if step.operation in ADDITIONS:
                 picks = []

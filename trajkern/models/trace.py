@@ -70,6 +70,10 @@ class Trace:
     output: Value
     is_embedding: bool  # the model itself says that its output is not logits
 
+    def leading_to(self, value: Value) -> list[Value]:
+        """Returns `value` and all that it depends on, in order of execution."""
+        return [step for step in self.values if value.depends_on(step)]
+
 
 def trace(model: nn.Module, example: Tensor) -> Trace:
     """Runs `model` on zeros shaped like the rows of `example`. Only structure is kept, so values do not matter."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError, TooLittleDataError
 from trajkern.core.progress import progress_bar
-from trajkern.core.sampling import stratified_split
+from trajkern.core.sampling import split_by_label, stratified_split
 from trajkern.core.seeds import SeedStream
 from trajkern.probes.fused import FINAL, STATE, UPDATE, FusedProbes, Probe, Source
 from trajkern.probes.logistic import Design, Regression, fit_logistic
@@ -66,7 +66,7 @@ class ProbeTrainer:
             if inputs == "ensemble":
                 regressions = self._solved([self._resampled(member) for member in range(len(sources))])
             else:
-                regressions = self._solved(self._regularised([Design(source(self._rows)) for source in sources]))
+                regressions = self._regularised(sources)
             bar.update()
             logits = [_probe(source, each)(self._fusion) for source, each in zip(sources, regressions, strict=True)]
             baseline = final(self._fusion).log_softmax(1)
@@ -77,7 +77,7 @@ class ProbeTrainer:
 
     @cached_property
     def _final_regression(self) -> Regression:
-        return self._solved(self._regularised([Design(Source(FINAL)(self._rows))]))[0]
+        return self._regularised([Source(FINAL)])[0]
 
     @cached_property
     def _final(self) -> tuple[Probe, Probe]:
@@ -88,22 +88,21 @@ class ProbeTrainer:
         before, after = (replace(p, weight=p.weight / temperature, bias=p.bias / temperature) for p in (before, after))
         return before, after
 
-    def _regularised(self, designs: list[Design]) -> list[Regression]:
-        """Returns a regression for each design, with the cost that does best on the inner split."""
-        grids = [Regression(design, self._costs) for design in designs]
+    def _regularised(self, sources: list[Source]) -> list[Regression]:
+        """Returns a solved regression for each source, with the cost that does best on the inner split."""
+        grids = [Regression(Design(source(self._rows)), self._costs) for source in sources]
         solutions = fit_logistic(grids, self._columns[: self._fit_count], self._class_count)
         inner, chosen = slice(self._fit_count, self._probe_count), []
-        for design, weights in zip(designs, solutions, strict=True):
-            logits = torch.einsum("nd,rcd->nrc", design.rows[inner], weights)
+        for grid, weights in zip(grids, solutions, strict=True):
+            logits = torch.einsum("nd,rcd->nrc", grid.design.rows[inner], weights)
             best = int(calibrate(logits, self._columns[inner])[0].argmin())
-            chosen.append(Regression(design, [self._costs[best]], weights[best].clone()))
-        return chosen
+            chosen.append(Regression(grid.design, [self._costs[best]], weights[best].clone()))
+        return self._solved(chosen)
 
     def _resampled(self, member: int) -> Regression:
         """Returns an ensemble member, by the Bayesian bootstrap. The loss is convex, so a seed must change the data."""
-        weights = np.random.default_rng((self._seed, SeedStream.PROBE_BOOTSTRAP, member)).exponential(
-            size=len(self._rows)
-        )
+        random = np.random.default_rng((self._seed, SeedStream.PROBE_BOOTSTRAP, member))
+        weights = random.exponential(size=len(self._rows))
         return self._final_regression._replace(row_weights=torch.from_numpy(weights).to(self._columns.device).float())
 
     def _solved(self, regressions: list[Regression], count: int | None = None) -> list[Regression]:
@@ -119,18 +118,13 @@ def _arranged(train: Activations, val: Activations | None, seed: int) -> tuple[A
     """Returns `train` in the order fit, inner, fusion; the fusion split; and where the first two parts end."""
     size = min(_MAX_HELD_OUT_ROWS, round(_HELD_OUT_SHARE * len(train)))
     rest, fusion = stratified_split(train, size if val is None else 0, (seed, SeedStream.PROBE_FUSION_SPLIT))
-    fit, inner = (
-        rest[rows]
-        for rows in stratified_split(
-            Activations(labels=_columns(train).cpu()[rest]), size, (seed, SeedStream.PROBE_SELECTION_SPLIT)
-        )
-    )
+    fit, inner = split_by_label(_columns(train).cpu()[rest], size, (seed, SeedStream.PROBE_SELECTION_SPLIT))
     if len(inner) < 2 or (len(fusion) if val is None else len(val)) < 2:
         raise TooLittleDataError(
             f"path probes need two rows or more in each of the inner and fusion splits, which never take a class's "
             f"last row, but train has only {len(train)} rows" + ("" if val is None else f" and val {len(val)}")
         )
-    rows = train[torch.cat([fit, inner, fusion])]
+    rows = train[torch.cat([rest[fit], rest[inner], fusion])]
     return rows, rows[len(rest) :] if val is None else val, len(fit), len(rest)
 
 

@@ -11,9 +11,8 @@ from trajkern.cli.options import add_run_options, add_saved_model_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_scorer
 from trajkern.core.progress import progress_bar
-from trajkern.data import ImageBatch, ImageBatches, find_images
+from trajkern.data import ImageBatches, find_images
 from trajkern.io.tables import write_csv
-from trajkern.scorer import Scorer
 
 
 class Row(NamedTuple):
@@ -46,9 +45,11 @@ def run(options: argparse.Namespace) -> Status:
 
     def rows() -> Iterator[Row]:
         for batch in progress_bar("Scoring", " batches", True, batches):
-            for row in _score(scorer, batch):
-                counts[row.is_ood] += 1
-                yield row
+            out = scorer(batch.inputs)
+            labels = [None] * len(batch.paths) if out.label is None else out.label.tolist()
+            flags = out.is_ood.tolist()
+            counts.update(flags)
+            yield from map(Row, batch.paths, labels, out.score.tolist(), out.p_value.tolist(), flags)
         if not counts:
             raise ValueError(f"no image in {options.data} could be read")
 
@@ -58,9 +59,3 @@ def run(options: argparse.Namespace) -> Status:
         f"at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
     return skipped.finish()
-
-
-def _score(scorer: Scorer, batch: ImageBatch) -> Iterator[Row]:
-    out = scorer(batch.inputs)
-    labels = [None] * len(batch.paths) if out.label is None else out.label.tolist()
-    return map(Row, batch.paths, labels, out.score.tolist(), out.p_value.tolist(), out.is_ood.tolist())
