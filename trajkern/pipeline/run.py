@@ -35,6 +35,8 @@ def run_pipeline(
 
     It returns the head, the calibration and what explanations need. `rate` is the false-alarm rate. If it is None,
     no rows are held out to calibrate, and the last two results are None. The other arguments are those of `Scorer`.
+
+    With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
     splits = Splits(rate, "val" in detector.inputs, seed)
     chooser = HeadChooser(fit_head, seed, progress)
