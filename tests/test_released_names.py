@@ -12,17 +12,12 @@ import trajkern
 
 LINES = Path(__file__).with_name("released_names.txt").read_text("utf-8").splitlines()
 RELEASED = {module: names.split() for module, _, names in (line.partition(":") for line in LINES)}
-# Internal classes and functions that have no successor. None was documented, or exported by a package.
+# The pipeline's stages now do the work of these internal classes. None was documented, or exported by a package.
 REMOVED = [
-    # scorer and tuning
     "trajkern.scorer.fit.Fit",
     "trajkern.scorer.shelf.Shelf",
     "trajkern.scorer.splits.Uncalibrated",
     "trajkern.scorer.witness.Witness",
-    # detectors
-    # models and probes
-    # ops
-    # study
 ]
 
 
