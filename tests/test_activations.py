@@ -111,3 +111,12 @@ def test_activations_that_were_pickled_without_ids_still_work():
     old = numbered(3)
     del old.ids
     assert row_numbers(Activations.concatenate([numbered(1), old, old[1:]])) == [0, 0, 1, 2, 1, 2]
+
+
+def test_attributes_that_a_user_adds_or_replaces_do_not_disturb_the_rows():
+    paths = torch.arange(30.0).view(5, 3, 2)
+    acts = Activations(states=[paths[:, 0]])
+    acts.states, acts.files = paths.unbind(1), ["a.png"]
+    assert torch.equal(torch.stack(acts[:2].to("cpu").states, 1), paths[:2])
+    assert torch.equal(torch.stack(Activations.concatenate([acts, acts]).states, 1), paths.repeat(2, 1, 1))
+    assert len(acts.replace(labels=range(5)).states) == 3

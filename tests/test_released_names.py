@@ -37,3 +37,10 @@ def test_an_old_module_has_its_names(path):
 def test_an_old_path_can_be_a_programs_first_import(statement):
     pytest.importorskip("trajkern.study")
     assert subprocess.run([sys.executable, "-c", statement]).returncode == 0
+
+
+def test_tools_find_the_documented_modules():
+    found = "all(find_spec(f'trajkern.{name}') for name in ('metrics', 'errors', 'storage', 'ops.reference'))"
+    assert (
+        subprocess.run([sys.executable, "-c", f"from importlib.util import find_spec; assert {found}"]).returncode == 0
+    )

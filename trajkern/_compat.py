@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
@@ -59,6 +61,8 @@ NAMES = {
     "detectors.part.height": "detectors.framework.graph.dependency_depth",
     "detectors.part.share": "detectors.framework.graph.deduplicate",
     "detectors.part.KINDS": "detectors.framework.component_base.KINDS",
+    "detectors.part.CPU": "detectors.framework.fitting.CPU",
+    "detectors.serialise.MAX_PARTS": "detectors.framework.serialise.MAX_COMPONENTS",
     "detectors.fitting.fit_parts": "detectors.framework.fitter.fit_components",
     "detectors.base.ComparesClasses": "detectors.methods.softmax.ComparesClasses",
     **_into("detectors.framework.detector_base", "readings_of fit_together fit_each score_together", "detectors.base"),
@@ -129,7 +133,7 @@ def install(*, study: bool = False) -> None:
         if old.startswith("study.") == study:
             _define(old, _value(new))
     for old in () if study else ("ops.reference", "ops.knn_index"):
-        module = sys.modules[f"trajkern.{old}"] = ModuleType(f"trajkern.{old}")
+        module = sys.modules[f"trajkern.{old}"] = module_from_spec(ModuleSpec(f"trajkern.{old}", None))
         vars(module)["__getattr__"] = moved_from(module.__name__)
         _define(old, module)
     if study:  # `dry_run` returns a plan, two of whose fields have new names

@@ -143,7 +143,7 @@ class Activations:
         Raises:
             ValueError: A new value has the wrong shape or number of rows.
         """
-        return Activations(**vars(self) | fields)
+        return Activations(**arguments_of(self) | fields)
 
     def to(self, device: torch.device | str) -> Activations:
         """Moves every tensor to a device.
@@ -179,7 +179,7 @@ class Activations:
                 raise ValueError(
                     f"parts must have the same fields, widths and kind of label, but got {parts[0]} and {part}"
                 )
-        return Activations(**map_nested(_joined, *map(vars, parts)))
+        return Activations(**map_nested(_joined, *map(arguments_of, parts)))
 
     def _fields(self) -> dict[str, Labels]:
         lists = {"states": self.states or (), **self.readings}
@@ -188,11 +188,18 @@ class Activations:
         return {name: field for name, field in fields.items() if field is not None}
 
     def _map(self, convert: Callable[[Any], Labels]) -> Activations:
-        return Activations(**map_nested(convert, vars(self)))
+        return Activations(**map_nested(convert, arguments_of(self)))
+
+
+def arguments_of(acts: Activations) -> dict[str, Any]:
+    """Returns the constructor's arguments, with lists for sequences. A user may have added or replaced attributes."""
+    arguments = {name: getattr(acts, name) for name in ("features", "logits", "labels", "ids")}
+    readings = {key: list(parts) for key, parts in acts.readings.items()}
+    return arguments | {"states": list(acts.states or ()), "readings": readings}
 
 
 def map_nested(convert: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Applies `convert` to the matching values of nested dicts and lists, such as `vars(acts)`. None stays None."""
+    """Applies `convert` to the matching values of nested dicts and lists, as from `arguments_of`. None stays None."""
     if isinstance(first, dict):
         return {key: map_nested(convert, first[key], *(other.get(key) for other in others)) for key in first}
     if isinstance(first, list):

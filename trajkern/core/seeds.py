@@ -19,6 +19,7 @@ class SeedStream(IntEnum):
     CALIBRATION_FROM_TRAIN = 5
     NNGUIDE_SAMPLE = 6
     RANKING_HALVES = 7
+    # The probes share two numbers with the streams above, as they did when their results were released.
     PROBE_FUSION_SPLIT = 6
     PROBE_SELECTION_SPLIT = 7
     PROBE_BOOTSTRAP = 8

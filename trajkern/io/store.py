@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations, map_nested
+from trajkern.core.activations import Activations, arguments_of, map_nested
 from trajkern.io.atomic import FilePath
 
 _BYTES_IN_MEMORY = 1 << 27
@@ -83,7 +83,8 @@ class ActivationStore:
 
     def add(self, chunk: Activations) -> None:
         # Labels that are not integers are NumPy arrays, which stay in memory.
-        self._chunks.append(map_nested(lambda x: self._tensors.put(x) if isinstance(x, Tensor) else x, vars(chunk)))
+        fields = map_nested(lambda x: self._tensors.put(x) if isinstance(x, Tensor) else x, arguments_of(chunk))
+        self._chunks.append(fields)
         self.rows += len(chunk)
 
     def __iter__(self) -> Iterator[Activations]:

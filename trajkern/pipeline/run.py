@@ -43,7 +43,7 @@ def run_pipeline(
     origins = RowOrigins(detector)
     recording = Recording(recorder, detector, states=chooser.reads_states, names=origins.has_bank, progress=progress)
     with closing(recording):
-        # 1. Record and split val. It comes first, so that too small a val is refused before the long work.
+        # Record and split val. It comes first, so that too small a val is refused before the long work.
         if val is not None:
             val_rows = ActivationStore()
             for chunk in recording.read(val, "val"):
@@ -51,14 +51,14 @@ def run_pipeline(
                 val_rows.add(chunk)
             splits.divide_val(val_rows)
 
-        # 2. Record and split train. Only its first chunk is read here, which makes the model's structure known.
+        # Record and split train. Only its first chunk is read here, which makes the model's structure known.
         collectors = [chooser.add, origins.add, recording.discard_images]
         rest = training_pass(recording.read(train, "train"), splits, collectors)
         first = next(rest)
         options: dict[str, Any] = {"final_norm": recorder.final_norm, "seed": seed, "progress": progress}
         needs_head = bool(detector.inputs & {"logits", "head"})
 
-        # 3. Choose the head, and 4. fit the detector.
+        # Choose the head, and fit the detector.
         if detector.reads_all_of_train and not needs_head:
             # The detector need not wait for the head, so it learns as the model runs, and no rows are stored.
             # It reads `splits.val` only after the last training row, by when the list has been filled.
@@ -76,7 +76,7 @@ def run_pipeline(
         if rate is None:
             return head.to(recorder.device), None, None
 
-        # 5. Calibrate on rows that neither the head nor the detector has seen.
+        # Calibrate on rows that neither the head nor the detector has seen.
         scores, surprise = [], []
         for chunk in head.apply_all(splits.calibration, recorder.device):
             rows = recording.perturbed(chunk, head.fitted)

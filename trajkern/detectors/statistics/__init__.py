@@ -9,3 +9,10 @@ A running statistic (`RowMean`, `ClassMeans`, `ClassMoments`, `BankRows`) is a v
 However the rows are split and merged, the result is that of adding them all, up to rounding.
 The components here (`Gaussians`, `FeatureBank`, `Transitions` and others) feed these values and store their results.
 """
+
+from trajkern.detectors.statistics.bank import FeatureBank
+from trajkern.detectors.statistics.gaussians import Gaussians
+from trajkern.detectors.statistics.head import FeatureMean
+from trajkern.detectors.statistics.routes import Transitions
+
+__all__ = ["FeatureBank", "FeatureMean", "Gaussians", "Transitions"]

@@ -1,2 +1,0 @@
-# For type checkers: _compat.py provides this module at run time.
-from trajkern.core.errors import *  # noqa: F403
