@@ -90,10 +90,12 @@ def test_kernels(run):
 
 
 def test_adding_a_detector(run, monkeypatch):
-    for table in (component_base.KINDS, registry._DETECTORS):  # so that it is gone afterwards
-        monkeypatch.setitem(table, "feature-norm", None)
-        del table["feature-norm"]
+    for table in (component_base.KINDS, registry._DETECTORS):  # so that they are gone afterwards
+        for name in ("feature-norm", "root-mahalanobis"):
+            monkeypatch.setitem(table, name, None)
+            del table[name]
     run("extending.md")
+    assert trajkern.Scorer(TinyNet(), "root-mahalanobis").fit(batches(300))(10 * outliers(4)).is_ood.all()
     trajkern.Scorer(TinyNet(), "feature-norm", order=1).fit(batches(300)).save("file")
     assert trajkern.Scorer.load("file", TinyNet())(10 * outliers(4)).is_ood.all()
 
