@@ -26,8 +26,11 @@ MODULES = [
 @pytest.mark.parametrize("name", MODULES)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    module = pytest.importorskip(name, exc_type=ImportError)
+    if ">>> import timm" in Path(module.__file__).read_text("utf-8"):
+        pytest.importorskip("timm")
     with patch.dict(registry._DETECTORS), patch.dict(component_base.KINDS):  # an example may register a detector
-        failed, attempted = doctest.testmod(pytest.importorskip(name, exc_type=ImportError))
+        failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
 

@@ -12,7 +12,13 @@ from shared_data import DATA, needs_data
 import trajkern
 from trajkern.ops.backend import VARIABLE
 
-pytestmark = [pytest.mark.gpu, needs_data, pytest.mark.filterwarnings("error:.*fallback:RuntimeWarning")]
+pytestmark = [
+    pytest.mark.gpu,
+    needs_data,
+    pytest.mark.filterwarnings("error:.*fallback:RuntimeWarning"),
+    # A rehearsal builds no CPU kernels. The CPU's fallback is exact too.
+    pytest.mark.filterwarnings("ignore:trajkern runs on its slow torch fallback, because this copy"),
+]
 
 LAUNCHERS = ("Knn", "Mahalanobis", "Surprise")
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
