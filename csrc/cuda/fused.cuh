@@ -12,6 +12,8 @@ using FusedTile0 = Tile<1, 1, 8, 1, 2, 5>;  // 16 x 16
 using FusedTile1 = Tile<1, 2, 4, 2, 2, 5>;  // 32 x 32
 using FusedTile2 = Tile<2, 4, 1, 2, 2, 4>;  // 64 x 64
 using FusedTile3 = Tile<4, 2, 1, 2, 4, 4>;  // 128 x 64
+using FusedTiles = TileList<FusedTile0, FusedTile1, FusedTile2, FusedTile3>;
+static_assert(FusedTiles::kCount == kFusedTileCount);
 constexpr int kFusedThreads = 256, kLeastTileColumns = FusedTile0::kColumns;
 
 // Turing's copies pass through registers, so there a block needs more than half of them.
@@ -26,23 +28,6 @@ int fused_shared_bytes(bool turing) {
   return greater(Shape::ring_bytes(turing), Shape::kWarpsK * Shape::kRows * kResultPitch<Shape> * 4);
 }
 
-template <class Function>
-void with_fused_tile(int tile, Function function) {
-  static_assert(kFusedTileCount == 4);
-  switch (tile) {
-    case 0:
-      return function(FusedTile0{});
-    case 1:
-      return function(FusedTile1{});
-    case 2:
-      return function(FusedTile2{});
-    case 3:
-      return function(FusedTile3{});
-    default:
-      throw std::invalid_argument("there is no tile shape " + std::to_string(tile));
-  }
-}
-
 template <class Shape>
 __host__ __device__ int tile_count(int rows, int columns) {
   return (rows + Shape::kRows - 1) / Shape::kRows * ((columns + Shape::kColumns - 1) / Shape::kColumns);
@@ -52,7 +37,7 @@ __host__ __device__ int tile_count(int rows, int columns) {
 inline int choose_tile(const Residency& residency, int rows, int columns) {
   int chosen = 0;
   for (int tile = 1; tile < kFusedTileCount; ++tile) {
-    with_fused_tile(tile, [&](auto shape) {
+    FusedTiles::with(tile, [&](auto shape) {
       using Shape = decltype(shape);
       if (2 * rows > Shape::kRows && 4 * tile_count<Shape>(rows, columns) >= 3 * residency.multiprocessors) {
         chosen = tile;
@@ -68,7 +53,7 @@ Residency measure_residency(int device, KernelFor kernel_for) {
   DeviceGuard guard(device);
   Residency residency{is_turing_code(kernel_for(FusedTile0{})), multiprocessor_count(device), {}};
   for (int tile = 0; tile < kFusedTileCount; ++tile) {
-    with_fused_tile(tile, [&](auto shape) {
+    FusedTiles::with(tile, [&](auto shape) {
       using Shape = decltype(shape);
       static_assert(Shape::kThreads == kFusedThreads);
       const int bytes = fused_shared_bytes<Shape>(residency.turing);

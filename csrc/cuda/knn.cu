@@ -33,7 +33,7 @@ void filter(const KnnBank& bank, const Queries& queries, const Segment& segment,
                   {dim3(tiles), kTileRows, 0, stream}, bank, queries, segment);
   }
   if (tile == kChooseTile) tile = queries.count <= FilterTile0::kRows ? 0 : 1;
-  with_filter_tile(tile, [&](auto shape) {
+  FilterTiles::with(tile, [&](auto shape) {
     using Shape = decltype(shape);
     const dim3 grid(tiles * ceil_div(queries.count, Shape::kRows));
     launch(filter_mma_kernel<Shape>, {grid, Shape::kThreads, Shape::ring_bytes(turing), stream}, bank, queries,
@@ -48,7 +48,7 @@ Knn::Knn(int device, const KnnBank& bank, Stream stream) : device_(device), bank
   multiprocessors_ = multiprocessor_count(device);
   turing_ = is_turing_code(scan_kernel);
   for (int tile = 0; tile < kFilterTileCount; ++tile) {
-    with_filter_tile(tile, [&](auto shape) {
+    FilterTiles::with(tile, [&](auto shape) {
       using Shape = decltype(shape);
       reserve(filter_mma_kernel<Shape>, Shape::kThreads, Shape::ring_bytes(turing_));
     });

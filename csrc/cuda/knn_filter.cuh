@@ -2,9 +2,6 @@
 // threshold.
 #pragma once
 
-#include <stdexcept>
-#include <string>
-
 #include "cuda/knn_candidates.cuh"
 #include "cuda/product.cuh"
 
@@ -13,22 +10,9 @@ namespace trajkern::cuda {
 using FilterTile0 = Tile<1, 4, 1, 2, 4, 4>;  // 32 queries x 128 rows
 using FilterTile1 = Tile<2, 2, 1, 4, 8, 4>;  // 128 x 128
 using FilterTile2 = Tile<4, 2, 1, 4, 8, 4>;  // 256 x 128
+using FilterTiles = TileList<FilterTile0, FilterTile1, FilterTile2>;
+static_assert(FilterTiles::kCount == kFilterTileCount);
 constexpr int kTileRows = 128;
-
-template <class Function>
-void with_filter_tile(int tile, Function function) {
-  static_assert(kFilterTileCount == 3);
-  switch (tile) {
-    case 0:
-      return function(FilterTile0{});
-    case 1:
-      return function(FilterTile1{});
-    case 2:
-      return function(FilterTile2{});
-    default:
-      throw std::invalid_argument("there is no tile shape " + std::to_string(tile));
-  }
-}
 
 // Tiles are visited with a stride, so that the early ones are a fair sample even of a bank sorted by class.
 struct Segment {

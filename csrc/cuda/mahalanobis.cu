@@ -95,7 +95,7 @@ void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classe
     const Outputs out{distances + first, classes + first, background ? background + first : nullptr};
     const int chosen =
         tile == kChooseTile ? choose_tile(residency_, count, greater(model_.classes, model_.rank / 2)) : tile;
-    with_fused_tile(chosen, [&](auto shape) {
+    FusedTiles::with(chosen, [&](auto shape) {
       using Shape = decltype(shape);
       const int tasks = greater(count, tile_count<Shape>(count, greater(model_.classes, model_.rank)));
       launch(mahalanobis_kernel<Shape>, fused_launch<Shape>(residency_, chosen, tasks, stream), model_,

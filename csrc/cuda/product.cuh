@@ -4,6 +4,9 @@
 // shared memory, so that copies overlap multiplies.
 #pragma once
 
+#include <stdexcept>
+#include <string>
+
 #include "cuda/slice.cuh"
 
 namespace trajkern::cuda {
@@ -23,6 +26,20 @@ struct Tile {
   static __device__ int warp_row() { return warp_index() % WarpsM * FragsM * 16; }
   static __device__ int warp_column() { return warp_index() / WarpsM % WarpsN * FragsN * 8; }
   static __device__ int warp_slice() { return WarpsK > 1 ? warp_index() / (WarpsM * WarpsN) : 0; }
+};
+
+// The shapes that a kernel is compiled for.
+template <class... Shapes>
+struct TileList {
+  static constexpr int kCount = sizeof...(Shapes);
+
+  // Calls function(shape) with the shape at index `tile`.
+  template <class Function>
+  static void with(int tile, Function function) {
+    if (tile < 0 || tile >= kCount) throw std::invalid_argument("there is no tile shape " + std::to_string(tile));
+    int index = 0;
+    ((index++ == tile ? function(Shapes{}) : void()), ...);
+  }
 };
 
 // The rows of a matrix from `first` on.

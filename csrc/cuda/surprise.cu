@@ -139,7 +139,7 @@ void Surprise::run(Values states, const int64_t* classes, int64_t batch, float* 
     Arena arena(workspace);
     const Workspace work(arena, model_, count);
     const int chosen = tile == kChooseTile ? choose_tile(residency_, rows, lesser(model_.hidden, model_.width)) : tile;
-    with_fused_tile(chosen, [&](auto shape) {
+    FusedTiles::with(chosen, [&](auto shape) {
       using Shape = decltype(shape);
       const int tiles = tile_count<Shape>(rows, greater(model_.hidden, model_.width));
       launch(surprise_kernel<Shape>, fused_launch<Shape>(residency_, chosen, tiles, stream), model_,
