@@ -1,14 +1,11 @@
 """Runs each test that asks for `device` once on every back end that this machine has."""
 
-import importlib.util
-import sys
-
 import pytest
 import stand_in
 import torch
 from hypothesis import HealthCheck, settings
+from stand_in.emulator import load_emulator
 
-import trajkern.ops
 from trajkern.ops import backend as backends
 from trajkern.ops.implementations import implementation
 
@@ -56,10 +53,7 @@ def _has_backend(item):
 
 @pytest.fixture(scope="session")
 def emulated_module(request):
-    (path,) = request.config.getoption("emulator").glob("_cuda.*.so")
-    spec = importlib.util.spec_from_file_location("trajkern.ops._cuda", path)
-    trajkern.ops._cuda = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(trajkern.ops._cuda)
+    load_emulator(request.config.getoption("emulator"))
 
 
 def _garbage(*shape, **options):

@@ -1,7 +1,7 @@
 """Watches the calls into the emulated `_cuda` module, without knowing their signatures."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import UntypedStorage
 
 from stand_in import graphs, memory, streams
+from stand_in.logs import Logs
 
 _LOWEST_ADDRESS = 1 << 16
 
@@ -24,18 +25,12 @@ class Launch(NamedTuple):
     """What its arguments point into. Compare them with `tensor.untyped_storage()` by identity."""
 
 
-_logs: dict[object, list[Launch]] = {}
+_logs = Logs[Launch]()
 
 
-@contextmanager
-def launches() -> Iterator[list[Launch]]:
+def launches() -> AbstractContextManager[list[Launch]]:
     """Gives a list that gains each launch inside the block, in any thread. It keeps their memory alive."""
-    key = object()
-    _logs[key] = []
-    try:
-        yield _logs[key]
-    finally:
-        del _logs[key]
+    return _logs.listen()
 
 
 def watch_launchers(module: ModuleType) -> None:
@@ -53,8 +48,7 @@ def _watched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         numbers = [value for value in (*args, *kwargs.values()) if type(value) is int and value >= _LOWEST_ADDRESS]
         if numbers and (storages := memory.storages_at(numbers)):
             launch = Launch(name, _checked_stream(name, _checked_device(name, storages), numbers), storages)
-            for log in _logs.values():
-                log.append(launch)
+            _logs.add(launch)
             if graph := graphs.captured_graph():
                 graph.steps.append(partial(_replay, launch, partial(function, *args, **kwargs)))
         return function(*args, **kwargs)
@@ -64,8 +58,7 @@ def _watched(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _replay(launch: Launch, call: Callable[[], object]) -> None:
     call()
-    for log in _logs.values():
-        log.append(launch)
+    _logs.add(launch)
 
 
 def _checked_device(name: str, storages: list[UntypedStorage]) -> torch.device:

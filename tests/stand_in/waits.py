@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from stand_in.logs import Logs
+
 _MODES = ("default", "warn", "error")
 _mode = 0
-_logs: dict[object, list[str]] = {}
+_logs = Logs[str]()
 _prohibitions: list[str] = []
 
 # Their CUDA kernels read a result or a status back, though torch's tags do not say so.
@@ -27,15 +29,9 @@ def get_sync_debug_mode() -> int:
     return _mode
 
 
-@contextmanager
-def host_waits() -> Iterator[list[str]]:
+def host_waits() -> AbstractContextManager[list[str]]:
     """Gives a list that gains the cause of each host wait inside the block, in any thread."""
-    key = object()
-    _logs[key] = []
-    try:
-        yield _logs[key]
-    finally:
-        del _logs[key]
+    return _logs.listen()
 
 
 @contextmanager
@@ -52,8 +48,7 @@ def are_watched() -> bool:
 
 
 def report(cause: str) -> None:
-    for log in _logs.values():
-        log.append(cause)
+    _logs.add(cause)
     if _prohibitions:
         raise RuntimeError(f"CUDA error: {_prohibitions[-1]} ({cause})")
     message = f"called a synchronizing CUDA operation ({cause})"
