@@ -30,12 +30,10 @@ def test_the_gpu_tests_pass_on_the_stand_in(emulator, tmp_path):
         *(sys.executable, "-m", "pytest", "--stand-in", f"--emulator={emulator}", "-m", "gpu and not slow"),
         *("-q", "-p", "no:cacheprovider", f"--junitxml={tmp_path / 'report.xml'}", f"--basetemp={tmp_path / 'files'}"),
         *files_with_gpu_tests(),
-        # These are slow, and native/test_emulated_cuda.py runs them on the same kernels, unless they are marked `only`.
-        *("-k", "not test_knn_op.py or only"),
         cwd=ROOT,
     )
     report = ElementTree.parse(tmp_path / "report.xml")
     assert {skip.get("message") for skip in report.iter("skipped")} <= {NO_DATA}
     counts = Counter(case.get("classname").rpartition(".")[2] for case in report.iter("testcase"))
-    for file in ("test_on_gpu", "test_cuda_streams", "test_every_op", "test_stand_in"):
+    for file in ("test_on_gpu", "test_cuda_streams", "test_every_op", "test_knn_op", "test_stand_in"):
         assert counts[file] >= 10, f"only {counts[file]} tests of {file} ran"
