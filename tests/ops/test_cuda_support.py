@@ -79,7 +79,7 @@ def test_the_reason_and_the_cure_are_in_info_in_one_warning_and_in_the_error(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [backend._pack_for_cuda(name, STATE, GPU) for name in backend.OPS] == [None] * 3
+        assert [backend._pack_for_cuda(name, STATE, GPU) for name in backend.OPS] == [None] * len(backend.OPS)
     (warning,) = caught
     assert re.search(f"torch fallback on cuda:0, because {message}", str(warning.message))
 

@@ -2,8 +2,10 @@
 
 from trajkern.ops.backend import describe_backends
 from trajkern.ops.knn.bank import KnnBank
+from trajkern.ops.linear_surprise.op import LinearSurprise
 from trajkern.ops.mahalanobis.op import Mahalanobis
 from trajkern.ops.precision import full_precision
+from trajkern.ops.roots import fold_roots
 from trajkern.ops.surprise.op import Surprise
 
-__all__ = ["KnnBank", "Mahalanobis", "Surprise", "describe_backends", "full_precision"]
+__all__ = ["KnnBank", "LinearSurprise", "Mahalanobis", "Surprise", "describe_backends", "fold_roots", "full_precision"]

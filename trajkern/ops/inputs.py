@@ -46,6 +46,15 @@ def as_parameter(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     return tensor.clone()
 
 
+def as_variance(value: Any, shape: tuple[int, ...]) -> Tensor:
+    """Returns a float32 copy, after checking that it is finite and positive."""
+    variance = as_parameter(value, "variance", shape).float()
+    check_finite(variance, "variance, in float32,")
+    if not (variance > 0).all():
+        raise ValueError("variance must be positive everywhere: give it a floor")
+    return variance
+
+
 def as_filled(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     tensor = as_floats(value, name, shape)
     if tensor.numel() == 0:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from trajkern.ops.base import Op
 from trajkern.ops.custom import packed_op
-from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter, check_finite
+from trajkern.ops.inputs import Array, as_batch, as_classes, as_parameter, as_variance, check_finite
 
 
 class Surprise(Op):
@@ -67,13 +67,11 @@ class Surprise(Op):
             "b1": as_parameter(b1, "b1", (len(w1),)),
             "w2": as_parameter(w2, "w2", (width, len(w1))),
             "b2": as_parameter(b2, "b2", (width,)),
-            "variance": as_parameter(variance, "variance", (layers - 1, width)),
+            "variance": as_variance(variance, (layers - 1, width)),
         }
         predictor = {name: tensor.float() for name, tensor in predictor.items()}
         for name, tensor in predictor.items():
             check_finite(tensor, f"{name}, in float32,")
-        if not (predictor["variance"] > 0).all():
-            raise ValueError("variance must be positive everywhere: give it a floor")
         self._path_shape = (layers, width)
         self._start({"routes": routes} | predictor)
 

@@ -27,7 +27,11 @@ def pack_for_export(
 
 def pack(routes: Tensor, **predictor: Tensor) -> Callable[..., Any]:
     predictor = {name: wide(tensor) for name, tensor in predictor.items()}
-    terms = pack_for_export(routes, **predictor)
+    return reading(for_any_classes(pack_for_export(routes, **predictor), routes), routes, *predictor.values())
+
+
+def for_any_classes(terms: Callable[..., Tensor], routes: Tensor) -> Callable[..., Tensor]:
+    """Returns `terms` in a form that works in chunks. A class with no route raises on the CPU, and is NaN elsewhere."""
 
     def run(states: Tensor, classes: Tensor) -> Tensor:
         known = (classes >= 0) & (classes < len(routes))
@@ -38,4 +42,4 @@ def pack(routes: Tensor, **predictor: Tensor) -> Callable[..., Any]:
         parts = map(terms, in_chunks(states, size), in_chunks(classes.where(known, 0), size))
         return torch.cat(list(parts)).where(known[:, None], math.nan)
 
-    return reading(run, routes, *predictor.values())
+    return run
