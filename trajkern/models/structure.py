@@ -9,7 +9,8 @@ from torch import nn
 from trajkern.core.errors import hint
 from trajkern.models.blocks import find_blocks, residual_blocks
 from trajkern.models.head import HeadTerm, find_head
-from trajkern.models.pooling import Pooling, choose_pooling
+from trajkern.models.layout import choose_pooling
+from trajkern.models.pooling import Pooling
 from trajkern.models.trace import TRACE_ROWS, Call, Trace
 
 _LISTED_CANDIDATES = 40
