@@ -300,7 +300,7 @@ def test_batches_of_any_form_keep_their_order_and_labels(batch, labels):
         ([(torch.zeros(2, 3, 6, 6), [1])], "but 1 labels"),
         ([torch.zeros(2, 6, 6, 3)], r"\(N, channels, height, width\)"),
         ([torch.zeros(2, 3, 6, 6), torch.zeros(3, 6, 6)], "with 4 axes"),
-        ([{"x": torch.zeros(2, 3, 6, 6)}], "pixel_values"),
+        ([{"picture": torch.zeros(2, 3, 6, 6)}], "pixel_values"),
         (["a.jpg"], "already preprocessed"),
     ],
 )

@@ -24,6 +24,8 @@ def as_labels(values: Any) -> Labels:
             raise ValueError(f"label {array.max()} does not fit in int64: pass the labels as strings")
         is_integer = array.dtype.kind in "iu" or (array.size == 0 and array.dtype.kind == "f")
         labels = torch.from_numpy(array.astype(np.int64)) if is_integer else array
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(f"labels must have shape (N,), one label per row, not {tuple(labels.shape)}")
     return labels
@@ -70,7 +72,7 @@ class Activations:
         features: The (N, D) input of the head's last linear layer, or the pooled output of a model with no head.
         logits: The (N, C) output of the head.
         states: One pooled (N, width) tensor for each block, in the order of the forward pass.
-        labels: The (N,) labels. Integers become an int64 tensor, and any others a NumPy array.
+        labels: The (N,) or (N, 1) labels. Integers become an int64 tensor, and any others a NumPy array.
         readings: Lists of (N, width) tensors, under the key of each reading that `extract` was asked for.
         ids: One integer for each row, which follows it through indexing and joining. No detector reads it.
 

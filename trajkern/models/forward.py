@@ -11,6 +11,7 @@ from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
 from trajkern.models.head import head_logits
 from trajkern.models.hooks import eval_with_hooks
+from trajkern.models.inputs import Inputs
 from trajkern.models.outputs import block_output, model_output, tensors_in
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.models.structure import Structure, Tap
@@ -43,9 +44,9 @@ class Forward:
         self.head_calls = {term.call for term in structure.head}
         self.summarised = {tap.call for tap in structure.states if maps}
 
-    def __call__(self, images: Tensor, *, gradients: bool = False, summarise: bool = True) -> Outputs:
-        if images.ndim != self.input_rank:
-            raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(images.shape)}")
+    def __call__(self, inputs: Inputs, *, gradients: bool = False, summarise: bool = True) -> Outputs:
+        if (main := inputs.main).ndim != self.input_rank:
+            raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}")
         repeats: Counter[nn.Module] = Counter()
         outputs: dict[Call, Tensor] = {}
         head_inputs: dict[Call, Tensor] = {}
@@ -73,7 +74,7 @@ class Forward:
 
         structure = self.structure
         with eval_with_hooks(self.modules, after={module: record for module, _ in self.taps}, gradients=gradients):
-            returned = self.model(images)
+            returned = self.model(*inputs.args, **inputs.kwargs)
             states = [recorded(tap) for tap in structure.states]
             readings = {
                 reading.key: [summaries[tap.call][number] for tap in structure.states]
@@ -92,15 +93,18 @@ class Forward:
             return Outputs(joined, sum(terms[1:], terms[0]), states, readings)
 
     def perturbing(
-        self, images: Tensor, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None
+        self, inputs: Inputs, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None
     ) -> Outputs:
-        """Runs the ordinary pass, and then one on the perturbed images for each perturbation.
+        """Runs the ordinary pass, and then one with the main input perturbed for each perturbation.
 
-        The gradients come from the first pass. They are taken for the images alone, so the model's weights get none.
+        The gradients come from the first pass. They are taken for that input alone, so the model's weights get none.
         """
+        check_perturbable(inputs)
         with torch.inference_mode(False), torch.enable_grad():
-            leaf = images.detach().clone().requires_grad_()
-            outputs = self(leaf.clone(), gradients=True)  # a model may write to its input
+            # Autograd refuses tensors that were made in inference mode.
+            inputs = inputs.map(lambda tensor: tensor.detach().clone())
+            leaf = inputs.main.requires_grad_()
+            outputs = self(inputs.map(Tensor.clone), gradients=True)  # a model may write to its input
             logits = _logits(outputs, head)
             if not logits.requires_grad:
                 raise RuntimeError("odin and adascale need a gradient, but the model runs under no_grad or detaches")
@@ -111,10 +115,18 @@ class Forward:
             }
             for perturbation in perturbations:
                 step = perturbation.step(gradients[perturbation.temperature_of_margin], self.model)
-                moved = self(leaf.detach() + step, summarise=False)
+                moved = self(inputs.with_main(leaf.detach() + step), summarise=False)
                 kept = moved.features if perturbation.keeps == "features" else _logits(moved, head)
                 outputs.readings[perturbation.key] = [kept]
         return outputs
+
+
+def check_perturbable(inputs: Inputs) -> None:
+    if not inputs.main.is_floating_point():
+        raise ValueError(
+            f"odin and adascale move the input along a gradient, which {inputs.main.dtype} inputs such as token ids "
+            "do not have: choose another detector"
+        )
 
 
 def _logits(outputs: Outputs, head: tuple[Tensor, Tensor] | None) -> Tensor:

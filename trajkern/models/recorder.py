@@ -1,6 +1,5 @@
 """Records features, logits and block states in one forward pass."""
 
-import inspect
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,10 +10,13 @@ from torch import Tensor, nn
 from trajkern.core.activations import Activations
 from trajkern.core.forking import fork_safe_lock
 from trajkern.core.tensors import as_tensor
+from trajkern.models.casting import needs_floats
 from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
 from trajkern.models.hooks import unwrap
+from trajkern.models.inputs import Inputs
 from trajkern.models.readings import MapReading, Perturbation, Reading
+from trajkern.models.signature import Signature, parameter_names
 from trajkern.models.structure import Structure, find_structure, named_module
 from trajkern.models.trace import trace
 
@@ -24,16 +26,17 @@ _trace_lock = fork_safe_lock()
 class Recorder:
     """Runs an unmodified model on a batch, and returns its `Activations`.
 
-    The first call also traces the model on two all-zero inputs, to find its blocks and its head. Calls may come from
+    The first call also traces the model on two inputs, to find its blocks and its head. Calls may come from
     several threads. Between calls the model carries no hook, and every submodule is in the mode that it had.
 
     Args:
-        model: Any module that takes one batch of images.
+        model: Any module that takes a batch.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
         readings: What else to compute, as a detector's `readings` lists it.
 
     Raises:
-        TypeError: The model is not a module, is TorchScript or takes text, or a layer or a reading has a wrong type.
+        TypeError: The model is not a module, is TorchScript, or has two towers or a decoder beside its encoder, or a
+            layer or a reading has a wrong type.
         ValueError: The model has no layer of a given name.
 
     Example:
@@ -55,31 +58,50 @@ class Recorder:
         self._requested = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
         for name in self._requested or ():
             named_module(self.model, name)
+        self.signature = Signature(self.model)
+        self._needs_floats: dict[torch.dtype, bool] = {}
         self._pass: Forward | None = None
 
-    def __call__(self, inputs: Any, head: tuple[Tensor, Tensor] | None = None, *, perturb: bool = True) -> Activations:
-        """Runs the model on one batch, in eval mode.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled neither of these.
+        vars(self).update({"signature": Signature(state["model"]), "_needs_floats": {}} | state)
+
+    def __call__(
+        self, inputs: Any = None, head: Any = None, *args: Any, perturb: bool = True, **kwargs: Any
+    ) -> Activations:
+        """Runs the model on one batch, in eval mode. It is called as the model is.
 
         Args:
-            inputs: The preprocessed images, as a tensor or an array. They are moved to the model's device and dtype.
-            head: A pair (W, b) whose logits the perturbations follow, in place of the model's own.
+            inputs: The model's first input, as a tensor or an array, or a dict of its inputs. Inputs are moved to the
+                model's device, and floating ones get its dtype.
+            head: A pair (W, b) whose logits the perturbations follow, in place of the model's own. Anything else in
+                this place is the model's second input.
+            *args: The model's further inputs.
             perturb: Whether to compute the readings that need a gradient and a second pass.
+            **kwargs: The model's inputs by name, such as `attention_mask`.
 
         Returns:
             The features, logits, states and readings, in float32 on the model's device.
 
         Raises:
+            TypeError: No input is a tensor or an array.
             ValueError: The inputs are not a batch, no blocks are found, or a layer's output cannot be pooled.
             MissingInputError: A perturbation needs logits, and there is no head.
             RuntimeError: A recorded layer no longer runs, or a perturbation gets no gradient.
         """
-        images = self._to_model(as_tensor(inputs, "inputs"))
-        run = self._pass or self._build_pass(images)
-        if images.shape[0] == 0:  # many models cannot reshape an empty batch
-            return self(images.new_zeros((1, *images.shape[1:])), head, perturb=perturb)[:0]
+        if args or not isinstance(head, tuple | list | None):
+            head, args = None, (head, *args)
+        if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], Tensor) and not args:
+            inputs = as_tensor(inputs, "inputs")
+        if inputs is not None or args:
+            args = (inputs, *args)
+        call = self._to_model(self.signature.bind(*args, **kwargs))
+        run = self._pass or self._build_pass(call)
+        if call.main.shape[0] == 0:  # many models cannot reshape an empty batch
+            return self(call.repeat_first(1), head, perturb=perturb)[:0]
         if perturb and self.perturbations:
-            return run.perturbing(images, self.perturbations, head).detached()
-        return run(images).detached()
+            return run.perturbing(call, self.perturbations, head).detached()
+        return run(call).detached()
 
     @property
     def layers(self) -> list[str] | None:
@@ -116,25 +138,37 @@ class Recorder:
         weight = next((weight for weight in weights if weight.is_floating_point()), None)
         return torch.empty(0) if weight is None else weight
 
-    def _to_model(self, images: Tensor) -> Tensor:
-        if images.ndim < 2:
-            raise ValueError(f"inputs must be a batch, such as (N, 3, H, W), not of shape {tuple(images.shape)}")
+    def _to_model(self, inputs: Inputs) -> Inputs:
+        if (main := inputs.main).ndim < 2:
+            raise ValueError(f"inputs must be a batch, such as (N, 3, H, W), not of shape {tuple(main.shape)}")
         weight = self._first_weight()
-        # Only a copy away from the host is safe to use without waiting for it.
-        return images.to(weight.device, weight.dtype, non_blocking=weight.device.type == "cuda")
+
+        def move(tensor: Tensor) -> Tensor:
+            dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+            # Only a copy away from the host is safe to use without waiting for it.
+            return tensor.to(weight.device, dtype, non_blocking=weight.device.type == "cuda")
+
+        inputs = inputs.map(move)
+        if main.is_floating_point():
+            return inputs
+        if main.dtype not in self._needs_floats:
+            self._needs_floats[main.dtype] = needs_floats(self.model, inputs, weight.dtype)
+        return inputs.with_main(inputs.main.to(weight.dtype)) if self._needs_floats[main.dtype] else inputs
 
     def _structure(self, wanted: str) -> Structure:
         if self._pass is None:
             raise RuntimeError(f"{wanted} is found by running the model: call the recorder on a batch first")
         return self._pass.structure
 
-    def _build_pass(self, images: Tensor) -> Forward:
+    def _build_pass(self, inputs: Inputs) -> Forward:
+        images = inputs.main
         with _trace_lock, torch.inference_mode(False):
             if self._pass is None:
                 try:
-                    traced = trace(self.model, images)
+                    traced = trace(self.model, inputs)
                 except (RuntimeError, ValueError) as error:
-                    if images.ndim == 4 and not images.shape[3] <= 4 < images.shape[1]:
+                    may_be_images = images.is_floating_point() and len(inputs.tensors) == 1
+                    if not may_be_images or (images.ndim == 4 and not images.shape[3] <= 4 < images.shape[1]):
                         raise
                     raise ValueError(
                         f"the model failed on inputs of shape {tuple(images.shape)}; "
@@ -147,11 +181,10 @@ class Recorder:
 def _check_recordable(model: nn.Module) -> None:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript model runs no hooks: pass the nn.Module that it was made from")
-    if _argument_names(model)[:1] == ["input_ids"]:
-        towers = [name for name, child in model.named_children() if _argument_names(child)[:1] == ["pixel_values"]]
-        advice = f"pass its image tower, model.{towers[0]}" if towers else "pass an image model"
-        raise TypeError(f"{type(model).__name__} takes text: {advice}")
-
-
-def _argument_names(module: nn.Module) -> list[str]:
-    return list(inspect.signature(module.forward).parameters)
+    name, parameters = type(model).__name__, parameter_names(model)
+    if "decoder_input_ids" in parameters:
+        raise TypeError(f"{name} has an encoder and a decoder, which make two paths: pass model.get_encoder()")
+    if parameters[:1] == ["input_ids"] and hasattr(model, "vision_model") and hasattr(model, "text_model"):
+        raise TypeError(
+            f"{name} compares texts with images: pass its image tower, model.vision_model, or model.text_model"
+        )

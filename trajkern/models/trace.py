@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from trajkern.models.hooks import eval_with_hooks
+from trajkern.models.inputs import Inputs
 from trajkern.models.outputs import block_output, declares_no_logits, model_output, tensors_in
 
 # Two rows, because a batch axis of length one can be neither told from other axes nor kept by `squeeze`.
@@ -21,7 +22,7 @@ TRACE_ROWS = 2
 ADDITIONS = ("add", "iadd", "radd")
 CONCATENATIONS = ("cat", "concat")
 _CHANNELS_FIRST = {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm", "group_norm", "instance_norm"}
-_CHANNELS_LAST = {"linear", "multi_head_attention_forward"}
+_CHANNELS_LAST = {"linear", "embedding", "multi_head_attention_forward"}
 _PERMUTATIONS = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims"}
 # These read only the shape or dtype of a tensor: of their first argument, and of their second.
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "zeros_like", "ones_like", "full_like"}
@@ -75,15 +76,20 @@ class Trace:
         return [step for step in self.values if value.depends_on(step)]
 
 
-def trace(model: nn.Module, example: Tensor) -> Trace:
-    """Runs `model` on zeros shaped like the rows of `example`. Only structure is kept, so values do not matter."""
-    zeros = example.new_zeros((TRACE_ROWS, *example.shape[1:]))
+def trace(model: nn.Module, example: Inputs | Tensor) -> Trace:
+    """Runs `model` on copies of the first row of `example`, with zeros for a floating main input.
+
+    Token ids, masks and sizes keep their values, since zeros may not be valid for them.
+    """
+    inputs = (Inputs((example,)) if isinstance(example, Tensor) else example).repeat_first(TRACE_ROWS)
+    if inputs.main.is_floating_point():
+        inputs.main.zero_()
     names = {module: name for name, module in model.named_modules()}
-    tracer = _Tracer(names, zeros)
+    tracer = _Tracer(names, inputs)
     hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
     before, after = dict.fromkeys(hookable, tracer.enter), dict.fromkeys(hookable, tracer.leave)
     with eval_with_hooks(list(names), after=after, before=before), tracer:
-        returned = model(zeros)
+        returned = model(*inputs.args, **inputs.kwargs)
 
     result = model_output(returned)
     if result is None or result not in tracer.latest:
@@ -92,7 +98,7 @@ def trace(model: nn.Module, example: Tensor) -> Trace:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, names: dict[nn.Module, str], zeros: Tensor) -> None:
+    def __init__(self, names: dict[nn.Module, str], inputs: Inputs) -> None:
         super().__init__()
         self.names = names
         self.calls: list[Call] = []
@@ -100,7 +106,11 @@ class _Tracer(TorchFunctionMode):
         self.repeats: Counter[nn.Module] = Counter()
         self.values: list[Value] = []
         self.latest = WeakTensorKeyDictionary()  # an in-place operation gives the same tensor a new Value
-        self._add(zeros, "input", (), [], 1 if zeros.ndim == 4 else None)
+        for name, tensor in inputs.tensors.items():
+            # Masks, positions and sizes only steer the computation.
+            is_data = tensor.is_floating_point() and tensor.shape[:1] == (TRACE_ROWS,) and "mask" not in name
+            if is_data or tensor is inputs.main:
+                self._add(tensor, "input", (), [], 1 if tensor.ndim == 4 else None)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         newest_input = max((value.index for value in self._values_in((args, kwargs))), default=-1)

@@ -16,7 +16,9 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.chunks import checked_chunks
 from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.io.store import Slot, TensorStore
-from trajkern.models import Recorder, stream
+from trajkern.models import Recorder
+from trajkern.models.batches import bind_batch, record_batches
+from trajkern.models.inputs import Inputs
 from trajkern.models.readings import MapReading
 
 _MAX_PERTURBED_BATCH = 32
@@ -55,7 +57,7 @@ class Recording:
         self._keeps_names = names
         self.names: list[bytes] = []
         self._images = TensorStore() if recorder.perturbations else None
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, tuple[Inputs, list[Slot]]] = {}
         self._batch_size = 1
 
     def read(self, batches: Iterable[Any], name: str) -> Iterator[Activations]:
@@ -66,7 +68,8 @@ class Recording:
         ids = count() if is_train else count(-1, -1)
         record = partial(self._record, ids=ids) if keeps_names or self._images else self._recorder
         title = self._progress and f"Running the model on {name}"
-        recorded = stream(record, batches, title, self._add_names if keeps_names else None)
+        split = partial(bind_batch, self._recorder)
+        recorded = record_batches(record, split, batches, title, self._add_names if keeps_names else None)
         needs = self._needs | ({"labels"} if needs_labels else set())
         return checked_chunks(recorded, name, needs, optional=("features", "logits", "ids"))
 
@@ -74,7 +77,8 @@ class Recording:
         """Deletes the images of rows that will not be perturbed."""
         if self._images:
             for row_id in _ids_of(rows):
-                self._images.remove(self._slots.pop(row_id))
+                for slot in self._slots.pop(row_id)[1]:
+                    self._images.remove(slot)
 
     def perturbed(self, rows: Activations, head: tuple[Tensor, Tensor] | None) -> Activations:
         """Returns the rows with the readings of the detector's perturbations, which follow the gradient of `head`."""
@@ -82,18 +86,20 @@ class Recording:
             return rows
         slots, results = [self._slots[row_id] for row_id in _ids_of(rows)], []
         for start in range(0, len(slots), self._batch_size):
-            images = map(self._images.get, slots[start : start + self._batch_size])
-            results += [self._recorder(torch.stack(list(run)), head) for _, run in groupby(images, Tensor.size)]
+            stored = [(call, [*map(self._images.get, row)]) for call, row in slots[start : start + self._batch_size]]
+            for _, run in groupby(stored, lambda row: [tensor.shape for tensor in row[1]]):
+                calls, tensors = zip(*run, strict=True)
+                results.append(self._recorder(_refilled(calls[0], tensors), head))
         return rows.replace(readings=rows.readings | Activations.concatenate(results).readings)
 
     def close(self) -> None:
         if self._images:
             self._images.close()
 
-    def _record(self, images: Tensor, ids: Iterator[int]) -> Activations:
-        # The images are stored first, because a model may change its input in place.
-        slots = [self._images.put(image) for image in images.detach().float().cpu()] if self._images else []
-        acts = self._recorder(images, perturb=False)
+    def _record(self, inputs: Inputs, ids: Iterator[int]) -> Activations:
+        # The inputs are stored first, because a model may change them in place.
+        slots = _stored_rows(inputs, self._images) if self._images else []
+        acts = self._recorder(inputs, perturb=False)
         row_ids = list(islice(ids, len(acts)))
         self._slots.update(zip(row_ids, slots, strict=False))
         self._batch_size = min(_MAX_PERTURBED_BATCH, max(self._batch_size, len(acts)))
@@ -102,6 +108,19 @@ class Recording:
     def _add_names(self, batch: Any, acts: Activations) -> Activations:
         self.names += _names_in(batch, len(acts))
         return acts
+
+
+def _stored_rows(inputs: Inputs, store: TensorStore) -> list[tuple[Inputs, list[Slot]]]:
+    """Stores each row's tensors, and returns their slots beside the call without its rows."""
+    tensors = [tensor.detach().cpu() for tensor in inputs.tensors.values() if tensor.shape[:1] == inputs.main.shape[:1]]
+    tensors = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
+    call = inputs.map_rows(lambda _: torch.empty(0))
+    return [(call, [store.put(tensor) for tensor in row]) for row in zip(*tensors, strict=True)]
+
+
+def _refilled(call: Inputs, rows: Sequence[list[Tensor]]) -> Inputs:
+    tensors = map(torch.stack, zip(*rows, strict=True))
+    return call.map_rows(lambda _: next(tensors))
 
 
 def _ids_of(rows: Activations) -> list[int]:

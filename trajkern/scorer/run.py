@@ -1,4 +1,4 @@
-"""Turns a batch of images into its logits and scores."""
+"""Turns a batch of inputs into its logits and scores."""
 
 import torch
 from torch import Tensor
@@ -7,13 +7,16 @@ from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
 from trajkern.models import Recorder
+from trajkern.models.inputs import Inputs
 from trajkern.pipeline.head import Head
 
 
-def score_images(recorder: Recorder, detector: Detector, head: Head, images: Tensor) -> tuple[Tensor | None, Tensor]:
+def score_images(
+    recorder: Recorder, detector: Detector, head: Head, images: Inputs | Tensor
+) -> tuple[Tensor | None, Tensor]:
     device = recorder.device
-    images = images.to(device, non_blocking=device.type == "cuda")
-    return score_recorded(detector, head, images, recorder(images, head.fitted))
+    inputs = recorder.signature.bind(images).map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    return score_recorded(detector, head, inputs.main, recorder(inputs, head.fitted))
 
 
 def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> tuple[Tensor | None, Tensor]:

@@ -13,6 +13,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.io import storage
 from trajkern.models import fingerprint, split_batch
+from trajkern.models.batches import bind_call
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.record import recorder_for
@@ -108,11 +109,14 @@ class Scorer:
         self._state = State(detector, head, calibration, fingerprint(self._model), explanation_data)
         return self
 
-    def __call__(self, inputs: Any) -> ScorerOutput:
-        """Scores one batch, without waiting for a GPU.
+    def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> ScorerOutput:
+        """Scores one batch, without waiting for a GPU. The scorer is called as the model is.
 
         Args:
-            inputs: Preprocessed images, as a tensor, an array, an (inputs, labels) pair or a dict.
+            inputs: The model's first input as a tensor or an array, or a whole batch: an (inputs, labels) pair or a
+                dict, whose keys go to the model if its `forward` names them.
+            *args: The model's further inputs.
+            **kwargs: The model's inputs by name, such as `input_ids` and `attention_mask`.
 
         Returns:
             The logits, scores, p-values and flags.
@@ -121,7 +125,8 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
         """
         state = self._state_on_model_device()
-        return self._output(state, *score_images(self._recorder, state.detector, state.head, split_batch(inputs)[0]))
+        call = bind_call(self._recorder, inputs, *args, **kwargs)
+        return self._output(state, *score_images(self._recorder, state.detector, state.head, call))
 
     def explain(self, image: Any, neighbours: int = 5) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
