@@ -76,6 +76,7 @@ NAMES = {
     "activations.from_array": "core.tensors.from_array",
     "ops.inputs.as_tensor": "core.tensors.as_dense_tensor",
     "models.borrow.borrowed": "models.hooks.eval_with_hooks",
+    "models.pooling.choose_pooling": "models.layout.choose_pooling",
     "models.readings.TowardsConfidence": "models.readings.OdinPerturbation",
     "models.readings.TrivialPixels": "models.readings.AdaScalePerturbation",
     "cli.console.complain": "cli.console.print_notice",

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from trajkern.core.forking import fork_safe_lock
 Hooks = Mapping[nn.Module, Callable[..., None]]
 
 _lock = fork_safe_lock()
-# Modules taken out of training mode, and how many passes still rely on that. The last one puts it back.
-_passes_in_eval: dict[nn.Module, int] = {}
+# The modules of each running pass, and those taken out of training mode. The last pass to use one puts it back.
+_running: dict[object, Sequence[nn.Module]] = {}
+_switched: set[nn.Module] = set()
 # torch's switch for running compiled code eagerly is process-wide, so overlapping passes share one use of it.
 _eager_passes = 0
 _eager_stance = ExitStack()
@@ -34,15 +35,18 @@ def unwrap(model: nn.Module) -> nn.Module:
 def eval_with_hooks(
     modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None, *, gradients: bool = False
 ) -> Iterator[None]:
-    """Holds `modules` in eval mode, with hooks `before` and `after` their calls that see only this thread's pass."""
+    """Holds `modules` in eval mode, with hooks `before` and `after` their calls that see only this thread's pass.
+
+    The modules must come parents first, as `model.modules()` gives them.
+    """
     handles = []
-    switched = []
+    this_pass = object()
     try:
         with _lock:
-            switched = [module for module in modules if module.training or module in _passes_in_eval]
-            for module in switched:
-                _passes_in_eval[module] = _passes_in_eval.get(module, 0) + 1
-                module.training = False
+            _running[this_pass] = modules
+            if training := [module for module in modules if module.training]:
+                _switched.update(training)
+                _set_modes(dict.fromkeys(modules, False), busy=set())
             for module, hook in (before or {}).items():
                 handles.append(module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True))
             for module, hook in after.items():
@@ -54,11 +58,26 @@ def eval_with_hooks(
         with _lock:
             for handle in handles:
                 handle.remove()
-            for module in switched:
-                _passes_in_eval[module] -= 1
-                if not _passes_in_eval[module]:
-                    del _passes_in_eval[module]
-                    module.training = True
+            _running.pop(this_pass, None)
+            if _switched and not _switched.isdisjoint(modules):
+                busy = set().union(*_running.values())
+                modes = {module: module in _switched for module in modules if module not in busy}
+                _switched.difference_update(modes)
+                _set_modes(modes, busy)
+
+
+def _set_modes(modes: dict[nn.Module, bool], busy: set[nn.Module]) -> None:
+    """Switches modules by their own `train` and `eval`, which may clear a cache, unless that would reach a busy one."""
+    try:
+        for module, training in modes.items():
+            if module.training != training and (not busy or busy.isdisjoint(module.modules())):
+                with suppress(NotImplementedError):  # an exported program has one mode
+                    module.train() if training else module.eval()
+    finally:
+        # An override may fail, or choose other modes for its children.
+        for module, training in modes.items():
+            if module.training != training:
+                module.training = training
 
 
 @contextmanager
