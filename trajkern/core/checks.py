@@ -1,10 +1,10 @@
 """Checks settings, and warns about data that does not suit them."""
 
 import math
-import warnings
 from numbers import Integral, Real
 from typing import Any
 
+from trajkern.core.cautions import caution
 from trajkern.core.errors import MissingInputError, SmallDataWarning, TooLittleDataError, UnsuitableDataWarning
 
 
@@ -60,8 +60,8 @@ def check_seed(seed: Any) -> None:
 
 
 def warn_small_data(message: str) -> None:
-    warnings.warn(message, SmallDataWarning, stacklevel=3)
+    caution(message, SmallDataWarning)
 
 
 def warn_unsuitable(message: str) -> None:
-    warnings.warn(message, UnsuitableDataWarning, stacklevel=3)
+    caution(message, UnsuitableDataWarning)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from trajkern.core.activations import Labels
+from trajkern.core.cautions import collecting_cautions
 from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
 from trajkern.detectors import Detector
@@ -102,11 +103,12 @@ class Scorer:
             ValueError: The data is empty, or the model makes a NaN or an infinity of it.
         """
         detector = self._recipe.with_settings()
-        head, calibration, explanation_data = run_pipeline(
-            self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress
-        )
+        with collecting_cautions() as cautions:
+            head, calibration, explanation_data = run_pipeline(
+                self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress
+            )
         assert calibration is not None
-        self._state = State(detector, head, calibration, fingerprint(self._model), explanation_data)
+        self._state = State(detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions))
         return self
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> ScorerOutput:

@@ -22,6 +22,7 @@ class State:
     calibration: Calibration
     model_fingerprint: str
     evidence: ExplanationData | None = None
+    cautions: tuple[str, ...] = ()
 
     @property
     def device(self) -> torch.device:
@@ -34,6 +35,7 @@ class State:
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         detector, tensors = dump_detector(self.detector)
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
+        description["cautions"] = list(self.cautions)
         tensors["calibration.scores"] = self.calibration.scores
         if self.head.fitted is not None:
             tensors["head.weight"], tensors["head.bias"] = self.head.fitted
@@ -55,10 +57,13 @@ class State:
         path, evidence = description.get("path_head"), description.get("explanation")
         if (scores := tensors["calibration.scores"]).ndim != 1 or not len(scores) or not scores.is_floating_point():
             raise ValueError(f"its calibration scores are {scores.dtype}, of shape {tuple(scores.shape)}")
+        if not isinstance(cautions := description.get("cautions", []), list):
+            raise ValueError(f"its cautions are a {type(cautions).__name__}, not a list")
         return State(
             restore_detector(description["detector"], tensors),
             Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
             Calibration(scores),
             description["model_fingerprint"],
             evidence and ExplanationData.restore(evidence, tensors),
+            cautions=tuple(map(str, cautions)),
         )
