@@ -60,6 +60,14 @@ class UnsuitableDataWarning(UserWarning):
     """The detector is known to do badly on activations like these."""
 
 
+class CheckpointWarning(UserWarning):
+    """A file does not settle which weights, network or preprocessing is meant, so one was chosen."""
+
+
+class InputMismatchWarning(UserWarning):
+    """An input cannot have been prepared as the fit's inputs were, so its score may mean nothing."""
+
+
 def describe(error: Exception, advice: str = "") -> str:
     """Words an error for a user.
 
