@@ -68,6 +68,10 @@ class InputMismatchWarning(UserWarning):
     """An input cannot have been prepared as the fit's inputs were, so its score may mean nothing."""
 
 
+class PaddingWarning(UserWarning):
+    """A score may depend on how its input was padded."""
+
+
 def describe(error: Exception, advice: str = "") -> str:
     """Words an error for a user.
 

@@ -12,7 +12,10 @@ from trajkern.core.errors import MissingInputError
 from trajkern.models.head import head_logits
 from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.inputs import Inputs
+from trajkern.models.masked_pooling import Padding, may_be_padded
+from trajkern.models.masks import Masks
 from trajkern.models.outputs import block_output, model_output, tensors_in
+from trajkern.models.pooling import Pooling
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.models.structure import Structure, Tap
 from trajkern.models.trace import Call
@@ -27,12 +30,18 @@ class Outputs(NamedTuple):
     states: list[Tensor]
     readings: dict[str, list[Tensor]]
 
+    @property
+    def path(self) -> list[Tensor]:
+        return [tensor.detach() for tensor in (*self.states, self.features)]
+
     def detached(self) -> Activations:
         return Activations(self.features, self.logits, self.states, readings=self.readings)
 
 
 class Forward:
     """Runs a model whose structure is known. All that stays the same between calls is worked out beforehand."""
+
+    padding: Padding | None = None  # made by the first batch that may be padded
 
     def __init__(self, model: nn.Module, structure: Structure, input_rank: int, maps: Sequence[MapReading]) -> None:
         self.model = model
@@ -47,10 +56,24 @@ class Forward:
     def __call__(self, inputs: Inputs, *, gradients: bool = False, summarise: bool = True) -> Outputs:
         if (main := inputs.main).ndim != self.input_rank:
             raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}")
+        if not may_be_padded(inputs):
+            return self._run(inputs, None, gradients=gradients, summarise=summarise)
+        padding = self.padding = self.padding or Padding(self.model)
+        padding.learn_masks(inputs, lambda call, masks: self._run(call, masks).features)
+        masks = padding.masks_for(inputs)
+        outputs = self._run(inputs, masks, gradients=gradients, summarise=summarise)
+        if (real := masks.of_input) is not None and summarise:
+            padding.check(lambda call: self._run(call, padding.masks_for(call)).path, inputs, real, outputs.path)
+        return outputs
+
+    def _run(self, inputs: Inputs, masks: Masks | None, *, gradients: bool = False, summarise: bool = False) -> Outputs:
         repeats: Counter[nn.Module] = Counter()
         outputs: dict[Call, Tensor] = {}
         head_inputs: dict[Call, Tensor] = {}
         summaries: dict[Call, list[Tensor]] = {}
+
+        def pool(pooling: Pooling, module: nn.Module | None, tensor: Tensor) -> Tensor:
+            return self.padding.pool(masks, pooling, module, tensor) if masks and self.padding else pooling(tensor)
 
         def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             tap = self.taps.get((module, repeats[module]))
@@ -59,13 +82,18 @@ class Forward:
                 return
             if tap.call in self.head_calls:
                 head_inputs[tap.call] = tap.pooling(next(tensors_in((args, kwargs))))
-            elif gradients:
-                tensor = tensor.detach()
-            outputs[tap.call] = tap.pooling(tensor)
+                outputs[tap.call] = tap.pooling(tensor)  # as the model pools it, with or without a mask
+            else:
+                tensor = masks.dense(tensor) if masks else tensor
+                outputs[tap.call] = pool(tap.pooling, module, tensor.detach() if gradients else tensor)
             if summarise and tap.call in self.summarised:
                 with full_precision():
                     maps = tap.pooling.as_maps(tensor.detach())
-                    summaries[tap.call] = [reading.reduce(maps) for reading in self.maps]
+                    real = masks.at(module, tap.pooling.positions(tensor)) if masks else None
+                    summaries[tap.call] = [
+                        reading.reduce(maps) if real is None else reading.reduce_real(maps, real.flatten(1))
+                        for reading in self.maps
+                    ]
 
         def recorded(tap: Tap) -> Tensor:
             if tap.call not in outputs:
@@ -73,7 +101,8 @@ class Forward:
             return outputs[tap.call]
 
         structure = self.structure
-        with eval_with_hooks(self.modules, after={module: record for module, _ in self.taps}, gradients=gradients):
+        after = {module: record for module, _ in self.taps}
+        with eval_with_hooks(self.modules, after, masks.hooks if masks else None, gradients=gradients):
             returned = self.model(*inputs.args, **inputs.kwargs)
             states = [recorded(tap) for tap in structure.states]
             readings = {
@@ -83,7 +112,7 @@ class Forward:
             if structure.output_pooling is not None:
                 result = model_output(returned)
                 assert result is not None
-                return Outputs(structure.output_pooling(result), None, states, readings)
+                return Outputs(pool(structure.output_pooling, None, result), None, states, readings)
             terms = [
                 recorded(tap) if scale == 1 else recorded(tap) * scale
                 for tap, (_, scale) in zip(structure.head_taps, structure.head, strict=True)

@@ -28,6 +28,21 @@ class Pooling:
             output = output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
         return self._mean(output)
 
+    def positions(self, output: Tensor) -> tuple[int, ...]:
+        return tuple(output.shape[axis] for axis in self.spatial_axes)
+
+    def of_real(self, output: Tensor, real: Tensor | None, *, last: bool = False) -> Tensor:
+        """Pools the positions where the (N, *positions) mask is True, or with `last` takes the last of them."""
+        maps = self.as_maps(output)
+        real = torch.ones_like(maps[:, 0], dtype=torch.bool) if real is None else real.flatten(1)
+        if self.first_patch:
+            maps, real = maps[:, :, self.first_patch :], real[:, self.first_patch :]
+        if last or self.class_token:
+            counts = real.cumsum(1)
+            real = real & (counts == (counts[:, -1:] if last else 1))
+        # A model may leave NaNs at padded positions, which a product with the mask would keep.
+        return torch.where(real[:, None], maps, 0).sum(2) / real.sum(1, keepdim=True).clamp_min(1)
+
     def as_maps(self, output: Tensor) -> Tensor:
         """Returns `output` in float32 as (N, channels, positions), with every token as a position."""
         if not self.spatial_axes:

@@ -29,6 +29,10 @@ class MapReading(Reading):
         """Reduces float32 maps of shape (N, channels, positions) to a new (N, width) tensor."""
         raise NotImplementedError
 
+    def reduce_real(self, maps: Tensor, real: Tensor) -> Tensor:
+        """Reduces only the positions where the (N, positions) mask is True."""
+        return self.reduce(torch.where(real[:, None], maps, 0))
+
 
 @dataclass(frozen=True)
 class MeanActivation(MapReading):
@@ -38,6 +42,9 @@ class MeanActivation(MapReading):
 
     def reduce(self, maps: Tensor) -> Tensor:
         return maps.relu().mean((1, 2))[:, None]
+
+    def reduce_real(self, maps: Tensor, real: Tensor) -> Tensor:
+        return super().reduce_real(maps, real) / real.float().mean(1, keepdim=True).clamp_min(1e-30)
 
 
 @dataclass(frozen=True)

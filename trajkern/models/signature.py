@@ -1,7 +1,6 @@
 """Matches a caller's arguments, or the keys of a dict batch, to the parameters of a model's `forward`."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from trajkern.core.cautions import caution
+from trajkern.core.errors import PaddingWarning
 from trajkern.core.tensors import as_tensor
 from trajkern.models.inputs import Inputs
 
@@ -98,10 +99,10 @@ class Signature:
         for key in map(str, dropped):
             is_mask = is_mask_key(key) or (key == "mask" and is_text and wants_mask)
             if is_mask and not (key == "attention_mask" and "input_ids" in dropped):
-                warnings.warn(
+                caution(
                     f"the batch has {key!r}, but {self._model_name}.forward takes only {', '.join(self.names)}, so the "
                     "mask is left out and padding may change the scores: name the key as forward does, or remove it",
-                    stacklevel=2,
+                    PaddingWarning,
                 )
 
 
