@@ -1,6 +1,7 @@
 """Path probes against the final state and the paper's controls: on clean data, across domains, and under corruption.
 
     python bench/path_probes.py DATA --cache CACHE --bf16 --seeds 0 1 2
+    python bench/path_probes.py DATA --cache CACHE --grocery --seeds 0 1 2
 
 ViT-B/16 is measured on clean CIFAR-100 and Flowers-17 only. The corruptions are re-creations, not CIFAR-100-C's files.
 """
@@ -64,6 +65,10 @@ def run(backbone: Backbone, seeds: list[int]) -> Iterator[Row]:
         yield from measure(backbone, sources, {("pacs", target): f"pacs/{target}"}, seeds)
 
 
+def run_grocery(backbone: Backbone, seeds: list[int]) -> Iterator[Row]:
+    return measure(backbone, backbone["grocery/train"], {("clean", "Grocery"): "grocery/test"}, seeds)
+
+
 def cells(rows: list[Row]) -> list[object]:
     seeds = sorted({row["seed"] for row in rows})
     gains = [
@@ -93,13 +98,17 @@ def print_tables(rows: list[Row]) -> None:
     shifts |= {f"`{name}`": [row for row in corrupted if row["case"].startswith(name)] for name in CORRUPTIONS}
     shifts |= {f"Severity {s}": [row for row in corrupted if row["case"].endswith(str(s))] for s in SEVERITIES}
     lines = [[name, *cells(group), improved(group)] for name, group in shifts.items() if group]
-    print_table("Accuracy under shift", ["Cases", *HEADER, "Improved"], lines)
+    if lines:
+        print_table("Accuracy under shift", ["Cases", *HEADER, "Improved"], lines)
 
 
 def main() -> None:
-    options = parser_for(__doc__, list(SOURCES)).parse_args()
-    rows = [row for name in options.models for row in run(Backbone(name, options), options.seeds)]
-    write_cases(options.cache / "probes.csv", rows)
+    parser = parser_for(__doc__, list(SOURCES))
+    parser.add_argument("--grocery", action="store_true", help="measure on the fine-grained grocery.zip instead")
+    options = parser.parse_args()
+    cases, file = (run_grocery, "probes-grocery.csv") if options.grocery else (run, "probes.csv")
+    rows = [row for name in options.models for row in cases(Backbone(name, options), options.seeds)]
+    write_cases(options.cache / file, rows)
     print_tables(rows)
 
 

@@ -4,7 +4,7 @@ The cost is scikit-learn's C. `fit_linear` fits one head, and `fit_logistic` fit
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,10 +14,13 @@ from torch.nn.functional import cross_entropy, linear
 from trajkern.core.linalg import leading_subspace
 from trajkern.core.progress import progress_bar
 from trajkern.probes.lbfgs import minimise, minimise_with_autograd
+from trajkern.probes.many_classes import fit_many_classes
 
 _TOLERANCE = 1e-4
 _MAX_STEPS = 300
 _MAX_HEAD_STEPS = 200
+_MANY_CLASSES = 1000
+_MANY_LOGITS = 50_000_000
 _LEADING_DIRECTIONS = 96
 _PARAMETERS_PER_BATCH = 1 << 20
 """A larger batch would push the optimiser's history out of the processor's caches."""
@@ -69,24 +72,33 @@ def fit_logistic(regressions: Sequence[Regression], columns: Tensor, class_count
 def fit_linear(features: Tensor, columns: Tensor, class_count: int, progress: bool) -> tuple[Tensor, Tensor]:
     """Returns the (W, b) of one regression on raw features, as a scorer's head. Gradients must be enabled.
 
-    The cost is 1, on features that are centred and scaled as a whole to unit variance. It runs torch's L-BFGS, not
-    the batched one, which would stop at another point and so change the scores.
+    The cost is 1, on features that are centred and scaled as a whole to unit variance. With over 1,000 classes and
+    over 50 million logits, `fit_many_classes` takes a fixed number of passes instead of reaching the minimum.
     """
     centre = features.mean(0)
     spread = (features - centre).square().mean().sqrt().clamp_min(1e-12)
     inputs = (features - centre) / spread
+    is_large = class_count > _MANY_CLASSES and len(inputs) * class_count > _MANY_LOGITS
+    with progress_bar("Fitting the head", " steps", progress) as bar:
+        weight, bias = (fit_many_classes if is_large else _fit_by_lbfgs)(inputs, columns, class_count, bar.update)
+    # The rows sum to 0 but for rounding, which ViM's pseudo-inverse would amplify.
+    raw_weight = (weight - weight.mean(0)) / spread
+    return raw_weight, bias - bias.mean() - raw_weight @ centre
+
+
+def _fit_by_lbfgs(
+    inputs: Tensor, columns: Tensor, class_count: int, on_step: Callable[[], object]
+) -> tuple[Tensor, Tensor]:
+    """Runs torch's L-BFGS, not the batched one, which would stop at another point and so change the scores."""
     weight = inputs.new_zeros(class_count, inputs.shape[1], requires_grad=True)
     bias = inputs.new_zeros(class_count, requires_grad=True)
-    with progress_bar("Fitting the head", " steps", progress) as bar:
 
-        def loss() -> Tensor:
-            bar.update()
-            return cross_entropy(linear(inputs, weight, bias), columns) + weight.square().sum() / (2 * len(inputs))
+    def loss() -> Tensor:
+        on_step()
+        return cross_entropy(linear(inputs, weight, bias), columns) + weight.square().sum() / (2 * len(inputs))
 
-        minimise_with_autograd(loss, [weight, bias], max_iter=_MAX_HEAD_STEPS, tolerance_grad=1e-4, history_size=10)
-    # The rows sum to 0 but for rounding, which ViM's pseudo-inverse would amplify.
-    raw_weight = (weight - weight.mean(0)).detach() / spread
-    return raw_weight, (bias - bias.mean()).detach() - raw_weight @ centre
+    minimise_with_autograd(loss, [weight, bias], max_iter=_MAX_HEAD_STEPS, tolerance_grad=1e-4, history_size=10)
+    return weight.detach(), bias.detach()
 
 
 def _batches(regressions: Sequence[Regression], class_count: int) -> Iterator[list[int]]:

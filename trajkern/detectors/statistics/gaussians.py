@@ -77,7 +77,7 @@ def factor(
     (means, covariance), overall = moments.finish(), moments.background() if background else None
     width, freedom = len(covariance), fitting.rows - fitting.class_count
     if shrink:
-        amount = _shrinkage(covariance, freedom)
+        amount = oracle_shrinkage(covariance, freedom)
         # One ridge for both Gaussians, so that their distances still cancel where the classes do not differ.
         ridge = amount * covariance.diagonal().mean() * torch.eye(width, dtype=torch.float64, device=covariance.device)
         if overall is not None:
@@ -97,7 +97,7 @@ def factor(
     return op
 
 
-def _shrinkage(covariance: Tensor, freedom: int) -> float:
+def oracle_shrinkage(covariance: Tensor, freedom: int) -> float:
     """Returns the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, which needs no second pass."""
     squares, trace_squared = float(covariance.square().sum()), float(covariance.trace()) ** 2
     denominator = (freedom + 1) * (squares - trace_squared / len(covariance))

@@ -124,6 +124,10 @@ class ClassMoments:
         return self._classes.finish(), self.covariance
 
     @property
+    def counts(self) -> Tensor:
+        return self._classes.counts
+
+    @property
     def means(self) -> Tensor:
         return self._classes.means
 
