@@ -22,7 +22,7 @@ SOURCES = {
 }
 SUITE_MODELS = ("resnet18", "resnet50", "dinov2")
 
-_IMAGENET_MOMENTS = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
+IMAGENET_MOMENTS = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
 
 
 def parser_for(description: str | None, models: Sequence[str] = SUITE_MODELS) -> argparse.ArgumentParser:
@@ -39,7 +39,7 @@ def parser_for(description: str | None, models: Sequence[str] = SUITE_MODELS) ->
 
 
 def batches(
-    data: Path, name: str, moments: Tensor = _IMAGENET_MOMENTS, size: int = 16
+    data: Path, name: str, moments: Tensor = IMAGENET_MOMENTS, size: int = 16
 ) -> Iterator[tuple[Tensor, np.ndarray]]:
     images, labels = image_sets.read_set(data, name)
     for start in range(0, len(images), size):
@@ -79,7 +79,7 @@ class Backbone:
 
     def _extract(self, name: str, path: Path) -> None:
         model, options = self.model, self._options
-        moments = torch.full_like(_IMAGENET_MOMENTS, 0.5) if self.name == "vit" else _IMAGENET_MOMENTS
+        moments = torch.full_like(IMAGENET_MOMENTS, 0.5) if self.name == "vit" else IMAGENET_MOMENTS
         with torch.autocast(torch.device(options.device).type, torch.bfloat16, enabled=options.bf16):
             acts = trajkern.extract(model, batches(options.data, name, moments), progress=path.stem)
         states = {f"state.{block:03}": state for block, state in enumerate(acts.states)}

@@ -14,13 +14,14 @@ from tables import Row, mean, print_table, select, write_cases
 from torch import Tensor
 
 import trajkern
+from trajkern.core.activations import FittedHead
 from trajkern.detectors import Batch, Detector, register
 from trajkern.probes.logistic import fit_linear
 
 NEAR = {"cifar10": "cifar100_test", "cifar100": "cifar10_test"}
 FAR = ("mnist_test", "fashion_mnist_test", "textures32_test")
 BASES = ("mdspp", "rmds", "xmds", "knn")
-RECIPES = ("mdspp+trajectory", "gated-surprise", "default")
+RECIPES = ("mdspp+trajectory", "gated-shortfall", "default")
 LISTED = ("msp", "mds", "rmdspp", *BASES, "trajectory", *RECIPES)
 
 # (base, complement): the paper's mean reduction of FPR95, and its count of improved cases.
@@ -60,7 +61,9 @@ def run(backbone: Backbone, inside: str, seeds: list[int]) -> Iterator[Row]:
     for seed in seeds:
         torch.manual_seed(seed)
         detectors = [trajkern.create_detector(detector) for detector in DETECTORS]
-        trajkern.fit_together(detectors, train, final_norm=backbone.final_norm, seed=seed)
+        trajkern.fit_together(
+            detectors, train, head=FittedHead(weight, bias), final_norm=backbone.final_norm, seed=seed
+        )
         id_scores = trajkern.score_together(detectors, test)
         for outside, acts in zip((NEAR[inside], *FAR), outsides, strict=True):
             for detector, *scores in zip(DETECTORS, id_scores, trajkern.score_together(detectors, acts), strict=True):

@@ -14,7 +14,7 @@ from tables import Row, mean, print_table, write_cases
 
 import trajkern
 
-DETECTORS = ("gated-surprise", "default")
+DETECTORS = ("gated-shortfall", "default")
 
 
 def run(backbone: Backbone, seed: int, most_rows: int) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,13 @@ def as_labels(values: Any) -> Labels:
     if labels.ndim != 1:
         raise ValueError(f"labels must have shape (N,), one label per row, not {tuple(labels.shape)}")
     return labels
+
+
+class FittedHead(NamedTuple):
+    """This is a (W, b) that trajkern fitted, which a detector may trust less than a model's own."""
+
+    weight: Tensor
+    bias: Tensor
 
 
 def as_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:

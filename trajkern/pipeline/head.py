@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations, Labels, as_labels
+from trajkern.core.activations import Activations, FittedHead, Labels, as_labels
 from trajkern.core.checks import check_choice
 from trajkern.core.errors import MissingInputError
 from trajkern.core.labels import columns_of, sorted_labels
@@ -43,6 +43,10 @@ class Head:
     """This holds the label of each column of the logits, or is None where the label is the column's index."""
     path: FusedProbes | None = None
     """Path probes, if any, give the predictions. Detectors still read `fitted`, which is their final-state probe."""
+
+    def __post_init__(self) -> None:
+        if self.fitted is not None:
+            object.__setattr__(self, "fitted", FittedHead(*self.fitted))
 
     def apply(self, acts: Activations) -> Activations:
         """Returns `acts` with this head's logits, and with each label replaced by its column (−1 if it has none)."""

@@ -12,9 +12,10 @@ from torch import Tensor
 from trajkern.core.activations import Activations, Labels
 from trajkern.core.labels import classes_of, columns_of, dump_labels, restore_labels
 from trajkern.detectors import Batch, Detector
-from trajkern.detectors.framework.component import ComponentType
+from trajkern.detectors.framework.component import Component, ComponentType
 from trajkern.detectors.framework.graph import all_components
 from trajkern.detectors.statistics.bank import FeatureBank
+from trajkern.detectors.statistics.linear_transitions import LinearTransitions
 from trajkern.detectors.statistics.routes import Transitions
 from trajkern.ops import full_precision
 
@@ -25,7 +26,12 @@ def find_component(detector: Detector, kind: type[ComponentType]) -> ComponentTy
     return next((component for component in all_components([detector]) if isinstance(component, kind)), None)
 
 
-def surprise_terms(transitions: Transitions, acts: Activations) -> Tensor:
+def find_transitions(detector: Detector) -> Component | None:
+    """Returns the component that evaluates to the surprise of each transition, if the detector has one."""
+    return find_component(detector, Transitions) or find_component(detector, LinearTransitions)
+
+
+def surprise_terms(transitions: Component, acts: Activations) -> Tensor:
     """Returns each row's surprise at each transition, on the CPU."""
     with torch.no_grad(), full_precision():
         return Batch(acts)[transitions].cpu()

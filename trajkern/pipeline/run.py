@@ -11,12 +11,11 @@ import torch
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector
-from trajkern.detectors.statistics.routes import Transitions
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import FitHead, Head, HeadChooser
-from trajkern.pipeline.origins import ExplanationData, RowOrigins, find_component, surprise_terms
+from trajkern.pipeline.origins import ExplanationData, RowOrigins, find_transitions, surprise_terms
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.split import Splits
 
@@ -81,7 +80,7 @@ def run_pipeline(
         for chunk in head.apply_all(splits.calibration, recorder.device):
             rows = recording.perturbed(chunk, head.fitted)
             scores.append(detector.score(rows))
-            if (transitions := find_component(detector, Transitions)) is not None:
+            if (transitions := find_transitions(detector)) is not None:
                 surprise.append(surprise_terms(transitions, rows))
     return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise)
 

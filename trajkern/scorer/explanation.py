@@ -11,9 +11,8 @@ from trajkern.core.activations import Activations
 from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.statistics.bank import FeatureBank
-from trajkern.detectors.statistics.routes import Transitions
 from trajkern.pipeline.calibration import Calibration
-from trajkern.pipeline.origins import ExplanationData, find_component, surprise_terms
+from trajkern.pipeline.origins import ExplanationData, find_component, find_transitions, surprise_terms
 
 _TAIL = 0.025
 
@@ -157,7 +156,7 @@ class Explanation:
 
 
 def transitions_of(detector: Detector, data: ExplanationData, acts: Activations, layers: list[str]) -> list[Transition]:
-    if (component := find_component(detector, Transitions)) is None:
+    if (component := find_transitions(detector)) is None:
         return []
     result = []
     for block, term, seen in zip(
@@ -174,5 +173,5 @@ def transitions_of(detector: Detector, data: ExplanationData, acts: Activations,
 def neighbours_of(detector: Detector, data: ExplanationData, acts: Activations, count: int) -> list[Neighbour]:
     if (bank := find_component(detector, FeatureBank)) is None:
         return []
-    distances, rows = bank.op.topk(Batch(acts).unit_features.float(), min(count, len(bank.op)))
+    distances, rows = bank.op.topk(bank.rows_of(Batch(acts)), min(count, len(bank.op)))
     return [Neighbour(*data.origin(row), far) for far, row in zip(distances[0].tolist(), rows[0].tolist(), strict=True)]

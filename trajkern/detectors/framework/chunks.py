@@ -47,9 +47,11 @@ def checked_chunks(
         raise ValueError(f"{name} is empty")
 
 
-def checked_whole(data: Data, name: str, needs: Collection[str], reader: str = "this detector") -> Activations:
+def checked_whole(
+    data: Data, name: str, needs: Collection[str], reader: str = "this detector", optional: Collection[str] = ()
+) -> Activations:
     """Returns all that `checked_chunks` would yield in one piece, which may be empty."""
-    pieces = _selected(data, name, needs, (), reader)
+    pieces = _selected(data, name, needs, optional, reader)
     chunks = list(pieces if isinstance(data, Activations) else _rechunk(pieces, copy=True))
     if not chunks:
         return Activations()

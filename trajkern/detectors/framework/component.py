@@ -24,6 +24,9 @@ class Component(ComponentBase):
     needs: ClassVar[tuple[str, ...]] = ()
     """The inputs that it reads itself are any of features, logits, states, labels, head, val and val_labels."""
 
+    optional: ClassVar[tuple[str, ...]] = ()
+    """These fields stay in `batch.acts` during a fit if the data has them, and may be None."""
+
     def start(self, fitting: Fitting) -> None:
         """Prepares for the training data.
 

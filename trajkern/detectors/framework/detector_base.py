@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trajkern.core.activations import Activations, as_head
+from trajkern.core.activations import Activations, FittedHead, as_head
 from trajkern.core.checks import check_seed
 from trajkern.core.errors import NotFittedError
 from trajkern.detectors.framework.batch import Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
@@ -233,6 +233,7 @@ def fit_each(
         raise TypeError(f"detectors must be a list of what create_detector returns, not {detectors!r}")
     chosen = [vars(detector).get("_chosen_device") for detector in detectors]
     fitting = Fitting(None if head is None else as_head(head), final_norm, int(seed), progress, skip)
+    fitting.head_is_fitted = isinstance(head, FittedHead)
     fitting.chosen_device = next(filter(None, chosen), None)
     fitted = fit_components([detector.with_settings() for detector in detectors], train, val, fitting)
     skipped = {}

@@ -25,30 +25,32 @@ def fit_components(
 ) -> list[ComponentType]:
     """Fits new components, equal ones once, and returns the fitted object for each root. It reads `train` first."""
     roots = deduplicate(roots)
-    components = all_components(roots)
     first, train = peek(train, "train")
-    for component in components:
+    for component in all_components(roots):
         component.adapt(first)
+    components = all_components(roots)  # one may have exchanged what it uses
     needs = {need for component in components for need in component.requirements()}
+    optional = {field for component in components for field in component.optional}
     if "head" in needs and fitting.head is None:
         raise MissingInputError("this detector needs the model's head: pass head=(W, b)")
 
     val_needs = needs - {"labels"} | ({"labels"} if "val_labels" in needs else set())
     if "val" in needs and val is None:
         hold_out = val_hold_out(fitting.seed)
-        _update_all(components, hold_out.rest(checked_chunks(train, "train", needs | val_needs)), needs, fitting)
+        chunks = checked_chunks(train, "train", needs | val_needs, optional)
+        _update_all(components, hold_out.rest(chunks), needs, fitting)
         val = hold_out.held
     else:
         # A perturbation costs further passes, so no detector asks for it on every training row.
         readings = (reading for component in components for reading in component.own_readings())
         perturbed = {reading.key for reading in readings if isinstance(reading, Perturbation)}
-        chunks = checked_chunks(train, "train", needs - perturbed)
+        chunks = checked_chunks(train, "train", needs - perturbed, optional)
         _update_all(
             components, chunks if any(each.learns for each in components) else islice(chunks, 1), needs, fitting
         )
     if "val" in needs:
         try:
-            fitting.val = Batch(_read_val(val, val_needs, fitting))
+            fitting.val = Batch(_read_val(val, val_needs, optional, fitting))
         except TooLittleDataError as error:
             if not fitting.may_skip:
                 raise
@@ -118,8 +120,8 @@ def _start_all(components: list[Component], chunk: Activations, needs: set[str],
         _attempt(component, component.start, fitting, fitting)
 
 
-def _read_val(val: Any, needs: set[str], fitting: Fitting) -> Activations:
-    rows = checked_whole(val, "val", needs)
+def _read_val(val: Any, needs: set[str], optional: set[str], fitting: Fitting) -> Activations:
+    rows = checked_whole(val, "val", needs, optional=optional)
     if len(rows) < _MIN_VAL_ROWS:
         raise TooLittleDataError(
             f"this detector is fitted on at least {_MIN_VAL_ROWS} held-out ID rows, but there are {len(rows)}: "

@@ -36,6 +36,7 @@ class Fitting:
         rows: The number of training rows so far.
         class_index: The numbers of the labels seen so far.
         skipped: The error of each component that was skipped.
+        head_is_fitted: Whether the head and the logits were fitted on these rows, and are not the model's own.
 
     Attributes:
         sample: The first few training rows, which show what kind of data this is.
@@ -53,6 +54,7 @@ class Fitting:
     rows: int = 0
     class_index: ClassIndex = field(default_factory=ClassIndex)
     skipped: dict[Any, ValueError] = field(default_factory=dict)
+    head_is_fitted: bool = False
     sample: Batch = field(init=False)
     val: Batch = field(init=False)
 

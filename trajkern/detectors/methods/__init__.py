@@ -3,6 +3,7 @@
 from trajkern.detectors.methods import (  # noqa: F401
     adascale,
     ats,
+    closed_form,
     default,
     geometry,
     gram,

@@ -1,4 +1,4 @@
-"""Defines the recipes of `default`. Files name the recipe, so a better one is a new class, and the older ones stay."""
+"""Defines the recipes that gate an MLP's surprise. Files that were saved with `default` may name either."""
 
 from typing import ClassVar
 
@@ -80,8 +80,8 @@ class GatedSurprise(Detector):
         return torch.stack([signals[:, :2].sum(1), signals[:, 2:].mean(1)], 1)
 
 
-@register("default")
-class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
+@register("gated-shortfall")
+class GatedShortfall(GatedSurprise):
     """Scores as `gated-surprise` does, with S = z(z(distance) + z(relative distance) + z(shortfall) + z(kNN) / 2).
 
     The first three come from one pair of Gaussians with a ridge. With one class, only the distance is left of them.
@@ -104,10 +104,6 @@ class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
             unit_states=True, roots=True, width=self.width, hidden=self.hidden, epochs=self.epochs, prior=_PRIOR
         )
     )
-
-    @property
-    def name(self) -> str:
-        return "default"
 
     def _signals(self, batch: Batch) -> Tensor:
         """Returns the kNN distance and those from the Gaussians, then the log surprise of each transition."""

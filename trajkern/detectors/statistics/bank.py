@@ -39,10 +39,14 @@ class FeatureBank(Component, kind="feature-bank"):
         self._rows = BankRows()
 
     def update(self, batch: Batch) -> None:
-        self._rows.add(batch.unit_features)
+        self._rows.add(self.rows_of(batch))
 
     def finish(self, fitting: Fitting) -> None:
         self.op = self._rows.finish()
+
+    def rows_of(self, batch: Batch) -> Tensor:
+        """Returns the batch's features as the bank holds them."""
+        return batch.unit_features.float()
 
     def neighbour(self, k: int | None, default: int) -> int:
         """Returns `k`, or the default if it is None, after checking that the bank has that many rows."""
@@ -50,7 +54,7 @@ class FeatureBank(Component, kind="feature-bank"):
 
     def kth_distance(self, batch: Batch, k: int) -> Tensor:
         """Returns each row's squared distance to its k-th neighbour. One search serves every k that was announced."""
-        queries, announced = batch.unit_features.float(), batch.requests[self]
+        queries, announced = self.rows_of(batch), batch.requests[self]
         if len(announced) < 2 or k not in announced:
             return batch.once((self, k), lambda: self.op.kth_distance(queries, k))
         return batch.once((self, *sorted(announced)), lambda: self._distances(queries, sorted(announced)))[k]
@@ -58,3 +62,10 @@ class FeatureBank(Component, kind="feature-bank"):
     def _distances(self, queries: Tensor, ranks: list[int]) -> dict[int, Tensor]:
         distances = self.op.topk(queries, ranks[-1])[0]
         return {k: distances[:, k - 1].clone() for k in ranks}
+
+
+class RawFeatureBank(FeatureBank, kind="raw-feature-bank"):
+    """This component holds every training feature at its own length."""
+
+    def rows_of(self, batch: Batch) -> Tensor:
+        return batch.features.float()

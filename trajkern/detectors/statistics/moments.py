@@ -132,13 +132,18 @@ class ClassMoments:
         return self._classes.means
 
     @property
+    def shares(self) -> Tensor:
+        """Returns each class's share of the rows."""
+        return self._classes.counts / self._classes.counts.sum()
+
+    @property
     def covariance(self) -> Tensor:
         """Returns the covariance about each row's class mean, with divisor N."""
         return (self._scatter.triu() + self._scatter.triu(1).T) / self._classes.counts.sum()
 
     def background(self) -> tuple[Tensor, Tensor]:
         """Returns the mean and covariance of all rows, whatever their class."""
-        shares = self._classes.counts / self._classes.counts.sum()
+        shares = self.shares
         mean = self.means[0] + shares @ (self.means - self.means[0])  # exact in a constant column
         between = (self.means - mean) * shares.sqrt()[:, None]
         return mean, torch.addmm(self.covariance, between.T, between)

@@ -12,6 +12,7 @@ from trajkern.ops.inputs import Array, as_parameter
 _MAX_FLOAT32_AMPLIFICATION = 3e3
 # Past this, or its inverse, R or the differences that it whitens come near the ends of float32's range.
 _MAX_FLOAT32_ENTRY = 1e25
+_BAND = 256
 
 
 def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
@@ -45,6 +46,23 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
     in_range = 1 / _MAX_FLOAT32_ENTRY < factor.abs().max() < _MAX_FLOAT32_ENTRY
     dtype = torch.float32 if in_range and amplification <= _MAX_FLOAT32_AMPLIFICATION else torch.float64
     return factor.to(given.device, dtype).contiguous()
+
+
+def inverse_cholesky(covariance: Tensor) -> Tensor:
+    """Returns the upper-triangular R with RᵀR = covariance⁻¹. It is quick, but the matrix must be well conditioned."""
+    # Reversing the columns turns LLᵀ into UUᵀ, whose inverse has the form that the kernels take.
+    return _inverse_of_upper(torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1))
+
+
+def _inverse_of_upper(upper: Tensor) -> Tensor:
+    """Solves for a band of columns at a time, which skips the zeros and so takes a third of the work."""
+    inverse = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+    for first in range(0, len(upper), _BAND):
+        end = first + _BAND
+        inverse[:end, first:end] = torch.linalg.solve_triangular(
+            upper[:end, :end], inverse[:end, first:end], upper=True
+        )
+    return inverse
 
 
 def _rounding_noise(matrix: Tensor, values: Tensor, vectors: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from trajkern.core.errors import hint
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.framework.batch import tensor_names
 from trajkern.detectors.framework.detector_base import readings_of
+from trajkern.detectors.framework.graph import all_components
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.pipeline.candidates import Candidate, Grid, candidates_of, label
 from trajkern.study.config.detector_keys import detectors_key
@@ -56,7 +57,8 @@ class StudyDetector:
 
         Rows are cut into chunks by the widths that are read, so any other grouping would change a result's last bits.
         """
-        return (*tensor_names(self.template.inputs), *(reading.key for reading in self.map_readings))
+        optional = {field for component in all_components([self.template]) for field in component.optional}
+        return (*tensor_names(self.template.inputs | optional), *(reading.key for reading in self.map_readings))
 
 
 def study_detectors(study: Study, problems: Problems) -> list[StudyDetector]:

@@ -1,0 +1,144 @@
+"""Defines the recipe of `default`, whose statistics can all be added up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Activations
+from trajkern.core.checks import check_count, check_finite
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
+from trajkern.detectors.framework.standardise import mean_and_spread, z_score
+from trajkern.detectors.methods.default import GatedShortfall
+from trajkern.detectors.statistics.bank import FeatureBank, RawFeatureBank
+from trajkern.detectors.statistics.class_distances import ClassContrasts, ClassDistances
+from trajkern.detectors.statistics.columns import Magnitudes
+from trajkern.detectors.statistics.confidence import HeadDoubt
+from trajkern.detectors.statistics.linear_transitions import LinearTransitions
+
+Standardise = Callable[[str, Tensor], Tensor]
+
+_MLP_SETTINGS = frozenset({"hidden", "epochs"})
+_FEWEST_FOR_DIRECTIONS = 32
+"""Narrower features keep their length, as their direction says too little."""
+_FARTHER = 5
+"""A neighbour's distance is compared with that of the one whose rank is this many times higher."""
+_MAGNITUDE_GATE = 3.0
+_LEAST_MAGNITUDE_SPREAD = 0.05
+"""Vectors that come at one length differ only by rounding, which must not look like a change."""
+
+# The weights of the distance, the neighbour's distance, their ratio, and then the three `Contrasts`.
+_ONE_CLASS_WEIGHTS = (1.0, 0.5, 0.0)
+_WEIGHTS = (0.5, 0.25, 0.4, 1.0, 0.4, 0.5)
+_HEAD_WEIGHT = 0.5
+_PATH_WEIGHT = 0.2
+
+
+class Absent(Component, kind="absent"):
+    """This component takes the place of one that the data gives no use for. It evaluates to None."""
+
+    def evaluate(self, batch: Batch) -> None:
+        return None
+
+
+@register("default")
+class GatedRidge(Detector, kind="gated-ridge"):
+    """Scores the features' distances, the head's confidence and the path's surprise, as far as the data has them.
+
+    Nothing is trained by gradient descent. docs/trajectory.md has the formula. Giving `hidden` or `epochs`, which only
+    an MLP has, selects `gated-shortfall` instead.
+
+    Args:
+        k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
+        gate: The standardised surprise above which it counts in full.
+        width: The most columns that a block's state keeps.
+    """
+
+    needs = ("val",)
+
+    k: int | None = None
+    gate: float = 1.0
+    width: int = 256
+
+    distances: ClassDistances = uses(lambda _: ClassDistances(unit=True))
+    contrasts: Component = uses(lambda _: ClassContrasts())
+    bank: FeatureBank = uses(lambda _: FeatureBank())
+    magnitudes: Magnitudes = uses(lambda _: Magnitudes())
+    doubt: HeadDoubt = uses(lambda _: HeadDoubt())
+    transitions: Component = uses(lambda self: LinearTransitions(width=self.width))
+    neighbours: list[int] = stored()
+    weights: Tensor = stored()
+    moments: dict[str, Tensor] = stored()
+    """This holds the mean and the spread, on held-out rows, of each quantity that is standardised."""
+
+    @property
+    def name(self) -> str:
+        return "default"
+
+    def check_settings(self) -> None:
+        check_finite("gate", self.gate)
+        check_count("k", self.k, allow_none=True)
+
+    def setting_names(self) -> set[str]:
+        return super().setting_names() | _MLP_SETTINGS
+
+    def setting(self, name: str) -> Any:
+        return GatedShortfall().setting(name) if name in _MLP_SETTINGS else super().setting(name)
+
+    def replaced(self, changes: dict[str, Any]) -> Any:
+        if _MLP_SETTINGS & changes.keys():
+            return GatedShortfall(**self.changed_settings | changes)
+        return super().replaced(changes)
+
+    def adapt(self, first: Activations) -> None:
+        if first.features is not None and first.features.shape[1] < _FEWEST_FOR_DIRECTIONS:
+            transitions = LinearTransitions(width=self.width, unit=False)
+            vars(self).update(
+                distances=transitions.classes, contrasts=Absent(), bank=RawFeatureBank(), transitions=transitions
+            )
+        if len(first.states or ()) < 2:
+            vars(self).update(transitions=Absent())
+
+    def finish(self, fitting: Fitting) -> None:
+        near = self.bank.neighbour(self.k, default=1 if self.distances.unit else min(_FARTHER, len(self.bank.op)))
+        self.neighbours = [near, min(_FARTHER * near, len(self.bank.op))] if self.distances.unit else [near]
+        self.weights = torch.tensor(_WEIGHTS if fitting.class_count > 1 else _ONE_CLASS_WEIGHTS, device=fitting.device)
+        self.moments = {}
+        self.announce(fitting.val)
+        self._score(fitting.val, self._fit_moments)
+
+    def announce(self, batch: Batch) -> None:
+        batch.requests[self.bank].update(self.neighbours)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self._score(batch, lambda name, values: z_score(values, self.moments[name]))
+
+    def _fit_moments(self, name: str, values: Tensor) -> Tensor:
+        moments = self.moments[name] = mean_and_spread(values)
+        if name == "magnitudes":
+            moments[1].clamp_(min=_LEAST_MAGNITUDE_SPREAD)
+        return z_score(values, moments)
+
+    def _score(self, batch: Batch, z: Standardise) -> Tensor:
+        """Computes the score, with `z(name, values)` standardising each column of its values."""
+        total = z("features", self._unusual_features(batch, z))
+        if (doubt := batch[self.doubt]) is not None:
+            total = total.add(z("doubt", doubt).sum(1), alpha=_HEAD_WEIGHT)
+        total = z("last layer", total) if "doubt" in self.moments else total
+        if (terms := batch[self.transitions]) is not None:
+            path = z("path", z("transitions", terms.clamp_min(1e-12).log()).mean(1))
+            total = total.add(path, alpha=_PATH_WEIGHT) + (path - self.gate).relu()
+        # A raw vector's length is heavy-tailed towards 0, and its distances already count it.
+        magnitudes = z("magnitudes", batch[self.magnitudes])[:, : 1 + self.distances.unit]
+        return -(total + (magnitudes.abs().amax(1) - _MAGNITUDE_GATE).relu())
+
+    def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
+        distance = batch[self.distances].distance
+        near, *farther = (self.bank.kth_distance(batch, k) for k in self.neighbours)
+        if not farther:
+            return z("signals", torch.stack([distance, near], 1).sqrt()).logsumexp(1)
+        signals = [distance, near, near / farther[0].clamp_min(1e-12)]
+        if len(self.weights) > len(signals):
+            signals += batch[self.contrasts]
+        return (z("signals", torch.stack(signals, 1)) * self.weights).sum(1)

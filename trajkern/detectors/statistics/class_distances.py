@@ -1,0 +1,118 @@
+"""Places an input among the classes, under one covariance with a ridge."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
+from trajkern.detectors.statistics.gaussians import FeatureMoments
+from trajkern.ops import Mahalanobis
+from trajkern.ops.mahalanobis.whitening import inverse_cholesky
+from trajkern.ops.paths import PathProjector
+
+_PRIOR = 2.0
+"""This many times a covariance's trace, over the number of rows, is added to its diagonal."""
+_SHORTEST_AXIS = 0.25
+"""Squared lengths are floored at this share of their median, as a class near the centre would give only noise."""
+
+
+def with_ridge(covariance: Tensor, rows: int, trace: float | None = None) -> Tensor:
+    """Returns a positive definite copy of the covariance of `rows` rows. `trace` replaces its own as the scale."""
+    result = covariance.clone()
+    result.diagonal().add_(_PRIOR * (trace or float(covariance.trace()) or 1.0) / rows)
+    return result
+
+
+class Nearest(NamedTuple):
+    """This holds each row's squared Mahalanobis distance to its nearest class, and that class."""
+
+    distance: Tensor
+    classes: Tensor
+
+
+class ClassDistances(Component, kind="class-distances"):
+    """This component evaluates to the `Nearest` class mean, among the features or their unit vectors."""
+
+    unit: bool
+
+    moments: FeatureMoments = uses(lambda self: FeatureMoments(unit=self.unit))
+    op: Mahalanobis = stored()
+
+    def finish(self, fitting: Fitting) -> None:
+        means, covariance = self.moments.result().finish()
+        # With one row to a class there is no spread within them, so the spread between them sets the scale.
+        variances = covariance.diagonal() if covariance.trace() > 0 else means.var(0, correction=0)
+        if self.unit:
+            factor = inverse_cholesky(with_ridge(covariance, fitting.rows, float(variances.sum()))).float()
+        else:
+            # Raw columns may be in any units, so each gets a ridge of its own size.
+            varies = variances.sqrt() > 1e-12 * means.abs().amax(0)
+            spreads = variances.where(varies, float(variances[varies].mean().nan_to_num(1))).sqrt()
+            correlations = with_ridge(covariance / spreads / spreads[:, None], fitting.rows, len(spreads))
+            factor = inverse_cholesky(correlations) / spreads
+        self.op = Mahalanobis.from_state_dict({"means": means, "factor": factor})
+
+    def evaluate(self, batch: Batch) -> Nearest:
+        return Nearest(*self.op.nearest(batch.unit_features if self.unit else batch.features))
+
+
+class Contrasts(NamedTuple):
+    """These set an input x against its nearest class mean μ_c and the centre μ of all rows. Higher is more unusual.
+
+    Attributes:
+        relative: The distance to μ_c, less the distance to the Gaussian of all rows.
+        shortfall: How far x falls short of μ_c on the way from μ: 0 at μ_c, and 1 at μ.
+        angle: Minus the cosine between x − μ and μ_c − μ, after whitening.
+    """
+
+    relative: Tensor
+    shortfall: Tensor
+    angle: Tensor
+
+
+class ClassContrasts(Component, kind="class-contrasts"):
+    """This component evaluates to the `Contrasts` of the unit features. They need two classes or more to mean anything.
+
+    The Gaussian of all rows differs from a class's only along the class means, so no second whitening is needed.
+    """
+
+    distances: ClassDistances = uses(lambda _: ClassDistances(unit=True))
+    centre: Tensor = stored()
+    between: Tensor = stored()
+    """The squared length of (x − μ) times this matrix is what the spread between classes takes off its distance."""
+    axes: Tensor = stored()
+    """This holds Σ⁻¹(μ_c − μ) for each class."""
+    lengths: Tensor = stored()
+    """This (C, 2) tensor holds each class's squared distance from μ, as it is and floored."""
+
+    def finish(self, fitting: Fitting) -> None:
+        state, shares = self.distances.op.state_dict(), self.distances.moments.result().shares
+        centre, factor = shares @ state["means"], state["factor"]
+        whitened = (state["means"] - centre).float() @ factor.T
+        weighted = whitened * shares.sqrt()[:, None]
+        if len(weighted) > len(factor):
+            weighted = torch.linalg.qr(weighted, mode="r").R
+        # Woodbury's identity: I − (I + BᵀB)⁻¹ = Bᵀ(I + BBᵀ)⁻¹B.
+        inner = weighted @ weighted.T
+        inner.diagonal().add_(1 + 1e-12 * inner.trace())
+        between = torch.linalg.solve_triangular(torch.linalg.cholesky(inner), weighted, upper=False)
+        lengths = whitened.square().sum(1)
+        floored = lengths.clamp_min(_SHORTEST_AXIS * lengths.median())
+        self.centre, self.between = centre.float(), (between.float() @ factor).T.contiguous()
+        self.axes, self.lengths = whitened @ factor, torch.stack([lengths, floored.where(floored > 0, 1)], 1)
+
+    def evaluate(self, batch: Batch) -> Contrasts:
+        distance, classes = batch[self.distances]
+        offsets = batch.unit_features.float() - self.centre
+        length, floored = self.lengths[classes].unbind(1)
+        along = (offsets * self.axes[classes]).sum(1)
+        nearer = 2 * along - length  # by how much μ_c is nearer than μ, under a class's covariance
+        between = self._project([offsets], [self.between], unit_states=False)[:, 0].square().sum(1)
+        angle = -along * ((distance + nearer).clamp_min(1e-6) * floored).rsqrt()
+        return Contrasts(between - nearer, (length - along) / floored, angle)
+
+    @cached_property
+    def _project(self) -> PathProjector:
+        return PathProjector()

@@ -1,0 +1,67 @@
+"""Measures how far raw features are from their usual values, which their direction alone cannot show."""
+
+import torch
+from torch import Tensor
+
+from trajkern.detectors.framework import Batch, Component, Fitting, stored
+
+_FEWEST_NONZERO = 10
+_ROUNDING = 1e-5
+
+
+class ColumnMoments:
+    """This statistic is the mean and the variance of each column of (N, `width`) rows, and its count of non-zeros."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._count = 0
+        self._mean, self._scatter, self._nonzero = torch.zeros(3, width, dtype=torch.float64, device=device)
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.double()
+        mean = rows.mean(0)
+        self._combine(len(rows), mean, (rows - mean).square_().sum(0), rows.count_nonzero(0))
+
+    def merge(self, other: "ColumnMoments") -> None:
+        if other._count:
+            parts = (part.to(self._mean.device) for part in (other._mean, other._scatter, other._nonzero))
+            self._combine(other._count, *parts)
+
+    def finish(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._mean, self._scatter / self._count, self._nonzero
+
+    def _combine(self, count: int, mean: Tensor, scatter: Tensor, nonzero: Tensor) -> None:
+        shift, share = mean - self._mean, count / (self._count + count)
+        self._scatter = self._scatter + scatter + shift.square() * (self._count * share)
+        self._mean, self._nonzero, self._count = (
+            self._mean + shift * share,
+            self._nonzero + nonzero,
+            self._count + count,
+        )
+
+
+class Magnitudes(Component, kind="magnitudes"):
+    """This component evaluates to two columns: log(1 + the features' mean squared z-score), and their log length."""
+
+    needs = ("features",)
+
+    mean: Tensor = stored()
+    spread: Tensor = stored()
+
+    def start(self, fitting: Fitting) -> None:
+        self._moments = ColumnMoments(fitting.layout["features"][0], fitting.device)
+
+    def update(self, batch: Batch) -> None:
+        self._moments.add(batch.features)
+
+    def finish(self, fitting: Fitting) -> None:
+        self.mean, variances, nonzero = self._moments.finish()
+        # A channel that is constant, or hardly ever fires, gives no evidence about its scale.
+        known = (nonzero >= _FEWEST_NONZERO) & (variances > 0)
+        variances = variances.where(known, variances.maximum(variances.mean()))
+        spread = variances.sqrt().maximum(_ROUNDING * self.mean.abs())
+        self.spread = spread.where(spread > 0, 1)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        features = batch.features.double()  # so that no square overflows
+        deviation = ((features - self.mean) / self.spread).square().mean(1).log1p()
+        return torch.stack([deviation, features.square().sum(1).clamp_min(1e-300).log() / 2], 1).float()

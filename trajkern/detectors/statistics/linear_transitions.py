@@ -1,0 +1,101 @@
+"""Fits a ridge regression for each step of a path, from sums of products alone."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from trajkern.core.checks import check_count, check_depth
+from trajkern.core.sampling import ClassIndex
+from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
+from trajkern.detectors.statistics.class_distances import ClassDistances, with_ridge
+from trajkern.detectors.statistics.moments import ClassMeans
+from trajkern.ops import LinearSurprise, fold_roots
+
+
+class PathMoments:
+    """This statistic is the class routes, and the covariance about them of each block with itself and with the next.
+
+    It takes (N, Σ `widths`) paths, and uses `class_index` as `ClassMeans` does. Its size is linear in the depth.
+    """
+
+    def __init__(self, widths: Sequence[int], device: torch.device, class_index: ClassIndex | None = None) -> None:
+        self._widths = list(widths)
+        self._routes = ClassMeans((sum(widths),), device, class_index)
+        self._scatters = [
+            torch.zeros(width, width + following, dtype=torch.float64, device=device)
+            for width, following in pairwise([*widths, 0])
+        ]
+
+    def add(self, paths: Tensor, classes: Tensor) -> None:
+        place, centres = self._routes.add(paths, classes)
+        # Float32 products of centred rows err by far less than the ridge, and take half the time.
+        self._add_scatter(centres.to(paths.dtype)[place].sub_(paths))
+
+    def merge(self, other: "PathMoments") -> None:
+        self._add_scatter(self._routes.merge(other._routes))
+        for own, theirs in zip(self._scatters, other._scatters, strict=True):
+            own += theirs.to(own.device)
+
+    def finish(self) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Returns the routes, the L covariances of the blocks, and the L−1 covariances of a block with the next."""
+        rows = self._routes.counts.sum()
+        own = [scatter[:, : len(scatter)] / rows for scatter in self._scatters]
+        return self._routes.finish(), own, [scatter[:, len(scatter) :] / rows for scatter in self._scatters[:-1]]
+
+    def _add_scatter(self, deviations: Tensor) -> None:
+        for first, scatter in zip(accumulate(self._widths, initial=0), self._scatters, strict=False):
+            pair = deviations[:, first : first + scatter.shape[1]]
+            scatter += pair[:, : len(scatter)].T @ pair
+
+
+class LinearTransitions(Component, kind="linear-transitions"):
+    """This component evaluates to the (N, L−1) terms of the surprise, with a matrix as each step's predictor.
+
+    The path is the states' signed square roots at unit length, folded to at most `width` columns a block.
+    """
+
+    needs = ("states",)
+
+    width: int
+    unit: bool = True
+    """This says which `ClassDistances` picks the route."""
+
+    classes: ClassDistances = uses(lambda self: ClassDistances(unit=self.unit))
+    op: LinearSurprise = stored()
+
+    def check_settings(self) -> None:
+        check_count("width", self.width)
+
+    def start(self, fitting: Fitting) -> None:
+        widths = [min(width, self.width) for width in fitting.layout["states"]]
+        check_depth(len(widths))
+        self._moments = PathMoments(widths, fitting.device, fitting.class_index)
+
+    def update(self, batch: Batch) -> None:
+        self._moments.add(self._path(batch), batch.classes)
+
+    def finish(self, fitting: Fitting) -> None:
+        routes, own, with_next = self._moments.finish()
+        weights, variances = [], []
+        for (before, after), across in zip(pairwise(own), with_next, strict=True):
+            weight = torch.cholesky_solve(across, torch.linalg.cholesky(with_ridge(before, fitting.rows)))
+            explained = (weight * (2 * across - before @ weight)).sum(0)
+            weights.append(weight.T)
+            variances.append(_floored(after.diagonal() - explained, after.diagonal()))
+        self.op = LinearSurprise(routes.float(), weights, torch.cat(variances))
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.op(self._path(batch), batch[self.classes].classes)
+
+    def _path(self, batch: Batch) -> Tensor:
+        return fold_roots(batch.states, self.width)
+
+
+def _floored(errors: Tensor, variances: Tensor) -> Tensor:
+    """Floors the columns' mean squared errors, so that none dominates the sum."""
+    mean = errors.mean()
+    floored = errors.maximum(torch.maximum(1e-3 * mean, 0.1 * errors.median()))
+    # A column that never moved gives no evidence about its scale, so it counts as an average one.
+    return floored.where(variances > 0, mean).clamp_min(1e-12)
