@@ -16,7 +16,7 @@ from trajkern import study
 from trajkern.data import UnreadableImageError
 from trajkern.data.external import from_dataset
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
-from trajkern.errors import StudyError
+from trajkern.errors import CheckpointWarning, StudyError
 from trajkern.study.config.models import _preprocess, sample_images
 from trajkern.study.config.presets import openood_sets
 from trajkern.study.config.problems import Problems
@@ -262,3 +262,17 @@ def test_an_image_folders_target_transform_is_applied(tmp_path):
         Image.new("RGB", (4, 4)).save(tmp_path / name / "0.png")
     folder = pytest.importorskip("torchvision.datasets").ImageFolder(tmp_path, target_transform=lambda label: 1 - label)
     assert from_dataset(folder).labels == [1, 0]
+
+
+def test_a_study_chooses_among_a_checkpoints_weights_and_networks(tmp_path):
+    raw, average = (timm.create_model("test_resnet", in_chans=1).state_dict() for _ in range(2))
+    torch.save({"state_dict": raw, "state_dict_ema": average}, tmp_path / "w.pt")
+
+    def model(choices):
+        return plan(tmp_path, (FIRST, f'architecture = "test_resnet", weights = "w.pt"{choices} }}')).models[0]
+
+    with pytest.warns(CheckpointWarning, match="moving average"):
+        unchosen = model("")
+    assert unchosen.std == (0.25,)
+    assert model(", ema = false").key != unchosen.key
+    assert model(', ema = true, arguments = { global_pool = "max" }').load()[0].global_pool.pool_type == "max"

@@ -1,9 +1,14 @@
 """Declares the options that several commands share."""
 
 import argparse
+import json
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from trajkern.models import LoadedModel, load_model
 
 
 def add_labelled_data_argument(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +38,30 @@ def add_saved_model_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_architecture(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--architecture", metavar="NAME", help="the timm or torchvision name for a file of weights")
+    parser.add_argument(
+        "--ema",
+        action=argparse.BooleanOptionalAction,
+        help="take a checkpoint's moving average of the weights (default: if it has one)",
+    )
+    parser.add_argument(
+        "--model-argument",
+        type=setting,
+        action="append",
+        default=[],
+        dest="model_arguments",
+        metavar="NAME=VALUE",
+        help="what a file of weights cannot tell, such as transform_input=true or mean=[0.5]; can be repeated",
+    )
+
+
+def model_of(options: argparse.Namespace) -> LoadedModel:
+    """Loads the model that the options of `add_model_options` name."""
+    return load_model(options.model, options.architecture, **model_choices(options))
+
+
+def model_choices(options: argparse.Namespace) -> dict[str, Any]:
+    """Returns `ema` and `arguments`. A program that makes its own namespace may leave them out."""
+    return {"ema": getattr(options, "ema", None), "arguments": dict(getattr(options, "model_arguments", ()))}
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +81,17 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    value = value.lower() if value in ("True", "False") else value
+    try:
+        return name, value if re.fullmatch("(?!true$|false$|null$)[a-z_][a-z_0-9]*", value) else json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME=VALUE with a word or a JSON value, such as k=20"
+        ) from None
 
 
 def positive(text: str) -> int:

@@ -15,6 +15,7 @@ from trajkern.core.activations import Activations
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.chunks import checked_chunks
 from trajkern.detectors.framework.detector_base import readings_of
+from trajkern.input_checks import InputProfiler
 from trajkern.io.store import Slot, TensorStore
 from trajkern.models import Recorder
 from trajkern.models.batches import bind_batch, record_batches
@@ -60,7 +61,7 @@ class Recording:
         self._slots: dict[int, tuple[Inputs, list[Slot]]] = {}
         self._batch_size = 1
 
-    def read(self, batches: Iterable[Any], name: str) -> Iterator[Activations]:
+    def read(self, batches: Iterable[Any], name: str, profiler: InputProfiler | None = None) -> Iterator[Activations]:
         """Yields checked chunks of "train" or "val". The model runs as they are read, and nothing is perturbed."""
         is_train = name == "train"
         needs_labels = "val_labels" in self._inputs or (is_train and "labels" in self._inputs)
@@ -68,7 +69,13 @@ class Recording:
         ids = count() if is_train else count(-1, -1)
         record = partial(self._record, ids=ids) if keeps_names or self._images else self._recorder
         title = self._progress and f"Running the model on {name}"
-        split = partial(bind_batch, self._recorder)
+
+        def split(batch: Any) -> tuple[Inputs, Any]:
+            inputs, labels = bind_batch(self._recorder, batch)
+            if profiler is not None:
+                profiler.add(name, inputs.tensors)
+            return inputs, labels
+
         recorded = record_batches(record, split, batches, title, self._add_names if keeps_names else None)
         needs = self._needs | ({"labels"} if needs_labels else set())
         return checked_chunks(recorded, name, needs, optional=("features", "logits", "ids"))

@@ -12,6 +12,7 @@ from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector
 from trajkern.detectors.statistics.routes import Transitions
+from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
 from trajkern.pipeline.calibration import Calibration
@@ -30,6 +31,7 @@ def run_pipeline(
     fit_head: FitHead,
     seed: int,
     progress: bool,
+    profiler: InputProfiler | None = None,
 ) -> tuple[Head, Calibration | None, ExplanationData | None]:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
@@ -46,14 +48,14 @@ def run_pipeline(
         # Record and split val. It comes first, so that too small a val is refused before the long work.
         if val is not None:
             val_rows = ActivationStore()
-            for chunk in recording.read(val, "val"):
+            for chunk in recording.read(val, "val", profiler):
                 chooser.note_label_range(chunk)
                 val_rows.add(chunk)
             splits.divide_val(val_rows)
 
         # Record and split train. Only its first chunk is read here, which makes the model's structure known.
         collectors = [chooser.add, origins.add, recording.discard_images]
-        rest = training_pass(recording.read(train, "train"), splits, collectors)
+        rest = training_pass(recording.read(train, "train", profiler), splits, collectors)
         first = next(rest)
         options: dict[str, Any] = {"final_norm": recorder.final_norm, "seed": seed, "progress": progress}
         needs_head = bool(detector.inputs & {"logits", "head"})

@@ -1,6 +1,7 @@
 """Defines `Scorer`, which scores images with a model and a calibrated detector."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from trajkern.core.activations import Labels
 from trajkern.core.cautions import collecting_cautions
 from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
+from trajkern.data.preprocessing import Preprocess, describe_preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
+from trajkern.input_checks import InputProfiler, compare_preprocessing
 from trajkern.io import storage
 from trajkern.models import fingerprint, split_batch
 from trajkern.models.batches import bind_call
@@ -103,12 +106,16 @@ class Scorer:
             ValueError: The data is empty, or the model makes a NaN or an infinity of it.
         """
         detector = self._recipe.with_settings()
+        profiler = InputProfiler()
         with collecting_cautions() as cautions:
             head, calibration, explanation_data = run_pipeline(
-                self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress
+                self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress, profiler
             )
+            inputs = profiler.finish()
         assert calibration is not None
-        self._state = State(detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions))
+        self._state = State(
+            detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions), inputs=inputs
+        )
         return self
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> ScorerOutput:
@@ -128,6 +135,7 @@ class Scorer:
         """
         state = self._state_on_model_device()
         call = bind_call(self._recorder, inputs, *args, **kwargs)
+        state.check_inputs(call.tensors)
         return self._output(state, *score_images(self._recorder, state.detector, state.head, call))
 
     def explain(self, image: Any, neighbours: int = 5) -> Explanation:
@@ -171,19 +179,29 @@ class Scorer:
             neighbours_of(state.detector, state.evidence, acts, neighbours),
         )
 
-    def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
+    def save(
+        self, path: storage.FilePath, metadata: Mapping[str, str] | None = None, *, preprocess: Any = None
+    ) -> None:
         """Writes everything but the model to one safetensors file. If that fails, an earlier file stays whole.
 
         Args:
             path: The file.
             metadata: Strings to keep in the file, which `storage.read_metadata` returns.
+            preprocess: The timm or torchvision transform, or the Hugging Face image processor, that prepared the fit's
+                images. The file describes it, and the command line and a loaded scorer's `preprocess` rebuild it.
 
         Raises:
             NotFittedError: The scorer has not been fitted.
             OSError: The file cannot be written.
             TypeError: The metadata are not strings, or the labels are of a type that a file cannot hold.
+            ValueError: `preprocess` has a step that cannot be described, such as a lambda or a random one.
         """
-        description, tensors = self._fitted_state().dump()
+        state = self._fitted_state()
+        if preprocess is not None:
+            described = describe_preprocessing(preprocess)
+            compare_preprocessing(described, state.inputs.profiles if state.inputs else {})
+            state = replace(state, preprocess=described)
+        description, tensors = state.dump()
         options = {
             "false_alarm_rate": self._rate,
             "layers": self.layers,
@@ -286,6 +304,11 @@ class Scorer:
     def classes(self) -> Labels | None:
         """Returns the label of each column of the logits, or None where the label is the column's index."""
         return self._fitted_state().head.classes
+
+    @property
+    def preprocess(self) -> Preprocess | None:
+        """Returns the function from an RGB image to a model's input that a loaded file describes, or else None."""
+        return None if self._state is None else self._state.preprocess
 
     @property
     def head_fitted(self) -> bool:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from trajkern.core.labels import dump_labels, restore_labels
+from trajkern.data.preprocessing import Preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
+from trajkern.input_checks import InputCheck
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
@@ -23,6 +25,8 @@ class State:
     model_fingerprint: str
     evidence: ExplanationData | None = None
     cautions: tuple[str, ...] = ()
+    inputs: InputCheck | None = None
+    preprocess: Preprocessing | None = None
 
     @property
     def device(self) -> torch.device:
@@ -31,6 +35,10 @@ class State:
     def to(self, device: torch.device) -> "State":
         self.detector.to(device)
         return replace(self, head=self.head.to(device), calibration=self.calibration.to(device))
+
+    def check_inputs(self, tensors: dict[str, Tensor]) -> None:
+        if self.inputs is not None:
+            self.inputs(tensors)
 
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         detector, tensors = dump_detector(self.detector)
@@ -47,6 +55,8 @@ class State:
             if extra is not None:
                 description[key], extra_tensors = extra.dump()
                 tensors |= extra_tensors
+        description["inputs"] = self.inputs and self.inputs.dump()
+        description["preprocess"] = self.preprocess and self.preprocess.steps
         return description, tensors
 
     @staticmethod
@@ -65,5 +75,7 @@ class State:
             Calibration(scores),
             description["model_fingerprint"],
             evidence and ExplanationData.restore(evidence, tensors),
+            inputs=InputCheck.restore(description["inputs"]) if description.get("inputs") else None,
+            preprocess=Preprocessing(description["preprocess"]) if description.get("preprocess") else None,
             cautions=tuple(map(str, cautions)),
         )

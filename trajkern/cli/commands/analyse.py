@@ -6,7 +6,7 @@ from pathlib import Path
 from trajkern import analysis
 from trajkern.analysis.plots import CONDITIONS, MEASUREMENTS
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, positive
+from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, model_of, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
@@ -14,7 +14,7 @@ from trajkern.core.optional import import_optional
 from trajkern.core.sampling import split_by_label
 from trajkern.data import open_images
 from trajkern.io.tables import write_csv
-from trajkern.models import Recorder, load_model, stream
+from trajkern.models import Recorder, stream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> Status:
     options.out.mkdir(parents=True, exist_ok=True)
     check_output(options.out / "profile.csv")
 
-    loaded, skipped = load_model(options.model, options.architecture), SkippedImages()
+    loaded, skipped = model_of(options), SkippedImages()
     recorder = Recorder(loaded.model.to(options.device), options.layers)
     acts = Activations.concatenate(stream(recorder, images.batches(loaded.preprocess, options.batch_size, skipped)))
     _report_profile(analysis.profile(acts, seed=options.seed), recorder.layers or [], options.out)

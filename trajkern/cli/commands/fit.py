@@ -1,20 +1,16 @@
 """Fit and calibrate a scorer on images that are in distribution."""
 
 import argparse
-import json
-import re
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_model_options, add_run_options
+from trajkern.cli.options import add_model_options, add_run_options, model_of, setting
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
 from trajkern.data import ImageBatches, find_images
 from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.detectors import create_detector, list_detectors
-from trajkern.models import load_model
 from trajkern.scorer import Scorer
 
 
@@ -35,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--set",
-        type=_setting,
+        type=setting,
         action="append",
         default=[],
         dest="settings",
@@ -72,7 +68,7 @@ def run(options: argparse.Namespace) -> Status:
     paths = train.paths + (val.paths if val else [])
     check_output(options.out, [options.data, options.val, Path(options.model), *paths])
 
-    loaded = load_model(options.model, options.architecture)
+    loaded = model_of(options)
     scorer = Scorer(
         loaded.model.to(options.device),
         detector,
@@ -96,13 +92,3 @@ def run(options: argparse.Namespace) -> Status:
         f"calibrate a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
     return skipped.finish()
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, value if re.fullmatch("(?!true$|false$|null$)[a-z_]+", value) else json.loads(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not NAME=VALUE with a word or a JSON value, such as k=20"
-        ) from None

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options
+from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, model_of
 from trajkern.cli.outputs import check_output
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
@@ -16,7 +16,7 @@ from trajkern.core.sampling import split_by_label
 from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
 from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.io.tables import write_csv
-from trajkern.models import extract, load_model
+from trajkern.models import extract
 from trajkern.probes import Comparison, compare
 from trajkern.probes.training import sources_of
 
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> Status:
     train, val, tests = _sets(options)
     for output in filter(None, (options.out, options.table)):
         check_output(output, [options.data, options.val, Path(options.model), *(options.test or ())])
-    loaded, skipped = load_model(options.model, options.architecture), SkippedImages()
+    loaded, skipped = model_of(options), SkippedImages()
     model = loaded.model.to(options.device)
 
     def activations(images: ImageSet, name: str) -> Activations:

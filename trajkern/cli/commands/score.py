@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_run_options, add_saved_model_options
+from trajkern.cli.options import add_run_options, add_saved_model_options, model_choices
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_scorer
 from trajkern.core.progress import progress_bar
@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Status:
     paths = find_images(options.data).paths
     check_output(options.out, [options.scorer, options.data, options.model and Path(options.model), *paths])
-    scorer, loaded = open_scorer(options.scorer, options.device, options.model, options.architecture, options.verify)
+    scorer, loaded = open_scorer(
+        options.scorer, options.device, options.model, options.architecture, options.verify, **model_choices(options)
+    )
     if options.false_alarm_rate is not None:
         scorer.false_alarm_rate = options.false_alarm_rate
 

@@ -5,10 +5,12 @@ import inspect
 import re
 import runpy
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,15 +19,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
-from trajkern.core.errors import describe, hint
+from trajkern.core.errors import CheckpointWarning, describe, hint
+from trajkern.data.preprocessing import Preprocess, sample_images
 from trajkern.io.atomic import replacing
 from trajkern.models import Recorder, fingerprint, load_model
-from trajkern.models.checkpoints import load_weights
-from trajkern.models.loading import Preprocess, is_published
+from trajkern.models.checkpoints import NormalisationWarning, load_weights
+from trajkern.models.loading import PREPROCESSING_ARGUMENTS, is_published
 from trajkern.study.config.digests import digest
 from trajkern.study.config.spec import ModelSpec, PreprocessSpec, Study
 
-_SAMPLE_SIZES = ((301, 457), (640, 427), (32, 32))
 _SAME_OUTPUTS = 2e-5
 _CACHE_VERSION = 1
 """Raise this number when the same model and images would give other activations, or other results."""
@@ -95,7 +97,9 @@ def _variant_key(sample: Activations, folder: Path, dry: bool) -> str:
 def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> tuple[nn.Module, Preprocess]:
     """Loads a model again, perhaps days after it was checked, and raises if its weights have changed."""
     try:
-        model, preprocess = load()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CheckpointWarning)  # given when the model was checked
+            model, preprocess = load()
     except OSError as error:
         raise ValueError(f"it could not be loaded again: {describe(error)}") from error
     if fingerprint(model) != weights:
@@ -103,15 +107,12 @@ def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> t
     return model, preprocess
 
 
-def sample_images() -> list[Image.Image]:
-    """Returns a few fixed images of noise, on which models and their preprocessing are tried."""
-    random = np.random.default_rng(0)
-    return [Image.fromarray(random.integers(256, size=(*size, 3), dtype=np.uint8)) for size in _SAMPLE_SIZES]
-
-
 def _load(
     spec: ModelSpec, factory: Callable[..., Any] | None, study: Study, folder: Path
 ) -> tuple[nn.Module, Preprocess]:
+    # A file of weights does not say what it was trained with, so the study's preprocessing beats its architecture's.
+    takes_studys = spec.architecture and not spec.arguments.keys() & PREPROCESSING_ARGUMENTS
+    given = spec.preprocess or (study.preprocess if takes_studys else None)
     if factory is not None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # so that weights left at random are the same on every load
@@ -119,15 +120,21 @@ def _load(
         model, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         if not isinstance(model, nn.Module):
             raise TypeError(f"its factory must return a module, or one and its preprocessing, not {made!r}")
-        model = load_weights(spec.weights, model) if spec.weights else model
+        model = load_weights(spec.weights, model, spec.ema) if spec.weights else model
     else:
-        loaded = load_model(str(spec.weights or _located(spec.source or "", folder)), spec.architecture)
+        source = str(spec.weights or _located(spec.source or "", folder))
+        with warnings.catch_warnings():
+            if given:
+                warnings.simplefilter("ignore", NormalisationWarning)
+            loaded = load_model(source, spec.architecture, ema=spec.ema, arguments=spec.arguments)
         model, own = loaded.model, loaded.preprocess
-    # A file of weights does not say what it was trained with, so the study's preprocessing beats its architecture's.
-    chosen = spec.preprocess or (study.preprocess or own if spec.architecture else own or study.preprocess)
+    chosen = given or own or study.preprocess
     if chosen is None:
         raise ValueError("it has no preprocessing: give it preprocess = { resize = ..., mean = ..., std = ... }")
-    return model, partial(_preprocess, chosen) if isinstance(chosen, PreprocessSpec) else chosen
+    if not isinstance(chosen, PreprocessSpec):
+        return model, chosen
+    is_grey = factory is None and len(loaded.preprocess(Image.new("RGB", (256, 256)))) == 1
+    return model, partial(_preprocess_grey if is_grey else _preprocess, chosen)
 
 
 def _located(source: str, folder: Path) -> str:
@@ -164,6 +171,12 @@ def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:
     resized = image.resize((width, height), Image.Resampling[spec.interpolation.upper()])
     pixels = torch.from_numpy(np.array(resized.crop((left, top, left + crop, top + crop))))
     return ((pixels / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(2, 0, 1)
+
+
+def _preprocess_grey(spec: PreprocessSpec, image: Image.Image) -> Tensor:
+    """Gives one channel, normalised by the averages of the three means and deviations, as in timm."""
+    averaged = spec.model_copy(update={"mean": 3 * (fmean(spec.mean),), "std": 3 * (fmean(spec.std),)})
+    return _preprocess(averaged, image.convert("L").convert("RGB"))[:1]
 
 
 def _std(preprocess: Preprocess) -> tuple[float, ...] | None:

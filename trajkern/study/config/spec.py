@@ -161,6 +161,7 @@ class ModelSpec(_Table):
     factory: UnescapedText | Callable[..., Any] | None = None
     arguments: dict[str, Any] = {}
     weights: StudyPath | None = None
+    ema: bool | None = None
     preprocess: PreprocessSpec | Callable[..., Any] | None = None
     layers: list[str] | None = None
     fit_head: bool | None = None
@@ -172,8 +173,10 @@ class ModelSpec(_Table):
             raise ValueError("architecture needs weights, a file")
         if self.source and self.weights:
             raise ValueError("weights go with architecture or factory, not with source")
-        if self.arguments and not self.factory:
-            raise ValueError("arguments go only with factory")
+        if self.arguments and self.source:
+            raise ValueError("arguments go only with factory or architecture")
+        if self.ema is not None and not self.weights:
+            raise ValueError("ema goes only with weights")
         return self
 
     @property
