@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -55,8 +55,23 @@ class Reservoir:
         """Returns how many of the rows seen are the only one of their class."""
         return int((self._class_sizes == 1).sum())
 
+    @property
+    def classes(self) -> np.ndarray:
+        """Returns the class number of each row that is held."""
+        return self._classes
+
+    @property
+    def is_overfull(self) -> bool:
+        """Returns whether it is time to trim. That copies the sample, so it waits until there is a good deal to trim."""
+        return len(self._classes) > 1.5 * self._capacity
+
     def add(self, chunk: Activations) -> Activations | None:
         """Takes a chunk, and returns the rows that this pushes out, if any."""
+        self.admit(chunk)
+        return self.remove(~self.choose(self._capacity)) if self.is_overfull else None
+
+    def admit(self, chunk: Activations) -> None:
+        """Takes a chunk, and pushes nothing out."""
         classes = self._class_index(chunk)
         new_classes = len(self._class_index.numbers) - len(self._class_sizes)
         self._class_sizes = np.pad(self._class_sizes, (0, new_classes))
@@ -65,15 +80,14 @@ class Reservoir:
         self._chunks.append(chunk)
         self._classes = np.r_[self._classes, classes]
         self._priorities = np.r_[self._priorities, self._random.random(len(chunk))]
-        # Trimming copies the sample, so it waits until there is a good deal to trim.
-        return self._trim(self._capacity) if len(self._classes) > 1.5 * self._capacity else None
 
     def split(self, size: int | None = None) -> tuple[Activations, Activations]:
         """Returns the final sample, of at most `size` rows, and the other rows that were still held."""
-        rest = self._trim(self._capacity if size is None else min(size, self._capacity))
+        rest = self.remove(~self.choose(self._capacity if size is None else min(size, self._capacity)))
         return self._chunks.pop(), rest
 
-    def _trim(self, size: int) -> Activations:
+    def choose(self, size: int) -> np.ndarray:
+        """Returns a mask of the held rows that belong in a sample of at most `size`."""
         order = np.lexsort((self._priorities, self._classes))
         classes = self._classes[order]
         rank = np.arange(len(order)) - np.searchsorted(classes, classes)
@@ -89,11 +103,16 @@ class Reservoir:
             due[spared] = np.inf
         kept = np.zeros(len(order), bool)
         kept[order[np.argsort(due, kind="stable")[:size]]] = True
+        return kept
 
+    def remove(self, mask: np.ndarray, *, uncount: bool = False) -> Activations:
+        """Takes held rows out and returns them. With `uncount`, they no longer count as seen."""
+        if uncount:
+            self._class_sizes -= np.bincount(self._classes[mask], minlength=len(self._class_sizes))
         rows = Activations.concatenate(self._chunks)
-        self._chunks = [rows[kept]]
-        self._classes, self._priorities = self._classes[kept], self._priorities[kept]
-        return rows[~kept]
+        self._chunks = [rows[~mask]]
+        self._classes, self._priorities = self._classes[~mask], self._priorities[~mask]
+        return rows[mask]
 
 
 class Thinning:
@@ -129,40 +148,6 @@ class Thinning:
         sample = Reservoir(len(rows), self._seed, cover=True)
         sample.add(rows)
         return sample.split(size)[0]
-
-
-class HoldOut:
-    """A hold-out splits a stream in two. Every class is among the rest, unless `take_lone` took its only row.
-
-    `size` maps the number of rows, which is known only at the end, to the number held out. `capacity` limits that.
-    """
-
-    def __init__(self, size: Callable[[int], int], capacity: int, seed: Seed, *, take_lone: bool = False) -> None:
-        self._size = size
-        self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
-        self.held: Activations
-        """`finish` sets this to the rows that are held out."""
-
-    @property
-    def lone_share(self) -> float:
-        """Returns the share of the stream's rows that are the only one of their class."""
-        return self._reservoir.lone_rows / self._reservoir.rows_seen
-
-    def add(self, chunk: Activations) -> list[Activations]:
-        """Takes a chunk, and returns a chunk of rows that will not be held out, if there are any yet."""
-        pushed_out = self._reservoir.add(chunk)
-        return [] if pushed_out is None else [pushed_out]
-
-    def finish(self) -> list[Activations]:
-        """Sets `held`, and returns a chunk of the remaining rows, if there are any."""
-        self.held, rest = self._reservoir.split(self._size(self._reservoir.rows_seen))
-        return [rest] if len(rest) else []
-
-    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
-        """Yields what `add` and `finish` return for a whole stream."""
-        for chunk in chunks:
-            yield from self.add(chunk)
-        yield from self.finish()
 
 
 def stratified_split(acts: Activations, size: int, seed: Seed) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""Finds duplicate rows, and splits data so that they stay on one side."""

@@ -1,0 +1,219 @@
+"""Holds rows out of a stream that is read once, so that none of them has a duplicate among the rest."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Activations, arguments_of, map_nested
+from trajkern.core.sampling import Reservoir
+from trajkern.core.seeds import Seed
+from trajkern.io.store import ActivationStore, Slot, TensorStore
+from trajkern.ops import KnnBank
+from trajkern.splitting.duplicates import NOTABLE_SHARE, Groups, Sketcher, find_groups, nearest_distances
+
+FEWEST_GROUPS = 38
+"""Fewer groups than this are not split as groups. Half of them just calibrate a rate of 5%."""
+_FEWEST_NEAR_GROUPS = 30
+"""Fewer groups of near duplicates than this are taken for clusters."""
+_FEWEST_COPIES = 3
+_SKETCH_BYTES_IN_MEMORY = 1 << 22
+_CHUNKS_SEARCHED_AT_ONCE = 16
+_NOTES = [("number", np.int64), ("radius", np.float32), ("repeated", bool), ("copied", bool), ("checked", bool)]
+"""For each row in the reservoir: its place in the stream, its duplicates' radius, whether it has had a near and an
+exact duplicate, and whether it has been compared with the rows that were passed on."""
+
+
+class HoldOut:
+    """A hold-out splits a stream in two. Every class is among the rest, unless `take_lone` took its only row.
+
+    If the stream has duplicates, only the first row of a group can be held out. The group's other rows wait in a store,
+    and are left out of both sides if that row is still held at the end. A row whose duplicate has been passed on is
+    passed on too. Without duplicates, the split depends only on the labels and the seed.
+
+    Args:
+        size: Maps the number of rows, less known duplicates, to the number held out.
+        capacity: The limit of that number.
+        seed: The seed of the split.
+        take_lone: Whether a class's only row may be held out.
+        fewest_groups: With fewer groups than this, rows are split as if they had no duplicates.
+
+    Attributes:
+        held: The rows that are held out, after `finish`.
+        left_out: The number of their duplicates, which are on neither side.
+        too_few_groups: Whether duplicates are on both sides, because there were too few distinct rows.
+    """
+
+    def __init__(
+        self,
+        size: Callable[[int], int],
+        capacity: int,
+        seed: Seed,
+        *,
+        take_lone: bool = False,
+        fewest_groups: int = FEWEST_GROUPS,
+    ) -> None:
+        self._size, self._capacity, self._fewest_groups = size, capacity, fewest_groups
+        self._reservoir = Reservoir(capacity, seed, take_lone=take_lone)
+        self._rows = 0
+        self._has_duplicates = False
+        self._sketcher: Sketcher
+        self._sketches: Tensor
+        self._notes = np.zeros(0, _NOTES)
+        self._passed = TensorStore(_SKETCH_BYTES_IN_MEMORY)
+        self._passed_slots: list[Slot] = []
+        self._waiting = _WaitingRows()
+        self.held: Activations
+        self.left_out = 0
+        self.too_few_groups = False
+
+    @property
+    def lone_share(self) -> float:
+        """Returns the share of the stream's distinct rows that are the only one of their class."""
+        return self._reservoir.lone_rows / self._reservoir.rows_seen
+
+    def add(self, chunk: Activations) -> list[Activations]:
+        """Takes a chunk, and returns the chunks of rows that are by now known not to be held out."""
+        if not self._rows:
+            self._sketcher = Sketcher(chunk)
+        sketches, notes = self._sketcher(chunk), np.zeros(len(chunk), _NOTES)
+        notes["number"] = self._rows + np.arange(len(chunk))
+        self._sketches = torch.cat([self._sketches, sketches]) if self._rows else sketches
+        self._notes = np.concatenate([self._notes, notes])
+        self._rows += len(chunk)
+        self._reservoir.admit(chunk)
+        return self._trim(self._find_groups(), final=False) if self._reservoir.is_overfull else []
+
+    def finish(self) -> Iterator[Activations]:
+        """Yields the remaining rows that are not held out. `held` is set once they have all been read."""
+        groups = self._find_groups()
+        distinct = self._reservoir.rows_seen - int((groups.first != np.arange(len(groups.first))).sum())
+        too_few = self._has_duplicates and distinct < self._fewest_groups
+        self.too_few_groups = too_few or float((groups.radii.exact == 0).float().mean()) > 0.5
+        if too_few:
+            yield from self._finish_without_groups()
+            return
+        yield from self._trim(groups, final=True)
+        self.held = self._reservoir.split()[0]
+        for rows, firsts in self._waiting:
+            is_held = np.isin(firsts, self._notes["number"]) | self._near_held(rows)
+            self.left_out += int(is_held.sum())
+            yield from _unless_empty(rows[~is_held])
+
+    def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        """Yields what `add` and `finish` give for a whole stream."""
+        for chunk in chunks:
+            yield from self.add(chunk)
+        yield from self.finish()
+
+    def _find_groups(self) -> Groups:
+        """Groups the reservoir's rows, and decides whether the stream has enough duplicates to act on."""
+        groups = find_groups(self._sketches, torch.from_numpy(self._reservoir.classes), self._rows)
+        notes, is_later = self._notes, groups.first != np.arange(len(groups.first))
+        notes["radius"] = groups.radii.near.numpy()
+        # The marks last, so that duplicates which are far apart in the stream add up.
+        notes["repeated"][groups.first[is_later]] = True
+        notes["copied"][groups.first[groups.is_copy]] = True
+        notable = NOTABLE_SHARE * len(notes)
+        near = notes["repeated"].sum() >= _FEWEST_NEAR_GROUPS and (notes["repeated"] | is_later).sum() >= notable
+        exact = notes["copied"].sum() >= _FEWEST_COPIES and (notes["copied"] | groups.is_copy).sum() >= notable
+        self._has_duplicates |= bool(near or exact)
+        return groups
+
+    def _trim(self, groups: Groups, *, final: bool) -> list[Activations]:
+        """Cuts the reservoir down to its size, and returns the rows to pass on."""
+        if not self._has_duplicates:
+            return self._pass_on(~self._reservoir.choose(self._target(final)))
+        is_later = groups.first != np.arange(len(groups.first))
+        firsts = self._notes["number"][groups.first[is_later]]
+        later, later_sketches = self._remove(is_later, uncount=True)
+        passed = []
+        if final or len(self._notes) > self._capacity:
+            passed += self._pass_on_leaked(self._target(final))
+            passed += self._pass_on(~self._reservoir.choose(self._target(final)))
+        waits = np.isin(firsts, self._notes["number"])
+        self._waiting.add(later[waits], firsts[waits])
+        self._note_passed(later_sketches[torch.from_numpy(~waits)])
+        return passed + _unless_empty(later[~waits])
+
+    def _target(self, final: bool) -> int:
+        return min(self._size(self._reservoir.rows_seen), self._capacity) if final else self._capacity
+
+    def _pass_on_leaked(self, size: int) -> list[Activations]:
+        """Passes on the rows that would be chosen but have a duplicate among those passed on, until none is left."""
+        passed, spare = [], 0
+        while self._passed_slots and (self._reservoir.choose(size) & ~self._notes["checked"]).any():
+            asked = self._reservoir.choose(size + spare) & ~self._notes["checked"]
+            leaked = np.zeros_like(asked)
+            leaked[asked] = self._distances_to_passed(asked) < self._notes["radius"][asked]
+            self._notes["checked"] |= asked
+            passed += self._pass_on(leaked)
+            spare = 2 * spare + 4 * int(leaked.sum())  # each search reads every sketch, so there should be few
+        return passed
+
+    def _distances_to_passed(self, asked: np.ndarray) -> np.ndarray:
+        queries, chunks = self._sketches[torch.from_numpy(asked)], map(self._passed.get, self._passed_slots)
+        runs = iter(lambda: list(islice(chunks, _CHUNKS_SEARCHED_AT_ONCE)), [])
+        return torch.stack([nearest_distances(torch.cat(run), queries) for run in runs]).amin(0).numpy()
+
+    def _near_held(self, rows: Activations) -> np.ndarray:
+        """Returns which rows lie within the radius of the nearest row that is held."""
+        if not len(self._notes):
+            return np.zeros(len(rows), bool)
+        squares, nearest = KnnBank(self._sketches).topk(self._sketcher(rows), 1)
+        return squares[:, 0].sqrt().numpy() < self._notes["radius"][nearest[:, 0].numpy()]
+
+    def _finish_without_groups(self) -> Iterator[Activations]:
+        for rows, _ in self._waiting:
+            if (pushed_out := self._reservoir.add(rows)) is not None:
+                yield pushed_out
+        self.held, rest = self._reservoir.split(self._target(final=True))
+        yield from _unless_empty(rest)
+
+    def _pass_on(self, chosen: np.ndarray) -> list[Activations]:
+        rows, sketches = self._remove(chosen, uncount=False)
+        self._note_passed(sketches)
+        return _unless_empty(rows)
+
+    def _remove(self, chosen: np.ndarray, *, uncount: bool) -> tuple[Activations, Tensor]:
+        mask = torch.from_numpy(chosen)
+        sketches, self._sketches, self._notes = self._sketches[mask], self._sketches[~mask], self._notes[~chosen]
+        return self._reservoir.remove(chosen, uncount=uncount), sketches
+
+    def _note_passed(self, sketches: Tensor) -> None:
+        if len(sketches):
+            self._passed_slots.append(self._passed.put(sketches))
+
+
+class _WaitingRows:
+    """This store keeps later rows of groups, with the number of each one's first row, and gives them back unchanged."""
+
+    def __init__(self) -> None:
+        self._store = ActivationStore()
+        self._firsts: list[np.ndarray] = []
+        self._like: dict[str, Any] = {}
+
+    def add(self, rows: Activations, firsts: np.ndarray) -> None:
+        if len(rows):
+            self._like = arguments_of(rows[[0]])
+            self._store.add(Activations(**map_nested(_storable, arguments_of(rows))))
+            self._firsts.append(firsts)
+
+    def __iter__(self) -> Iterator[tuple[Activations, np.ndarray]]:
+        for rows, firsts in zip(self._store, self._firsts, strict=True):
+            yield Activations(**map_nested(_restored, arguments_of(rows), self._like)), firsts
+
+
+def _storable(field: Any) -> Any:
+    return field.float() if isinstance(field, Tensor) and field.dtype == torch.bfloat16 else field
+
+
+def _restored(field: Any, like: Any) -> Any:
+    return field.to(like.device, like.dtype) if isinstance(field, Tensor) else field
+
+
+def _unless_empty(rows: Activations) -> list[Activations]:
+    return [rows] if len(rows) else []
