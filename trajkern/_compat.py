@@ -55,6 +55,7 @@ MODULES = {
 
 # Each class or function that has a new name, or that its module no longer has, and where it is now.
 NAMES = {
+    "detectors.sampling.HoldOut": "splitting.hold_out.HoldOut",
     "detectors.part.Part": "detectors.framework.component.Component",
     "detectors.part.PartType": "detectors.framework.component.ComponentType",
     "detectors.part.walk": "detectors.framework.graph.all_components",

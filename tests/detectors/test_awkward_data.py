@@ -59,13 +59,17 @@ def test_knn_ignores_length_however_extreme():
         assert_close(detector.score(Activations(queries * length)), detector.score(Activations(queries)))
 
 
-@pytest.mark.parametrize(
-    ("name", "rule"),
-    [*((name, "ignored") for name in ("mds", "rmds", "mdspp", "rmdspp", "xmds")), ("trajectory", "shrunk")],
-)
-def test_a_short_rank_warns_with_the_rule(name, rule):
-    with pytest.warns(SmallDataWarning, match=f"10 rows has rank 6 in 64 dimensions.*{rule}"):
+@pytest.mark.parametrize("name", ["mds", "rmds", "mdspp", "rmdspp", "xmds"])
+def test_a_short_rank_warns_that_directions_are_ignored(name):
+    with pytest.warns(SmallDataWarning, match="10 rows has rank 6 in 64 dimensions.*ignored.*more varied rows"):
         create(name).fit(sample(10, 0, widths=(64, 64)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["default", "gated-surprise", "trajectory"])
+def test_a_short_rank_is_no_warning_where_a_ridge_keeps_every_direction(name):
+    detector = create(name).fit(sample(40, 0, widths=(64, 64)))
+    assert getattr(detector, "transitions", detector).gaussians.op.rank == 64
 
 
 def test_a_constant_column_is_ignored():

@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 import trajkern
 from trajkern import Activations
-from trajkern.core.sampling import HoldOut, Reservoir
+from trajkern.core.sampling import Reservoir
 from trajkern.detectors.framework import chunks
 from trajkern.detectors.statistics import routes
 from trajkern.io import store
+from trajkern.splitting.hold_out import HoldOut
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 class_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=8)

@@ -55,7 +55,7 @@ def test_the_splits_are_disjoint_and_cover_the_classes_of_sorted_data(classes, r
     splits = Splits(0.05, standardise, seed)
     if val_rows:
         splits.divide_val(ActivationStore([numbered(rows, val_rows)]))
-    parts = [splits.add(numbered(0, rows)) + splits.finish(), splits.calibration, *[splits.val] * standardise]
+    parts = [[*splits.add(numbered(0, rows)), *splits.finish()], splits.calibration, *[splits.val] * standardise]
     parts = [Activations.concatenate(part) for part in parts]
     assert sorted(torch.cat([part.features[:, 0] for part in parts]).tolist()) == list(range(rows + val_rows))
     assert all(len(part.labels.unique()) == classes for part in parts)

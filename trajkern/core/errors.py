@@ -56,6 +56,10 @@ class SmallDataWarning(UserWarning):
     """The fit went ahead by a stated rule, on less data than the method expects."""
 
 
+class CalibrationWarning(UserWarning):
+    """The fit went ahead on samples that are probably not drawn like new inputs, so the rate may not hold."""
+
+
 class UnsuitableDataWarning(UserWarning):
     """The detector is known to do badly on activations like these."""
 

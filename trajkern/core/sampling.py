@@ -62,7 +62,7 @@ class Reservoir:
 
     @property
     def is_overfull(self) -> bool:
-        """Returns whether it is time to trim. That copies the sample, so it waits until there is a good deal to trim."""
+        """Returns whether to trim now. Trimming copies the sample, so it waits until there is a good deal to trim."""
         return len(self._classes) > 1.5 * self._capacity
 
     def add(self, chunk: Activations) -> Activations | None:

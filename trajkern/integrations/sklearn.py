@@ -13,9 +13,11 @@ from trajkern.core.optional import import_optional
 from trajkern.core.sampling import Reservoir
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
+from trajkern.pipeline.assumptions import warn_of_few_distinct_rows
 from trajkern.pipeline.calibration import Calibration, checked_rate, samples_needed
 from trajkern.pipeline.head import Head
-from trajkern.pipeline.split import calibration_rows, warn_of_lone_rows
+from trajkern.pipeline.rounding import calibration_scores
+from trajkern.pipeline.split import calibration_hold_out, calibration_rows, warn_of_lone_rows
 
 if not TYPE_CHECKING:
     import_optional("sklearn", "scikit-learn")
@@ -80,11 +82,14 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31))
 
         rows = Reservoir(len(X), seed, cover=True)
-        rows.add(head.apply(Activations(X, labels=y)))
-        train, held_out = rows.split(len(X) - calibration_rows(len(X), rate))
+        rows.add(acts := head.apply(Activations(X, labels=y)))
+        hold_out = calibration_hold_out(rate, seed)
+        train, held_out = hold_out.split_if_grouped(acts) or rows.split(len(X) - calibration_rows(len(X), rate))
+        if hold_out.too_few_groups:
+            warn_of_few_distinct_rows(rate, "fit on more distinct rows")
         warn_of_lone_rows(rows.lone_rows / len(X), rate, "merge the rarest classes")
         detector.fit(train, head=head.fitted, seed=seed, progress=False)
-        calibration = Calibration(detector.score(held_out))
+        calibration = Calibration(calibration_scores(detector, held_out))
         if len(calibration) < samples_needed(rate):
             warnings.warn(
                 f"a false-alarm rate of {100 * rate:g}% needs at least {samples_needed(rate)} calibration samples, "

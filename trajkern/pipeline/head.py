@@ -107,6 +107,8 @@ class HeadChooser:
         self._predictions: Counter[tuple[Any, int]] = Counter()
         self._logit_count = 0
         self._labels_are_columns = True
+        self.model_predicts_labels = False
+        """`choose` sets this, whichever head it returns."""
 
     @property
     def wants_more(self) -> bool:
@@ -146,6 +148,10 @@ class HeadChooser:
         are_columns = isinstance(classes, Tensor) and labels[0] >= 0 and labels[-1] < self._logit_count
         matches = are_columns or len(labels) == self._logit_count
         own = Head(classes=classes if matches and not are_columns else None)
+        accuracy = self._mean_recall(labels, labels if are_columns else range(len(labels))) if matches else 0
+        if matches:
+            chance = 1 / self._logit_count
+            self.model_predicts_labels = accuracy >= chance + _MIN_GAIN_OVER_CHANCE * (1 - chance)
         if self._fit_head is False:
             return own
         if self.reads_states:
@@ -157,11 +163,9 @@ class HeadChooser:
             reason = "the model has no head"
         elif not matches:
             reason = f"the model's {self._logit_count} outputs are not these labels"
+        elif self.model_predicts_labels:
+            return own
         else:
-            accuracy = self._mean_recall(labels, labels if are_columns else range(len(labels)))
-            chance = 1 / self._logit_count
-            if accuracy >= chance + _MIN_GAIN_OVER_CHANCE * (1 - chance):
-                return own
             reason = f"the model's own head gets {accuracy:.0%} of these labels right"
         _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)
         return Head(self._fit(labels), classes)

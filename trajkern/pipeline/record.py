@@ -54,7 +54,9 @@ class Recording:
 
     def __init__(self, recorder: Recorder, detector: Detector, *, states: bool, names: bool, progress: bool) -> None:
         self._recorder, self._inputs, self._progress = recorder, detector.inputs, progress
-        self._needs = map_keys([detector]) | ({"states"} if states or "states" in self._inputs else set())
+        self._needs = map_keys([detector]) | ({"states"} if states else set())
+        # The detector itself says whether it can do without states.
+        self._optional = {"features", "logits", "ids"} | (self._inputs & {"states"})
         self._keeps_names = names
         self.names: list[bytes] = []
         self._images = TensorStore() if recorder.perturbations else None
@@ -78,7 +80,7 @@ class Recording:
 
         recorded = record_batches(record, split, batches, title, self._add_names if keeps_names else None)
         needs = self._needs | ({"labels"} if needs_labels else set())
-        return checked_chunks(recorded, name, needs, optional=("features", "logits", "ids"))
+        return checked_chunks(recorded, name, needs, self._optional)
 
     def discard_images(self, rows: Activations) -> None:
         """Deletes the images of rows that will not be perturbed."""

@@ -15,10 +15,13 @@ from trajkern.detectors.statistics.routes import Transitions
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
+from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_trained_model
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import FitHead, Head, HeadChooser
 from trajkern.pipeline.origins import ExplanationData, RowOrigins, find_component, surprise_terms
 from trajkern.pipeline.record import Recording
+from trajkern.pipeline.report import FitReport
+from trajkern.pipeline.rounding import calibration_scores, relative_error
 from trajkern.pipeline.split import Splits
 
 
@@ -32,11 +35,12 @@ def run_pipeline(
     seed: int,
     progress: bool,
     profiler: InputProfiler | None = None,
-) -> tuple[Head, Calibration | None, ExplanationData | None]:
+) -> tuple[Head, Calibration | None, ExplanationData | None, FitReport | None]:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
-    It returns the head, the calibration and what explanations need. `rate` is the false-alarm rate. If it is None,
-    no rows are held out to calibrate, and the last two results are None. The other arguments are those of `Scorer`.
+    It returns the head, the calibration, what explanations need, and the split's sizes. `rate` is the false-alarm
+    rate. If it is None, no rows are held out to calibrate, and the last three results are None. The other arguments
+    are those of `Scorer`.
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
@@ -76,16 +80,28 @@ def run_pipeline(
             fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
             detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
         if rate is None:
-            return head.to(recorder.device), None, None
+            return head.to(recorder.device), None, None, None
 
         # Calibrate on rows that neither the head nor the detector has seen.
         scores, surprise = [], []
+        dtypes = (weight.dtype for weight in recorder.model.parameters() if weight.is_floating_point())
+        error = relative_error(next(dtypes, torch.float32), recorder.device)
         for chunk in head.apply_all(splits.calibration, recorder.device):
             rows = recording.perturbed(chunk, head.fitted)
-            scores.append(detector.score(rows))
+            scores.append(calibration_scores(detector, rows, error))
             if (transitions := find_component(detector, Transitions)) is not None:
                 surprise.append(surprise_terms(transitions, rows))
-    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise)
+
+    # Say why the rate may not hold.
+    has_head = first.logits is not None
+    if val is None and has_head and (head.fitted is None or chooser.model_predicts_labels):
+        warn_of_trained_model(rate)
+    splits.check_overlap()
+    warn_of_augmentation(train, val, rate)
+
+    fitted_rows = splits.train_rows if detector.reads_all_of_train else 0
+    report = FitReport(fitted_rows, sum(map(len, splits.val)), val is not None, splits.duplicates_left_out, has_head)
+    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise), report
 
 
 def training_pass(

@@ -1,16 +1,17 @@
 """The split stage divides the data three ways, so that nothing fitted has seen a calibration sample."""
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from trajkern.core.activations import Activations
-from trajkern.core.errors import SmallDataWarning
-from trajkern.core.sampling import HoldOut
+from trajkern.core.checks import warn_small_data
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.io.store import ActivationStore
+from trajkern.pipeline.assumptions import PASS_VAL, warn_of_few_distinct_rows, warn_of_overlap
 from trajkern.pipeline.calibration import check_sample_count, samples_needed
+from trajkern.splitting.hold_out import FEWEST_GROUPS, HoldOut
+from trajkern.splitting.overlap import Overlap
 
 _CALIBRATION_SHARE = 0.2
 _MAX_CALIBRATION_ROWS = 2500
@@ -24,17 +25,22 @@ def calibration_rows(rows: int, rate: float) -> int:
     return min(max(samples_needed(rate), round(_CALIBRATION_SHARE * rows)), rows // 2, _most_rows(rate))
 
 
+def calibration_hold_out(rate: float, seed: int) -> HoldOut:
+    """Returns the split that holds calibration rows out of the training rows."""
+    size, fewest = partial(calibration_rows, rate=rate), max(FEWEST_GROUPS, 2 * samples_needed(rate))
+    return HoldOut(size, _most_rows(rate), (seed, SeedStream.CALIBRATION_FROM_TRAIN), fewest_groups=fewest)
+
+
 def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
     """Warns if too large a share of the rows are the only one of their class.
 
     That share estimates the share of new inputs that no calibration row represents (Good–Turing).
     """
     if share > _TOLERATED_EXCESS * rate:
-        message = (
+        warn_small_data(
             f"{100 * share:.2g}% of train's samples are the only one of their class, and are never held out to "
             f"calibrate, so false alarms may exceed {100 * rate:g}% by about that much: {advice}"
         )
-        warnings.warn(message, SmallDataWarning, stacklevel=3)
 
 
 def _most_rows(rate: float) -> int:
@@ -45,6 +51,7 @@ class Splits:
     """This class separates the rows to fit on, the detector's `val` and the calibration rows.
 
     The last two come from the user's `val` where it has enough rows, and otherwise are held out of `train`.
+    Duplicates stay on one side of each split.
     Call `divide_val` if there is a `val`, then `add` for each training chunk, and then `finish`.
 
     Args:
@@ -58,10 +65,10 @@ class Splits:
         self.val: list[Activations] = []
         self.calibration: Iterable[Activations] = ()
         self._val_from_train = val_hold_out(seed) if standardise else None
-        self._calibration_from_train = None
-        if rate is not None:
-            size, stream = partial(calibration_rows, rate=rate), SeedStream.CALIBRATION_FROM_TRAIN
-            self._calibration_from_train = HoldOut(size, _most_rows(rate), (seed, stream))
+        self._calibration_from_train = None if rate is None else calibration_hold_out(rate, seed)
+        self._overlap: Overlap | None = None
+        self.train_rows = 0
+        self.duplicates_left_out = 0
 
     @property
     def holds_out(self) -> bool:
@@ -76,33 +83,55 @@ class Splits:
             return
         check_sample_count(val.rows, self._rate, "pass a larger val, or none, to have them held out of train")
         self.calibration, self._calibration_from_train = val, None
-        spare = min(val.rows // 2, val.rows - samples_needed(self._rate))
-        if self._val_from_train and spare >= _FEWEST_TO_STANDARDISE:
+        self._overlap = Overlap(val, val.rows)
+        needed = samples_needed(self._rate)
+
+        def spare(rows: int) -> int:
+            return min(rows // 2, rows - needed)
+
+        if self._val_from_train and spare(val.rows) >= _FEWEST_TO_STANDARDISE:
             # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
             seed = self._seed, SeedStream.VAL_FROM_CALIBRATION
-            hold_out = HoldOut(lambda _: spare, MAX_VAL_ROWS, seed, take_lone=True)
+            fewest = max(needed, _FEWEST_TO_STANDARDISE) + _FEWEST_TO_STANDARDISE
+            hold_out = HoldOut(spare, MAX_VAL_ROWS, seed, take_lone=True, fewest_groups=fewest)
             self.calibration = ActivationStore(hold_out.rest(val))
             self.val.append(hold_out.held)
+            self.duplicates_left_out += hold_out.left_out
             self._val_from_train = None
 
     def add(self, chunk: Activations) -> list[Activations]:
         """Takes a training chunk, and returns the rows that are by now known not to be held out."""
-        return _add_to(self._val_from_train, _add_to(self._calibration_from_train, [chunk]))
+        if self._overlap:
+            self._overlap.add(chunk)
+        return list(self._counted(_add_to(self._val_from_train, _add_to(self._calibration_from_train, [chunk]))))
 
-    def finish(self) -> list[Activations]:
-        """Fills `calibration` and `val` with the rows that are held out, and returns the last rows to fit on."""
-        rest = []
+    def finish(self) -> Iterator[Activations]:
+        """Yields the last rows to fit on. Once they are read, `calibration` and `val` hold the other rows."""
         if self._rate is not None and (hold_out := self._calibration_from_train):
-            rest = _add_to(self._val_from_train, hold_out.finish())
+            rest = hold_out.finish()
             advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
             check_sample_count(len(hold_out.held), self._rate, advice)
             warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
+            if hold_out.too_few_groups:
+                warn_of_few_distinct_rows(self._rate, f"{PASS_VAL}, drawn like the inputs to come")
             self.calibration = [hold_out.held]
+            yield from self._counted(_add_to(self._val_from_train, rest))
+            self.duplicates_left_out += hold_out.left_out
         if hold_out := self._val_from_train:
-            rest += hold_out.finish()
+            yield from self._counted(hold_out.finish())
             self.val.append(hold_out.held)
-        return rest
+            self.duplicates_left_out += hold_out.left_out
+
+    def check_overlap(self) -> None:
+        """Warns if the user's `val` has duplicates among the training rows that were added. Call it once."""
+        if self._rate is not None and self._overlap:
+            warn_of_overlap(self._overlap.share(), self._rate)
+
+    def _counted(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
+        for rows in chunks:
+            self.train_rows += len(rows)
+            yield rows
 
 
-def _add_to(hold_out: HoldOut | None, chunks: list[Activations]) -> list[Activations]:
-    return [rows for chunk in chunks for rows in hold_out.add(chunk)] if hold_out else chunks
+def _add_to(hold_out: HoldOut | None, chunks: Iterable[Activations]) -> Iterable[Activations]:
+    return (rows for chunk in chunks for rows in hold_out.add(chunk)) if hold_out else chunks

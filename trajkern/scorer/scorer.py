@@ -27,6 +27,7 @@ from trajkern.scorer.export import export_onnx, export_program
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images, score_recorded
 from trajkern.scorer.state import State
+from trajkern.scorer.summary import summary
 
 
 class Scorer:
@@ -51,8 +52,9 @@ class Scorer:
     Example:
         >>> _ = torch.manual_seed(0)
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
-        >>> images, labels = torch.randn(200, 3, 6, 6), torch.arange(200) % 2
-        >>> scorer = Scorer(model, "knn", fit_head=False, k=5).fit([(images, labels)])
+        >>> images, labels = torch.randn(240, 3, 6, 6), torch.arange(240) % 2
+        >>> train, val = [(images[:200], labels[:200])], [(images[200:], labels[200:])]
+        >>> scorer = Scorer(model, "knn", fit_head=False, k=5).fit(train, val)
         >>> scorer(images[:2] + 10).is_ood.tolist()
         [True, True]
         >>> len(scorer.explain(images[0], neighbours=3).neighbours)
@@ -87,13 +89,18 @@ class Scorer:
         self._recorder = recorder_for(model, [self._recipe], layers, states=self._fit_head == "path")
         self._state: State | None = None
 
+    def __repr__(self) -> str:
+        """Shows the settings and what was fitted: the blocks, the head, the split's sizes and the fit's warnings."""
+        return summary(self._model, self.detector, self._rate, self.layers, self._state)
+
     def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
         """Chooses the head, fits the detector and calibrates the threshold. A failed fit changes nothing.
 
         Args:
             train: Batches of ID (inputs, labels), which are read once. Some detectors need no labels. A third item in
                 a batch gives the names that explanations show.
-            val: Other ID batches to calibrate on, which are read once. Without them, rows are held out of `train`.
+            val: ID batches that the model was not trained on, to calibrate on. They are read once. Without them, rows
+                are held out of `train`, which keeps the rate only if the model was not trained on those.
             progress: Whether to show progress bars when standard error is a terminal.
 
         Returns:
@@ -104,17 +111,21 @@ class Scorer:
             MissingInputError: The detector needs labels or logits that the data or the model does not give.
             TooLittleDataError: There are too few rows for the detector.
             ValueError: The data is empty, or the model makes a NaN or an infinity of it.
+
+        Warns:
+            CalibrationWarning: The rate may not hold: the model was probably trained on the calibration samples,
+                `val` overlaps `train`, or a loader augments at random. `print(scorer)` repeats the fit's warnings.
         """
         detector = self._recipe.with_settings()
         profiler = InputProfiler()
         with collecting_cautions() as cautions:
-            head, calibration, explanation_data = run_pipeline(
+            head, calibration, explanation_data, report = run_pipeline(
                 self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress, profiler
             )
             inputs = profiler.finish()
         assert calibration is not None
         self._state = State(
-            detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions), inputs=inputs
+            detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions), report, inputs
         )
         return self
 

@@ -1,6 +1,6 @@
 """Holds everything that `Scorer.fit` learns, and converts it to and from its form in a file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from trajkern.input_checks import InputCheck
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
+from trajkern.pipeline.report import FitReport
 from trajkern.probes.fused import FusedProbes
 
 
@@ -25,6 +26,7 @@ class State:
     model_fingerprint: str
     evidence: ExplanationData | None = None
     cautions: tuple[str, ...] = ()
+    report: FitReport | None = None
     inputs: InputCheck | None = None
     preprocess: Preprocessing | None = None
 
@@ -44,6 +46,7 @@ class State:
         detector, tensors = dump_detector(self.detector)
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
         description["cautions"] = list(self.cautions)
+        description["report"] = self.report and asdict(self.report)
         tensors["calibration.scores"] = self.calibration.scores
         if self.head.fitted is not None:
             tensors["head.weight"], tensors["head.bias"] = self.head.fitted
@@ -78,4 +81,5 @@ class State:
             inputs=InputCheck.restore(description["inputs"]) if description.get("inputs") else None,
             preprocess=Preprocessing(description["preprocess"]) if description.get("preprocess") else None,
             cautions=tuple(map(str, cautions)),
+            report=FitReport(**description["report"]) if description.get("report") else None,
         )

@@ -12,17 +12,18 @@ from trajkern.ops import KnnBank
 
 NOTABLE_SHARE = 0.02
 """A smaller share of duplicates is ignored. It can raise a false-alarm rate of 5% to no more than 5.1%."""
+MOST_ROWS = 0.5
+"""This share of the rows within the likely radius is far more than chance explains."""
 
 _SKETCH_WIDTH = 64
 _LARGEST_GROUP_SHARE = 1 / 40
 """Alike rows that make up more of the data than this are a cluster, in which new inputs will fall too."""
 _SMALLEST_RANK = 8
-_MAX_RATIO = 0.35
-_CHANCE = 1e-4
-"""An independent row lies this often within the radius of another, by chance."""
+_SURE_RATIO, _SURE_CHANCE = 0.35, 0.005
+_LIKELY_RATIO, _LIKELY_CHANCE = 0.5, 0.2
+"""Each radius has a largest ratio, and a chance that an independent row lies within it."""
 _ROUNDING_RATIO = 1e-4
 _LINKS = 8
-_DIMENSION_ROWS = 256
 
 
 class Sketcher:
@@ -32,7 +33,7 @@ class Sketcher:
     """
 
     def __init__(self, first: Activations) -> None:
-        parts = [part.double().cpu() for part in _compared(first)]
+        parts = [part.double().cpu() for part in compared_fields(first)]
         self._centres = [part.mean(0) for part in parts]
         self._scales = [float(part.var(0, correction=0).sum().sqrt()) or 1.0 for part in parts]
         widths = [part.shape[1] for part in parts]
@@ -44,14 +45,15 @@ class Sketcher:
 
     def __call__(self, rows: Activations) -> Tensor:
         """Returns the sketches on the CPU. The sums are in float64, so that equal rows get equal sketches."""
-        steps = zip(_compared(rows), self._centres, self._scales, self._projections, strict=True)
+        steps = zip(compared_fields(rows), self._centres, self._scales, self._projections, strict=True)
         terms = [
             ((part.cpu().double() - centre) / scale).nan_to_num() @ matrix for part, centre, scale, matrix in steps
         ]
         return torch.stack(terms).sum(0).clamp(-1e15, 1e15).float()  # so that squares are finite
 
 
-def _compared(rows: Activations) -> list[Tensor]:
+def compared_fields(rows: Activations) -> list[Tensor]:
+    """Returns the features and the states, or what the rows have instead."""
     main = [part for part in (rows.features, *(rows.states or ())) if part is not None]
     others = [part for parts in rows.readings.values() for part in parts] if rows.logits is None else [rows.logits]
     return main or others
@@ -60,7 +62,10 @@ def _compared(rows: Activations) -> list[Tensor]:
 class Radii(NamedTuple):
     """These hold, for each query, the distance below which a row is its duplicate."""
 
-    near: Tensor
+    likely: Tensor
+    """This one groups the rows once the data is known to have duplicates, when a miss costs more than a false match."""
+    sure: Tensor
+    """This one shows even a few duplicates."""
     exact: Tensor
     """Below this, the two differ only by rounding. It is 0 for a value so frequent that it counts as a cluster."""
 
@@ -73,20 +78,16 @@ def duplicate_radii(bank: KnnBank, classes: Tensor, queries: Tensor, query_class
     fraction shrinks where the data has few dimensions. A class is never taken for a group, however tight it is.
     """
     rank = max(1, min(max(_SMALLEST_RANK, round(_LARGEST_GROUP_SHARE * len(bank))) + 1, len(bank) // 2))
-    reach = bank.kth_distance(queries, rank).sqrt()
-    ratio = min(_MAX_RATIO, (_CHANCE * len(bank) / (rank * rows)) ** _inverse_dimension(bank, rank))
-    exact = min(ratio, _ROUNDING_RATIO) * reach
-    near = ratio * reach.minimum(_class_diameters(bank.rows, classes, query_classes))
-    return Radii(near.maximum(exact), exact)
-
-
-def _inverse_dimension(bank: KnnBank, rank: int) -> float:
-    """Returns 1 / d, from how the distance grows between the neighbours at `rank` and at twice that."""
-    queries = bank.rows[:: math.ceil(len(bank) / _DIMENSION_ROWS)]
-    inner, outer = (bank.kth_distance(queries, min(k, len(bank))) for k in (rank, 2 * rank))
-    growth = (outer / inner)[inner > 0].log2() / 2
-    # The upper limit is that of a line. A steeper growth only means a gap between clusters.
-    return min(1.0, float(growth.median())) if len(growth) else 1.0
+    reach, outer = (bank.kth_distance(queries, min(k, len(bank))).sqrt() for k in (rank, 2 * rank))
+    # This is 1 / d. A growth beyond that of a line only means a gap between clusters.
+    growth = (outer / reach).log2().clamp_max(1)
+    typical = growth.nanmedian().nan_to_num(1)
+    neighbours = rank * rows / len(bank)
+    likely = ((_LIKELY_CHANCE / neighbours) ** typical).clamp_max(_LIKELY_RATIO)
+    sure = ((_SURE_CHANCE / neighbours) ** growth.fmax(typical)).clamp_max(_SURE_RATIO)
+    exact = sure.clamp_max(_ROUNDING_RATIO) * reach
+    scale = reach.minimum(_class_diameters(bank.rows, classes, query_classes))
+    return Radii((likely * scale).maximum(exact), (sure * scale).maximum(exact), exact)
 
 
 def _class_diameters(sketches: Tensor, classes: Tensor, asked: Tensor) -> Tensor:
@@ -105,12 +106,11 @@ def nearest_distances(rows: Tensor, queries: Tensor) -> Tensor:
 
 
 class Groups(NamedTuple):
-    """These hold, for each row, what `find_groups` found."""
+    """These hold, for each kind of radius, the first row of each row's group. A row without duplicates is its own."""
 
-    first: np.ndarray
-    """This is the first row of the row's group, or the row itself if it has no duplicate."""
-    is_copy: np.ndarray
-    """This says whether an earlier row equals this one, but for rounding."""
+    likely: np.ndarray
+    sure: np.ndarray
+    exact: np.ndarray
     radii: Radii
 
 
@@ -120,11 +120,13 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
     radii = duplicate_radii(bank, classes, sketches, classes, rows)
     squares, neighbours = bank.topk(sketches, min(_LINKS + 1, len(bank)))
     distances, numbers = squares.sqrt(), torch.arange(len(bank), device="cpu")[:, None]
-    # Both rows must agree, or else a row between two clusters would join one of them.
-    linked = distances < radii.near[:, None].minimum(radii.near[neighbours])
-    is_copy = ((distances < radii.exact[:, None]) & (neighbours < numbers)).any(1)
-    starts, ends = numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy()
-    return Groups(_first_connected(len(bank), starts, ends), is_copy.numpy(), radii)
+
+    def first_within(radius: Tensor) -> np.ndarray:
+        # Both rows must agree, or else a row between two clusters would join one of them.
+        linked = distances < radius[:, None].minimum(radius[neighbours])
+        return _first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
+
+    return Groups(*map(first_within, radii), radii)
 
 
 def _first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Holds rows out of a stream that is read once, so that none of them has a duplicate among the rest."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,18 @@ from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import Seed
 from trajkern.io.store import ActivationStore, Slot, TensorStore
 from trajkern.ops import KnnBank
-from trajkern.splitting.duplicates import NOTABLE_SHARE, Groups, Sketcher, find_groups, nearest_distances
+from trajkern.splitting.duplicates import MOST_ROWS, NOTABLE_SHARE, Groups, Sketcher, find_groups, nearest_distances
 
 FEWEST_GROUPS = 38
 """Fewer groups than this are not split as groups. Half of them just calibrate a rate of 5%."""
-_FEWEST_NEAR_GROUPS = 30
-"""Fewer groups of near duplicates than this are taken for clusters."""
-_FEWEST_COPIES = 3
+_EVIDENCE = {"likely": (30, MOST_ROWS), "sure": (30, NOTABLE_SHARE), "exact": (3, NOTABLE_SHARE)}
+"""For each radius, this many groups with this share of the rows show duplicates. Fewer are clusters, or chance."""
 _SKETCH_BYTES_IN_MEMORY = 1 << 22
+_CHUNK_ROWS = 2048
 _CHUNKS_SEARCHED_AT_ONCE = 16
-_NOTES = [("number", np.int64), ("radius", np.float32), ("repeated", bool), ("copied", bool), ("checked", bool)]
-"""For each row in the reservoir: its place in the stream, its duplicates' radius, whether it has had a near and an
-exact duplicate, and whether it has been compared with the rows that were passed on."""
+_NOTES = [("number", np.int64), ("radius", np.float32), ("checked", bool), *((kind, bool) for kind in _EVIDENCE)]
+"""For each row in the reservoir: its place in the stream, its duplicates' radius, whether it has been compared
+with the rows that were passed on, and whether it has had a duplicate within each radius."""
 
 
 class HoldOut:
@@ -43,7 +43,7 @@ class HoldOut:
 
     Attributes:
         held: The rows that are held out, after `finish`.
-        left_out: The number of their duplicates, which are on neither side.
+        left_out: The number of their duplicates, which are on neither side, once the rest has been read.
         too_few_groups: Whether duplicates are on both sides, because there were too few distinct rows.
     """
 
@@ -65,7 +65,7 @@ class HoldOut:
         self._notes = np.zeros(0, _NOTES)
         self._passed = TensorStore(_SKETCH_BYTES_IN_MEMORY)
         self._passed_slots: list[Slot] = []
-        self._waiting = _WaitingRows()
+        self._waiting = _RowStore()
         self.held: Activations
         self.left_out = 0
         self.too_few_groups = False
@@ -88,20 +88,17 @@ class HoldOut:
         return self._trim(self._find_groups(), final=False) if self._reservoir.is_overfull else []
 
     def finish(self) -> Iterator[Activations]:
-        """Yields the remaining rows that are not held out. `held` is set once they have all been read."""
+        """Sets `held`, and returns the remaining chunks of rows that are not held out."""
         groups = self._find_groups()
-        distinct = self._reservoir.rows_seen - int((groups.first != np.arange(len(groups.first))).sum())
+        distinct = self._reservoir.rows_seen - int(_is_later(groups.likely).sum())
         too_few = self._has_duplicates and distinct < self._fewest_groups
-        self.too_few_groups = too_few or float((groups.radii.exact == 0).float().mean()) > 0.5
+        self.too_few_groups = too_few or float((groups.radii.exact == 0).float().mean()) > MOST_ROWS
         if too_few:
-            yield from self._finish_without_groups()
-            return
-        yield from self._trim(groups, final=True)
+            self._has_duplicates = False
+            return self._finish_without_groups()
+        passed = self._trim(groups, final=True)
         self.held = self._reservoir.split()[0]
-        for rows, firsts in self._waiting:
-            is_held = np.isin(firsts, self._notes["number"]) | self._near_held(rows)
-            self.left_out += int(is_held.sum())
-            yield from _unless_empty(rows[~is_held])
+        return chain(passed, self._released())
 
     def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
         """Yields what `add` and `finish` give for a whole stream."""
@@ -109,26 +106,29 @@ class HoldOut:
             yield from self.add(chunk)
         yield from self.finish()
 
+    def split_if_grouped(self, rows: Activations) -> tuple[Activations, Activations] | None:
+        """Returns the rest and the held rows, or None if there are no groups, so that any other split will do."""
+        chunks = (rows[start : start + _CHUNK_ROWS] for start in range(0, len(rows), _CHUNK_ROWS))
+        rest = list(self.rest(chunks))
+        return (Activations.concatenate(rest), self.held) if self._has_duplicates else None
+
     def _find_groups(self) -> Groups:
         """Groups the reservoir's rows, and decides whether the stream has enough duplicates to act on."""
         groups = find_groups(self._sketches, torch.from_numpy(self._reservoir.classes), self._rows)
-        notes, is_later = self._notes, groups.first != np.arange(len(groups.first))
-        notes["radius"] = groups.radii.near.numpy()
-        # The marks last, so that duplicates which are far apart in the stream add up.
-        notes["repeated"][groups.first[is_later]] = True
-        notes["copied"][groups.first[groups.is_copy]] = True
-        notable = NOTABLE_SHARE * len(notes)
-        near = notes["repeated"].sum() >= _FEWEST_NEAR_GROUPS and (notes["repeated"] | is_later).sum() >= notable
-        exact = notes["copied"].sum() >= _FEWEST_COPIES and (notes["copied"] | groups.is_copy).sum() >= notable
-        self._has_duplicates |= bool(near or exact)
+        self._notes["radius"] = groups.radii.likely.numpy()
+        for kind, (fewest, share) in _EVIDENCE.items():
+            first, marks = getattr(groups, kind), self._notes[kind]
+            # The marks last, so that duplicates which are far apart in the stream add up.
+            marks[first[_is_later(first)]] = True
+            self._has_duplicates |= bool(marks.sum() >= fewest and (marks | _is_later(first)).mean() >= share)
         return groups
 
     def _trim(self, groups: Groups, *, final: bool) -> list[Activations]:
         """Cuts the reservoir down to its size, and returns the rows to pass on."""
         if not self._has_duplicates:
             return self._pass_on(~self._reservoir.choose(self._target(final)))
-        is_later = groups.first != np.arange(len(groups.first))
-        firsts = self._notes["number"][groups.first[is_later]]
+        is_later = _is_later(groups.likely)
+        firsts = self._notes["number"][groups.likely[is_later]]
         later, later_sketches = self._remove(is_later, uncount=True)
         passed = []
         if final or len(self._notes) > self._capacity:
@@ -159,6 +159,13 @@ class HoldOut:
         runs = iter(lambda: list(islice(chunks, _CHUNKS_SEARCHED_AT_ONCE)), [])
         return torch.stack([nearest_distances(torch.cat(run), queries) for run in runs]).amin(0).numpy()
 
+    def _released(self) -> Iterator[Activations]:
+        """Yields the waiting rows that are no duplicates of what is held."""
+        for rows, firsts in self._waiting:
+            is_held = np.isin(firsts, self._notes["number"]) | self._near_held(rows)
+            self.left_out += int(is_held.sum())
+            yield from _unless_empty(rows[~is_held])
+
     def _near_held(self, rows: Activations) -> np.ndarray:
         """Returns which rows lie within the radius of the nearest row that is held."""
         if not len(self._notes):
@@ -167,11 +174,12 @@ class HoldOut:
         return squares[:, 0].sqrt().numpy() < self._notes["radius"][nearest[:, 0].numpy()]
 
     def _finish_without_groups(self) -> Iterator[Activations]:
+        passed = _RowStore()
         for rows, _ in self._waiting:
             if (pushed_out := self._reservoir.add(rows)) is not None:
-                yield pushed_out
+                passed.add(pushed_out, np.zeros(0))
         self.held, rest = self._reservoir.split(self._target(final=True))
-        yield from _unless_empty(rest)
+        return chain((rows for rows, _ in passed), _unless_empty(rest))
 
     def _pass_on(self, chosen: np.ndarray) -> list[Activations]:
         rows, sketches = self._remove(chosen, uncount=False)
@@ -188,8 +196,8 @@ class HoldOut:
             self._passed_slots.append(self._passed.put(sketches))
 
 
-class _WaitingRows:
-    """This store keeps later rows of groups, with the number of each one's first row, and gives them back unchanged."""
+class _RowStore:
+    """This store keeps rows with the number of each one's group, and gives them back on their own devices."""
 
     def __init__(self) -> None:
         self._store = ActivationStore()
@@ -205,6 +213,10 @@ class _WaitingRows:
     def __iter__(self) -> Iterator[tuple[Activations, np.ndarray]]:
         for rows, firsts in zip(self._store, self._firsts, strict=True):
             yield Activations(**map_nested(_restored, arguments_of(rows), self._like)), firsts
+
+
+def _is_later(first: np.ndarray) -> np.ndarray:
+    return first != np.arange(len(first))
 
 
 def _storable(field: Any) -> Any:

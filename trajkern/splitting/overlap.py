@@ -8,11 +8,13 @@ import torch
 from trajkern.core.activations import Activations
 from trajkern.core.sampling import ClassIndex, Reservoir
 from trajkern.ops import KnnBank
-from trajkern.splitting.duplicates import NOTABLE_SHARE, Sketcher, duplicate_radii
+from trajkern.splitting.duplicates import MOST_ROWS, NOTABLE_SHARE, Sketcher, duplicate_radii
 
 _MAX_QUERIES = 1000
 _SAMPLE_ROWS = 4000
-_FEWEST_DUPLICATES = 2
+_FEWEST_COPIES = 2
+_MARGIN = 4
+"""A small set can have a few more near duplicates than its share by chance."""
 
 
 class Overlap:
@@ -41,5 +43,9 @@ class Overlap:
         assert sample.features is not None
         bank, classes = KnnBank(sample.features), torch.as_tensor(sample.labels)
         radii = duplicate_radii(bank, classes, self._queries, self._nearest_classes, rows)
-        count = int((self._distances < radii.near).sum())
-        return count / len(self._queries) if count >= max(_FEWEST_DUPLICATES, NOTABLE_SHARE * len(self._queries)) else 0
+        likely, sure, exact = (int((self._distances < radius).sum()) for radius in radii)
+        count = len(self._queries)
+        if likely >= MOST_ROWS * count + _MARGIN:
+            return likely / count
+        notable = NOTABLE_SHARE * count
+        return sure / count if sure >= notable + _MARGIN or exact >= max(notable, _FEWEST_COPIES) else 0

@@ -6,15 +6,18 @@ from typing import Any
 
 from torch import nn
 
+from trajkern.core.activations import Activations
 from trajkern.core.checks import check_choice, check_seed
 from trajkern.core.errors import MissingInputError
 from trajkern.core.metrics import Metrics
 from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors import Detector, list_detectors, score_together
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS
 from trajkern.pipeline.candidates import Candidate, Grid, candidates_of
 from trajkern.pipeline.head import HeadChooser
 from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
+from trajkern.splitting.hold_out import HoldOut
 from trajkern.tuning.data import from_activations, from_images
 from trajkern.tuning.result import SearchResult, Trial
 
@@ -147,9 +150,7 @@ def _search(
         raise MissingInputError(_reasons(skipped))
     val = judged = sets.id_val
     if ranking and any("val" in candidate.detector.inputs for candidate in candidates):
-        halves = Reservoir(len(val), (seed, SeedStream.RANKING_HALVES), cover=True)
-        halves.add(val)
-        val, judged = halves.split(len(val) // 2)
+        val, judged = _halves(val, seed)
 
     fitted, errors = fit_candidates(candidates, sets.train, val, sets.head, sets.final_norm, seed, progress)
     skipped |= {candidate.label: str(error) for candidate, error in errors.items()}
@@ -161,6 +162,15 @@ def _search(
     listed = best_of_each_family(ranked) if ranking else list(ranked)
     trials = [Trial(candidate.detector.name, candidate.settings, ranked[candidate]) for candidate in listed]
     return SearchResult(listed[0].detector, trials, skipped, sets.fitted_head)
+
+
+def _halves(rows: Activations, seed: int) -> tuple[Activations, Activations]:
+    """Returns rows for the detectors to fit on, which cover every class, and rows to judge them by."""
+    stream = seed, SeedStream.RANKING_HALVES
+    halves = Reservoir(len(rows), stream, cover=True)
+    halves.add(rows)
+    grouped = HoldOut(lambda count: count // 2, MAX_VAL_ROWS, stream).split_if_grouped(rows)
+    return grouped or halves.split(len(rows) // 2)
 
 
 def _labelled(reasons: dict[Candidate, str], candidates: Sequence[Candidate]) -> dict[str, str]:

@@ -64,7 +64,8 @@ def stored() -> Any:
     """Declares a field that fitting sets and saved files keep.
 
     Returns:
-        A dataclass field. It may hold a tensor, an op, a number, a string, None, or a list of those.
+        A dataclass field. It may hold a tensor, an op, a number, a string or None, or lists, tuples and dicts of
+        those. Saving refuses anything else.
     """
     return field(init=False, repr=False, metadata={"stored": True})
 

@@ -1,5 +1,6 @@
 """Derives a component's settings, state and identity from its declaration, and holds the hooks that few need."""
 
+from copy import copy
 from dataclasses import Field, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -198,4 +199,11 @@ def _plain(value: Any) -> Any:
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, list):
         return [_moved(item, device) for item in value]
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_moved(item, device) for item in value)
+    if isinstance(value, dict):
+        moved = copy(value)  # keeps a subclass, such as defaultdict
+        for key, item in value.items():
+            moved[key] = _moved(item, device)
+        return moved
     return value.to(device) if hasattr(value, "to") else value

@@ -25,10 +25,10 @@ def fit_components(
 ) -> list[ComponentType]:
     """Fits new components, equal ones once, and returns the fitted object for each root. It reads `train` first."""
     roots = deduplicate(roots)
-    components = all_components(roots)
     first, train = peek(train, "train")
-    for component in components:
+    for component in all_components(roots):
         component.adapt(first)
+    components = all_components(roots)  # one may have exchanged what it uses
     needs = {need for component in components for need in component.requirements()}
     if "head" in needs and fitting.head is None:
         raise MissingInputError("this detector needs the model's head: pass head=(W, b)")

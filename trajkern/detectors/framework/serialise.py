@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from trajkern.core.errors import FileFormatError
@@ -50,10 +51,26 @@ def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tenso
 def _recipe(component: Component) -> dict[str, Any]:
     if KINDS.get(getattr(component, "kind", "")) is not type(component):
         raise TypeError(f"{type(component).__name__} cannot be saved until it is registered, or declares a kind")
-    settings = {
-        name: _recipe(value) if isinstance(value, Component) else value for name, value in component.settings.items()
-    }
+    settings = {name: _encode_setting(value, f"{component.kind}.{name}") for name, value in component.settings.items()}
     return {"kind": component.kind, "settings": settings}
+
+
+def _encode_setting(value: Any, name: str) -> Any:
+    if isinstance(value, Component):
+        return _recipe(value)
+    if isinstance(value, tuple | list):
+        return [_encode_setting(item, name) for item in value]
+    if isinstance(value, dict):
+        return {"dict": _encode_setting(list(value.items()), name)}
+    return _scalar(value, f"the setting {name}", "a number, a string or None")
+
+
+def _decode_setting(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode_setting, value))
+    if isinstance(value, dict):
+        return dict(_decode_setting(value["dict"])) if value.keys() == {"dict"} else _from_recipe(value)
+    return value
 
 
 def _from_recipe(recipe: Mapping[str, Any]) -> Component:
@@ -62,8 +79,7 @@ def _from_recipe(recipe: Mapping[str, Any]) -> Component:
             f"the file uses {recipe['kind']!r}, which this trajkern does not have: "
             "upgrade trajkern, or import the module that defines it"
         )
-    settings = recipe["settings"].items()
-    return KINDS[recipe["kind"]](**{name: _from_recipe(v) if isinstance(v, dict) else v for name, v in settings})
+    return KINDS[recipe["kind"]](**{name: _decode_setting(value) for name, value in recipe["settings"].items()})
 
 
 def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
@@ -72,11 +88,25 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return {"tensor": name}
     if isinstance(value, list):
         return [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+    if isinstance(value, tuple):
+        return {"tuple": _encode(list(value), name, tensors)}
+    if isinstance(value, dict):  # as pairs, since JSON would turn every key into a string
+        return {"dict": _encode([list(pair) for pair in value.items()], name, tensors)}
     for op_name, op in SAVED_OPS.items():
         if isinstance(value, op):
             state = {key: _encode(tensor, f"{name}.{key}", tensors) for key, tensor in value.state_dict().items()}
             return {"op": op_name, "state": state}
-    return value
+    return _scalar(value, name, "a tensor, an op, a number, a string or None")
+
+
+def _scalar(value: Any, name: str, allowed: str) -> Any:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(plain, int | float | str | None):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which a file cannot hold: "
+            f"make it {allowed}, or a list, tuple or dict of those"
+        )
+    return plain
 
 
 def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -84,8 +114,13 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return [_decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
-    if "op" in value:
+    if value.keys() == {"tuple"}:
+        return tuple(_decode(value["tuple"], tensors))
+    if value.keys() == {"dict"}:
+        return dict(_decode(value["dict"], tensors))
+    if value.keys() == {"op", "state"}:
         return SAVED_OPS[value["op"]].from_state_dict(
             {key: _decode(item, tensors) for key, item in value["state"].items()}
         )
-    return tensors.pop(value["tensor"])
+    # Earlier releases wrote a dict of plain values as it was.
+    return tensors.pop(value["tensor"]) if value.keys() == {"tensor"} else value

@@ -5,12 +5,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_finite
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored, uses
 from trajkern.detectors.framework.standardise import mean_and_spread, z_score
 from trajkern.detectors.statistics.bank import FeatureBank
 from trajkern.detectors.statistics.gaussians import Gaussians
-from trajkern.detectors.statistics.routes import Transitions
+from trajkern.detectors.statistics.routes import Transitions, optional_transitions
 from trajkern.detectors.statistics.shortfall import Shortfall
 
 _PRIOR = 2.0
@@ -23,6 +24,7 @@ class GatedSurprise(Detector):
 
     The surprise finds far OOD inputs, but is noise on near ones. The score is −(S + max(T − gate, 0)), where
     S = z(z(relative Mahalanobis++) + z(kNN)) and T = z(mean over transitions of z(log surprise)).
+    With fewer than two states there is no trajectory, and T is 0.
 
     Args:
         k: The neighbour whose distance counts. None means 10, or the last row of a smaller bank.
@@ -55,6 +57,9 @@ class GatedSurprise(Detector):
         check_finite("gate", self.gate)
         check_count("k", self.k, allow_none=True)
 
+    def adapt(self, first: Activations) -> None:
+        self.__dict__["transitions"] = optional_transitions(self.transitions, first)
+
     def finish(self, fitting: Fitting) -> None:
         self.neighbour = self.bank.neighbour(self.k, default=self.default_k)
         self.relative = fitting.class_count > 1  # with one class, the relative distance is always 0
@@ -77,7 +82,7 @@ class GatedSurprise(Detector):
 
     def _summaries(self, batch: Batch) -> Tensor:
         signals = z_score(self._signals(batch), self.signal_moments)
-        return torch.stack([signals[:, :2].sum(1), signals[:, 2:].mean(1)], 1)
+        return torch.stack([signals[:, :2].sum(1), _mean_term(signals[:, 2:])], 1)
 
 
 @register("default")
@@ -120,4 +125,8 @@ class GatedShortfall(GatedSurprise, kind="gated-shortfall"):
     def _summaries(self, batch: Batch) -> Tensor:
         signals, finals = z_score(self._signals(batch), self.signal_moments), 4 if self.relative else 2
         final = signals[:, 1:finals].sum(1).add(signals[:, 0], alpha=_NEIGHBOUR_WEIGHT)
-        return torch.stack([final, signals[:, finals:].mean(1)], 1)
+        return torch.stack([final, _mean_term(signals[:, finals:])], 1)
+
+
+def _mean_term(terms: Tensor) -> Tensor:
+    return terms.mean(1) if terms.shape[1] else terms.new_zeros(terms.shape[0])

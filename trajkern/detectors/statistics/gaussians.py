@@ -73,7 +73,7 @@ class Gaussians(Component, kind="gaussians"):
 def factor(
     moments: ClassMoments, fitting: Fitting, *, shrink: bool = False, background: bool = False, prior: float = 0
 ) -> Mahalanobis:
-    """Builds the Mahalanobis op from the moments, and warns if the covariance does not have full rank."""
+    """Builds the Mahalanobis op from the moments, and warns if it ignores directions for want of rank."""
     (means, covariance), overall = moments.finish(), moments.background() if background else None
     width, freedom = len(covariance), fitting.rows - fitting.class_count
     if shrink:
@@ -89,11 +89,11 @@ def factor(
         ridge = prior * trace / fitting.rows * torch.eye(width, dtype=torch.float64, device=covariance.device)
         covariance, overall = covariance + ridge, overall and (overall[0], overall[1] + ridge)
     op = Mahalanobis(means, covariance, overall)
-    if (rank := min(op.rank, freedom)) < width:
-        rule = (
-            "it is shrunk towards a multiple of the identity" if shrink or prior else "the other directions are ignored"
+    if (rank := op.rank if shrink or prior else min(op.rank, freedom)) < width:
+        warn_small_data(
+            f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; the other directions are "
+            "ignored. To catch inputs that differ there, fit on more varied rows, or use knn"
         )
-        warn_small_data(f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; {rule}")
     return op
 
 

@@ -83,3 +83,17 @@ class Transitions(Component, kind="transitions"):
     @cached_property
     def _project(self) -> PathProjector:
         return PathProjector()
+
+
+class NoTransitions(Component, kind="no-transitions"):
+    """This component stands in for `Transitions` where a recipe can do without them. It evaluates to (N, 0) terms."""
+
+    needs = ("features",)
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return batch.features[:, :0].float()
+
+
+def optional_transitions(transitions: Component, first: Activations) -> Component:
+    """Returns what a recipe should use after `adapt`: `transitions`, unless there are fewer than two states."""
+    return transitions if len(first.states or ()) > 1 else NoTransitions()

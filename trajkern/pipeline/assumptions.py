@@ -1,0 +1,47 @@
+"""Warns where the calibration samples are probably not drawn like new inputs, so that the rate may not hold."""
+
+from typing import Any
+
+from trajkern.core.cautions import caution
+from trajkern.core.errors import CalibrationWarning
+from trajkern.pipeline.augmentation import is_augmented
+
+PASS_VAL = "pass val (--val on the command line)"
+
+
+def warn_of_trained_model(rate: float) -> None:
+    caution(
+        f"THE FALSE-ALARM RATE MAY BE FAR ABOVE {100 * rate:g}%: there is no val, so part of train set the threshold, "
+        "and the model was probably trained on train. Such samples look more typical to it than new ones do. "
+        f"To mend this, {PASS_VAL}, with in-distribution samples that the model was never trained on",
+        CalibrationWarning,
+    )
+
+
+def warn_of_overlap(share: float, rate: float) -> None:
+    if share:
+        caution(
+            f"val overlaps train: {share:.0%} of its samples were found to have an exact or near duplicate there, "
+            f"so false alarms may exceed {100 * rate:g}%. Take val from other images, videos or sources than train",
+            CalibrationWarning,
+        )
+
+
+def warn_of_few_distinct_rows(rate: float, advice: str) -> None:
+    caution(
+        "the training data repeats too few distinct samples to hold some out with all their duplicates. Unless new "
+        f"inputs repeat them too, false alarms will exceed {100 * rate:g}%: {advice}",
+        CalibrationWarning,
+    )
+
+
+def warn_of_augmentation(train: Any, val: Any, rate: float) -> None:
+    """Checks the two loaders. Call it after the fit, which a data set with a generator of its own would else feel."""
+    for name, batches, calibrates in (("train", train, val is None), ("val", val, True)):
+        if is_augmented(batches):
+            effect = f"false alarms may be far from {100 * rate:g}%" if calibrates else "less OOD may be caught"
+            caution(
+                f"{name}'s data set gives two answers for one index, as random augmentation such as crop and flip "
+                f"does, so {effect}: fit with the preprocessing that new inputs will get",
+                CalibrationWarning,
+            )
