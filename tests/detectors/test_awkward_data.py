@@ -95,10 +95,10 @@ def test_an_all_zero_feature_vector_stays_at_the_origin():
     assert create("knn", k=1).fit(Activations(torch.cat([rows, zero]))).score(Activations(zero)) == 0
 
 
+@pytest.mark.filterwarnings("error")
 def test_default_still_works_with_fewer_rows_than_dimensions():
     widths = (16, 16, 200)
-    with pytest.warns(SmallDataWarning):
-        detector = create("default").fit(sample(100, 0, widths=widths))
+    detector = create("default").fit(sample(100, 0, widths=widths))
     scores = (detector.score(sample(100, 1, widths=widths, ood=ood)) for ood in (False, True))
     assert trajkern.metrics.evaluate(*scores).auroc > 0.95
 

@@ -153,10 +153,10 @@ def test_bad_arguments(arguments, error, message):
 
 def test_ranking_skips_what_the_data_turns_out_not_to_suit():
     train, *vals = (acts.replace(states=acts.states[:1], labels=acts.labels + 100) for acts in (TRAIN, ID, OOD))
-    result = rank_detectors(train, *vals, detectors=["she", "tempscale", "default", "mds+trajectory", "mds"])
+    result = rank_detectors(train, *vals, detectors=["she", "tempscale", "trajectory", "mds+trajectory", "mds"])
     assert [trial.name for trial in result.trials] == ["mds"]
     assert "number the logits' columns" in result.skipped["she"]
-    assert "two blocks" in result.skipped["default"] == result.skipped["mds+trajectory"]
+    assert "two blocks" in result.skipped["trajectory"] == result.skipped["mds+trajectory"]
 
 
 def test_variants_of_one_detector_can_be_told_apart():
