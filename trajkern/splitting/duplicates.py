@@ -126,7 +126,7 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
         linked = distances < radius[:, None].minimum(radius[neighbours])
         return _first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
 
-    return Groups(*map(first_within, radii), radii)
+    return Groups(first_within(radii.likely), first_within(radii.sure), first_within(radii.exact), radii)
 
 
 def _first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
