@@ -11,12 +11,16 @@ import torch
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector
+from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
+from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_trained_model
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import FitHead, Head, HeadChooser
 from trajkern.pipeline.origins import ExplanationData, RowOrigins, find_transitions, surprise_terms
 from trajkern.pipeline.record import Recording
+from trajkern.pipeline.report import FitReport
+from trajkern.pipeline.rounding import calibration_scores, relative_error
 from trajkern.pipeline.split import Splits
 
 
@@ -29,11 +33,13 @@ def run_pipeline(
     fit_head: FitHead,
     seed: int,
     progress: bool,
-) -> tuple[Head, Calibration | None, ExplanationData | None]:
+    profiler: InputProfiler | None = None,
+) -> tuple[Head, Calibration | None, ExplanationData | None, FitReport | None]:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
-    It returns the head, the calibration and what explanations need. `rate` is the false-alarm rate. If it is None,
-    no rows are held out to calibrate, and the last two results are None. The other arguments are those of `Scorer`.
+    It returns the head, the calibration, what explanations need, and the split's sizes. `rate` is the false-alarm
+    rate. If it is None, no rows are held out to calibrate, and the last three results are None. The other arguments
+    are those of `Scorer`.
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
@@ -45,14 +51,14 @@ def run_pipeline(
         # Record and split val. It comes first, so that too small a val is refused before the long work.
         if val is not None:
             val_rows = ActivationStore()
-            for chunk in recording.read(val, "val"):
+            for chunk in recording.read(val, "val", profiler):
                 chooser.note_label_range(chunk)
                 val_rows.add(chunk)
             splits.divide_val(val_rows)
 
         # Record and split train. Only its first chunk is read here, which makes the model's structure known.
         collectors = [chooser.add, origins.add, recording.discard_images]
-        rest = training_pass(recording.read(train, "train"), splits, collectors)
+        rest = training_pass(recording.read(train, "train", profiler), splits, collectors)
         first = next(rest)
         options: dict[str, Any] = {"final_norm": recorder.final_norm, "seed": seed, "progress": progress}
         needs_head = bool(detector.inputs & {"logits", "head"})
@@ -73,16 +79,28 @@ def run_pipeline(
             fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
             detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
         if rate is None:
-            return head.to(recorder.device), None, None
+            return head.to(recorder.device), None, None, None
 
         # Calibrate on rows that neither the head nor the detector has seen.
         scores, surprise = [], []
+        dtypes = (weight.dtype for weight in recorder.model.parameters() if weight.is_floating_point())
+        error = relative_error(next(dtypes, torch.float32), recorder.device)
         for chunk in head.apply_all(splits.calibration, recorder.device):
             rows = recording.perturbed(chunk, head.fitted)
-            scores.append(detector.score(rows))
+            scores.append(calibration_scores(detector, rows, error))
             if (transitions := find_transitions(detector)) is not None:
                 surprise.append(surprise_terms(transitions, rows))
-    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise)
+
+    # Say why the rate may not hold.
+    has_head = first.logits is not None
+    if val is None and has_head and (head.fitted is None or chooser.model_predicts_labels):
+        warn_of_trained_model(rate)
+    splits.check_overlap()
+    warn_of_augmentation(train, val, rate)
+
+    fitted_rows = splits.train_rows if detector.reads_all_of_train else 0
+    report = FitReport(fitted_rows, sum(map(len, splits.val)), val is not None, splits.duplicates_left_out, has_head)
+    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise), report
 
 
 def training_pass(

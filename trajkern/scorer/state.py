@@ -1,17 +1,20 @@
 """Holds everything that `Scorer.fit` learns, and converts it to and from its form in a file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trajkern.core.labels import dump_labels, restore_labels
+from trajkern.data.preprocessing import Preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
+from trajkern.input_checks import InputCheck
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
+from trajkern.pipeline.report import FitReport
 from trajkern.probes.fused import FusedProbes
 
 
@@ -23,6 +26,9 @@ class State:
     model_fingerprint: str
     evidence: ExplanationData | None = None
     cautions: tuple[str, ...] = ()
+    report: FitReport | None = None
+    inputs: InputCheck | None = None
+    preprocess: Preprocessing | None = None
 
     @property
     def device(self) -> torch.device:
@@ -32,10 +38,15 @@ class State:
         self.detector.to(device)
         return replace(self, head=self.head.to(device), calibration=self.calibration.to(device))
 
+    def check_inputs(self, tensors: dict[str, Tensor]) -> None:
+        if self.inputs is not None:
+            self.inputs(tensors)
+
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         detector, tensors = dump_detector(self.detector)
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
         description["cautions"] = list(self.cautions)
+        description["report"] = self.report and asdict(self.report)
         tensors["calibration.scores"] = self.calibration.scores
         if self.head.fitted is not None:
             tensors["head.weight"], tensors["head.bias"] = self.head.fitted
@@ -47,6 +58,8 @@ class State:
             if extra is not None:
                 description[key], extra_tensors = extra.dump()
                 tensors |= extra_tensors
+        description["inputs"] = self.inputs and self.inputs.dump()
+        description["preprocess"] = self.preprocess and self.preprocess.steps
         return description, tensors
 
     @staticmethod
@@ -65,5 +78,8 @@ class State:
             Calibration(scores),
             description["model_fingerprint"],
             evidence and ExplanationData.restore(evidence, tensors),
+            inputs=InputCheck.restore(description["inputs"]) if description.get("inputs") else None,
+            preprocess=Preprocessing(description["preprocess"]) if description.get("preprocess") else None,
             cautions=tuple(map(str, cautions)),
+            report=FitReport(**description["report"]) if description.get("report") else None,
         )

@@ -1,0 +1,139 @@
+"""Finds exact and near duplicates: rows that are far closer to each other than the density around them explains."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trajkern.core.activations import Activations
+from trajkern.ops import KnnBank
+
+NOTABLE_SHARE = 0.02
+"""A smaller share of duplicates is ignored. It can raise a false-alarm rate of 5% to no more than 5.1%."""
+MOST_ROWS = 0.5
+"""This share of the rows within the likely radius is far more than chance explains."""
+
+_SKETCH_WIDTH = 64
+_LARGEST_GROUP_SHARE = 1 / 40
+"""Alike rows that make up more of the data than this are a cluster, in which new inputs will fall too."""
+_SMALLEST_RANK = 8
+_SURE_RATIO, _SURE_CHANCE = 0.35, 0.005
+_LIKELY_RATIO, _LIKELY_CHANCE = 0.5, 0.2
+"""Each radius has a largest ratio, and a chance that an independent row lies within it."""
+_ROUNDING_RATIO = 1e-4
+_LINKS = 8
+
+
+class Sketcher:
+    """A sketcher maps activations to at most 64 numbers a row, with about the same distances between the rows.
+
+    The features and each state count equally. `first` gives their centres and scales.
+    """
+
+    def __init__(self, first: Activations) -> None:
+        parts = [part.double().cpu() for part in compared_fields(first)]
+        self._centres = [part.mean(0) for part in parts]
+        self._scales = [float(part.var(0, correction=0).sum().sqrt()) or 1.0 for part in parts]
+        widths = [part.shape[1] for part in parts]
+        if sum(widths) <= _SKETCH_WIDTH:
+            projection = np.eye(sum(widths))
+        else:
+            projection = np.random.default_rng(0).standard_normal((sum(widths), _SKETCH_WIDTH))
+        self._projections = torch.from_numpy(projection).split(widths)
+
+    def __call__(self, rows: Activations) -> Tensor:
+        """Returns the sketches on the CPU. The sums are in float64, so that equal rows get equal sketches."""
+        steps = zip(compared_fields(rows), self._centres, self._scales, self._projections, strict=True)
+        terms = [
+            ((part.cpu().double() - centre) / scale).nan_to_num() @ matrix for part, centre, scale, matrix in steps
+        ]
+        return torch.stack(terms).sum(0).clamp(-1e15, 1e15).float()  # so that squares are finite
+
+
+def compared_fields(rows: Activations) -> list[Tensor]:
+    """Returns the features and the states, or what the rows have instead."""
+    main = [part for part in (rows.features, *(rows.states or ())) if part is not None]
+    others = [part for parts in rows.readings.values() for part in parts] if rows.logits is None else [rows.logits]
+    return main or others
+
+
+class Radii(NamedTuple):
+    """These hold, for each query, the distance below which a row is its duplicate."""
+
+    likely: Tensor
+    """This one groups the rows once the data is known to have duplicates, when a miss costs more than a false match."""
+    sure: Tensor
+    """This one shows even a few duplicates."""
+    exact: Tensor
+    """Below this, the two differ only by rounding. It is 0 for a value so frequent that it counts as a cluster."""
+
+
+def duplicate_radii(bank: KnnBank, classes: Tensor, queries: Tensor, query_classes: Tensor, rows: int) -> Radii:
+    """Returns the radii of the queries, judged by `bank`, a sample of a stream of `rows` sketches.
+
+    A radius is a fraction of the distance to a neighbour that is too far down the list to be a duplicate. In d
+    dimensions, the chance of a row within a fraction r of the k-th neighbour's distance is about k·r^d, so the
+    fraction shrinks where the data has few dimensions. A class is never taken for a group, however tight it is.
+    """
+    rank = max(1, min(max(_SMALLEST_RANK, round(_LARGEST_GROUP_SHARE * len(bank))) + 1, len(bank) // 2))
+    reach, outer = (bank.kth_distance(queries, min(k, len(bank))).sqrt() for k in (rank, 2 * rank))
+    # This is 1 / d. A growth beyond that of a line only means a gap between clusters.
+    growth = (outer / reach).log2().clamp_max(1)
+    typical = growth.nanmedian().nan_to_num(1)
+    neighbours = rank * rows / len(bank)
+    likely = ((_LIKELY_CHANCE / neighbours) ** typical).clamp_max(_LIKELY_RATIO)
+    sure = ((_SURE_CHANCE / neighbours) ** growth.fmax(typical)).clamp_max(_SURE_RATIO)
+    exact = sure.clamp_max(_ROUNDING_RATIO) * reach
+    scale = reach.minimum(_class_diameters(bank.rows, classes, query_classes))
+    return Radii((likely * scale).maximum(exact), (sure * scale).maximum(exact), exact)
+
+
+def _class_diameters(sketches: Tensor, classes: Tensor, asked: Tensor) -> Tensor:
+    """Returns the root mean square distance within each class asked for, or their median if it has too few rows."""
+    sizes = torch.bincount(classes, minlength=int(asked.max()) + 1)
+    values = sketches.double()
+    means = values.new_zeros(len(sizes), values.shape[1]).index_add(0, classes, values) / sizes[:, None]
+    squares = values.new_zeros(len(sizes)).index_add(0, classes, (values - means[classes]).square().sum(1))
+    diameters, known = (2 * squares / (sizes - 1)).sqrt().float(), sizes > 1
+    return diameters.where(known, diameters[known].median() if known.any() else math.inf)[asked]
+
+
+def nearest_distances(rows: Tensor, queries: Tensor) -> Tensor:
+    """Returns each query's distance to the nearest of `rows`."""
+    return KnnBank(rows).kth_distance(queries, 1).sqrt()
+
+
+class Groups(NamedTuple):
+    """These hold, for each kind of radius, the first row of each row's group. A row without duplicates is its own."""
+
+    likely: np.ndarray
+    sure: np.ndarray
+    exact: np.ndarray
+    radii: Radii
+
+
+def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
+    """Joins duplicates, and their duplicates in turn, into groups. The sketches are a sample of `rows` rows."""
+    bank = KnnBank(sketches)
+    radii = duplicate_radii(bank, classes, sketches, classes, rows)
+    squares, neighbours = bank.topk(sketches, min(_LINKS + 1, len(bank)))
+    distances, numbers = squares.sqrt(), torch.arange(len(bank), device="cpu")[:, None]
+
+    def first_within(radius: Tensor) -> np.ndarray:
+        # Both rows must agree, or else a row between two clusters would join one of them.
+        linked = distances < radius[:, None].minimum(radius[neighbours])
+        return _first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
+
+    return Groups(first_within(radii.likely), first_within(radii.sure), first_within(radii.exact), radii)
+
+
+def _first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Returns the lowest node of each node's connected component."""
+    first = np.arange(count)
+    while (first[starts] != first[ends]).any():
+        np.minimum.at(first, starts, first[ends])
+        np.minimum.at(first, ends, first[starts])
+        first = first[first]
+    return first
