@@ -50,7 +50,7 @@ def case(request, model):
     else:
         train, val = workloads.resnet50_like(50_000), workloads.resnet50_like(2000)
         images = workloads.noise(32, 3, 224, 224)
-    detector = trajkern.create_detector("default", epochs=1).fit(train, val, progress=False)
+    detector = trajkern.create_detector("default").fit(train, val, progress=False)
     scorer = trajkern.Scorer(model)
     scorer._state = State(detector, Head(None, None), Calibration(workloads.noise(2500)), "")
     return request.param, scorer, images

@@ -49,7 +49,7 @@ def fitted(model, sizes):
     train = (labelled_images(sizes, FIT_BATCH, seed) for seed in range(sizes.training_images // FIT_BATCH))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        scorer = trajkern.Scorer(model, fit_head=False, epochs=1, **sizes.scorer_options).fit(train, progress=False)
+        scorer = trajkern.Scorer(model, fit_head=False, **sizes.scorer_options).fit(train, progress=False)
     return scorer, any("torch fallback" in str(warning.message) for warning in caught)
 
 

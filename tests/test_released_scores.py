@@ -17,7 +17,8 @@ import trajkern
 
 sys.path += [str(Path(__file__).with_name(folder)) for folder in ("detectors", "scorer")]  # when run as a script
 
-from synthetic_paths import assert_close, classified, create, head, pieces, with_readings
+from synthetic_paths import assert_close, classified, head, pieces, with_readings
+from synthetic_paths import create as create_quick
 from tiny_net import TinyNet, batches, images, outliers
 
 RECORD = Path(__file__).with_name("released_scores.safetensors")
@@ -25,6 +26,11 @@ PIXELS = torch.cat([images(6, seed=2)[0], outliers(2) / 4])
 NAMES = ["yew", "oak", "elm"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+
+def create(name):
+    """The released `default` is the one that an MLP's settings select."""
+    return create_quick(name, **{"hidden": 32, "epochs": 3} if name == "default" else {})
 
 
 def on_activations(name, with_val):

@@ -69,7 +69,7 @@ def pieces(acts, size):
 def create(name, **settings):
     """The named detector, with a predictor that trains in moments."""
     detector = trajkern.create_detector(name, **settings)
-    quick = {"hidden": 32, "epochs": 3} if "epochs" in detector.setting_names() else {}
+    quick = {"hidden": 32, "epochs": 3} if "epochs" in detector.setting_names() and name != "default" else {}
     return detector.with_settings(**quick | settings)
 
 

@@ -66,10 +66,11 @@ def test_a_short_rank_warns_that_directions_are_ignored(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["default", "gated-surprise", "trajectory"])
+@pytest.mark.parametrize("name", ["default", "gated-shortfall", "gated-surprise", "trajectory"])
 def test_a_short_rank_is_no_warning_where_a_ridge_keeps_every_direction(name):
     detector = create(name).fit(sample(40, 0, widths=(64, 64)))
-    assert getattr(detector, "transitions", detector).gaussians.op.rank == 64
+    gaussians = detector.distances if name == "default" else detector.transitions.gaussians
+    assert gaussians.op.rank == 64
 
 
 def test_a_constant_column_is_ignored():

@@ -14,6 +14,7 @@ from synthetic_paths import assert_close, classified, create, head, mapped, piec
 import trajkern
 from trajkern import Activations
 from trajkern.detectors.framework.batch import tensors_of
+from trajkern.detectors.framework.graph import all_components
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.errors import MissingInputError, NotFittedError
 
@@ -142,14 +143,18 @@ def test_labels_may_have_any_values(fitted):
             with pytest.raises(ValueError, match="number the logits' columns, 0 to 3"):
                 refit(fitted, train, val)
         else:
-            assert torch.equal(refit(fitted, train, val).score(TEST), fitted.score(TEST))
+            # These names are not in the columns' order, so `default` does without the logits.
+            expected = refit(fitted, TRAIN.replace(logits=None)) if fitted.name == "default" else fitted
+            assert torch.equal(refit(fitted, train, val).score(TEST), expected.score(TEST))
 
 
 def test_it_needs_exactly_what_it_declares(fitted):
-    detector = refit(fitted, only(TRAIN, fitted.inputs | {"labels"}))
-    assert torch.equal(detector.score(only(TEST, fitted.layout)), fitted.score(TEST))
+    optional = {field for component in all_components([fitted]) for field in component.optional}
+    detector = refit(fitted, only(TRAIN, fitted.inputs | optional | {"labels"}))
+    assert torch.equal(detector.score(only(TEST, {*fitted.layout, *optional})), fitted.score(TEST))
     assert refit(fitted, only(TRAIN, fitted.inputs)).score(TEST).isfinite().all()
-    for field in fitted.inputs & {"features", "logits", "states", "labels"}:
+    spare = {"states"} if fitted.name in ("default", "gated-shortfall", "gated-surprise") else set()
+    for field in (fitted.inputs - spare) & {"features", "logits", "states", "labels"}:
         with pytest.raises(MissingInputError, match=f"no {field}"):
             refit(fitted, TRAIN.replace(**{field: None}))
     for field in fitted.layout:

@@ -152,10 +152,10 @@ def test_gated_surprise():
     assert_close(detector.score(test), -(final + (path - 1).clamp_min(0)))
 
 
-def test_default():
+def test_gated_shortfall():
     train, val = sample(400, 0), sample(80, 1)
     test = Activations.concatenate([sample(40, 2), sample(40, 3, ood=True)])
-    detector = create("default", width=8).fit(train, val)
+    detector = create("gated-shortfall", width=8).fit(train, val)
     rows, (classes, place) = normalize(train.features.double()), train.labels.unique(return_inverse=True)
     means = torch.stack([rows[train.labels == label].mean(0) for label in classes])
     ridge = 2 * (rows - means[place]).square().sum() / len(rows) ** 2

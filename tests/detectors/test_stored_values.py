@@ -71,7 +71,7 @@ def test_a_dict_from_an_earlier_release_loads():
 
 
 @pytest.mark.parametrize("blocks", [0, 1])
-@pytest.mark.parametrize("name", ["default", "gated-surprise"])
+@pytest.mark.parametrize("name", ["gated-shortfall", "gated-surprise"])
 def test_with_fewer_than_two_states_a_recipe_drops_its_trajectory_term(name, blocks):
     short, test = TRAIN.replace(states=TRAIN.states[:blocks]), sample(20, 1)
     detector, never_gated = create(name).fit(short), create(name, gate=1e9).fit(TRAIN)

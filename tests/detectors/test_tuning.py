@@ -41,7 +41,9 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("name", sorted({*trajkern.list_detectors()} - {"trajectory", "default", "gated-surprise"}))
+@pytest.mark.parametrize(
+    "name", sorted({*trajkern.list_detectors()} - {"trajectory", "default", "gated-shortfall", "gated-surprise"})
+)
 def test_each_setting_changes_the_scores(name):
     values = OTHER_VALUES | {"variant": "al" if name == "adascale" else "bps"}
     assert create(name).search_space.keys() <= create(name).setting_names()

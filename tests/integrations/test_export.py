@@ -81,7 +81,7 @@ def test_a_transformer(tmp_path):
     torch.manual_seed(0)
     model = pytest.importorskip("timm").create_model("test_vit", img_size=32, depth=3)
     pixels = torch.randn(210, 3, 32, 32)
-    scorer = Scorer(model, epochs=1).fit([(pixels[10:], torch.arange(200) % 3)])
+    scorer = Scorer(model).fit([(pixels[10:], torch.arange(200) % 3)])
     scorer.export_onnx(pixels, tmp_path / "scorer.onnx")
     assert_same(lambda part: run_onnx(tmp_path / "scorer.onnx", part), scorer, pixels[:10])
 

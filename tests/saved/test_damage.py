@@ -26,7 +26,7 @@ SCORER = {"format": "trajkern-scorer", "scorer": "{}"}
 
 @pytest.fixture(scope="module")
 def scorer():
-    return Scorer(TinyNet(), hidden=4, epochs=1).fit(batches(90, names=["red", "green", "blue"]))
+    return Scorer(TinyNet()).fit(batches(90, names=["red", "green", "blue"]))
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_the_splits_are_disjoint_and_cover_the_classes_of_sorted_data(classes, r
     assert len(parts[1]) >= 19
 
 
-@pytest.mark.parametrize(("name", "options"), [("knn", {"k": 1}), ("default", {"k": 1, "hidden": 16, "epochs": 2})])
+@pytest.mark.parametrize(("name", "options"), [("knn", {"k": 1}), ("default", {})])
 @pytest.mark.parametrize("with_val", [False, True])
 def test_false_alarms_match_the_rate(name, options, with_val):
     """At k = 1, a calibration sample that was also in the bank would make nearly every input an alarm."""

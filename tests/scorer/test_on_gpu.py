@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_net import TinyNet, batches, images, outliers
+from tiny_net import TinyNet, batches, has_mlp, images, outliers
 
 import trajkern
 from trajkern.detectors.framework.serialise import dump_detector
@@ -83,7 +83,7 @@ def test_fitting_is_repeatable_and_agrees_with_the_cpu(detector, train, queries)
     scores = detector.score(queries)
     assert torch.equal(detector.with_settings().fit(train.to(GPU), head=HEAD).score(queries), scores)
     # Training the predictor amplifies the devices' different rounding.
-    tolerance = 5e-2 if "epochs" in detector.setting_names() else 1e-3
+    tolerance = 5e-2 if has_mlp(detector.name) else 1e-3
     assert_close(detector.with_settings().fit(train, head=HEAD).score(queries), scores, tolerance)
 
 

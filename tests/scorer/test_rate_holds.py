@@ -17,7 +17,7 @@ from trajkern import Scorer
 from trajkern.errors import CalibrationWarning
 from trajkern.pipeline.augmentation import is_augmented
 
-QUICK = {"hidden": 8, "epochs": 1}
+QUICK = {"k": 2}
 
 
 def cautions_of(scorer, *data):
@@ -168,7 +168,7 @@ def test_rounding_does_not_flag_a_frequent_input_that_scores_lowest():
 
 def test_print_shows_what_was_fitted_and_a_file_keeps_it(tmp_path):
     scorer = Scorer(TinyNet(), fit_head=False, **QUICK)
-    assert str(scorer) == "Scorer(TinyNet, 'default', false_alarm_rate=0.05, hidden=8, epochs=1), not fitted"
+    assert str(scorer) == "Scorer(TinyNet, 'default', false_alarm_rate=0.05, k=2), not fitted"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         scorer.fit(batches(200))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from tiny_net import TinyNet, batches, images, outliers
+from tiny_net import TinyNet, batches, has_mlp, images, outliers
 from torch.utils.data import DataLoader, TensorDataset
 
 import trajkern
@@ -35,7 +35,7 @@ def classifier():
 
 @pytest.fixture(scope="module")
 def scorer():
-    return Scorer(TinyNet(), hidden=32).fit(DataLoader(TensorDataset(*images(400)), batch_size=50))
+    return Scorer(TinyNet()).fit(DataLoader(TensorDataset(*images(400)), batch_size=50))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def scorer():
 def test_every_detector_fits_from_one_pass_and_scores_from_one(name):
     model, seen = TinyNet(), []
     model.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
-    quick = {"hidden": 16, "epochs": 2} if "epochs" in trajkern.create_detector(name).setting_names() else {}
+    quick = {"hidden": 16, "epochs": 2} if has_mlp(name) else {}
     scorer = Scorer(model, name, **quick).fit(iter(batches(200, size=50)), iter(batches(100, seed=2, size=50)))
     out = scorer(PIXELS)
     assert seen[-7:] == [50] * 6 + [90]
@@ -107,7 +107,7 @@ def test_a_model_in_training_mode_is_run_in_eval_mode_and_left_as_found(scorer):
     model = TinyNet().train()
     model.stem.eval()
     with torch.inference_mode():
-        fitted = Scorer(model, hidden=32).fit(batches(400, size=50))
+        fitted = Scorer(model).fit(batches(400, size=50))
     assert torch.equal(fitted(PIXELS).score, scorer(PIXELS).score)
     assert_as_found()
     with pytest.raises(RuntimeError, match="channels"):
@@ -138,7 +138,7 @@ def test_the_head_and_the_predictor_see_every_class_of_sorted_data(monkeypatch):
     watch(routes, "fit_surprise")
     labels = torch.repeat_interleave(torch.tensor([250, 40, 9, 1]))
     train = zip(images(300)[0].split(32), labels.split(32), strict=True)
-    assert Scorer(TinyNet(outputs=0), hidden=4, epochs=1).fit(train).classes.tolist() == [0, 1, 2, 3]
+    assert Scorer(TinyNet(outputs=0)).fit(train).classes.tolist() == [0, 1, 2, 3]
     assert [(len(classes), len(classes.unique())) for classes in seen] == [(12, 4)] * 2
 
 
@@ -213,7 +213,7 @@ def test_the_fitted_head_is_scikit_learns_logistic_regression():
 
 def test_labels_are_optional_unless_something_needs_them():
     unlabelled = images(200)[0].split(50)
-    out = Scorer(TinyNet(outputs=0), hidden=16).fit(unlabelled)(outliers(20))
+    out = Scorer(TinyNet(outputs=0)).fit(unlabelled)(outliers(20))
     assert (out.logits, out.label) == (None, None)
     assert out.is_ood.all()
     with pytest.raises(MissingInputError, match="no labels"):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from editing import rewrite
 from safetensors.torch import load_file
-from tiny_net import TinyNet, batches, images, outliers
+from tiny_net import TinyNet, batches, has_mlp, images, outliers
 
 import trajkern
 from trajkern import Scorer
@@ -35,7 +35,7 @@ def current_fixture():
 
 @pytest.fixture(scope="module")
 def scorer():
-    return Scorer(TinyNet(), hidden=8, epochs=1).fit(batches(150))
+    return Scorer(TinyNet()).fit(batches(150))
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def path(scorer, tmp_path):
 
 @pytest.mark.parametrize("name", [*trajkern.list_detectors(), "msp+trajectory"])
 def test_everything_is_identical_after_loading(name, tmp_path):
-    quick = {"hidden": 8, "epochs": 1} if "epochs" in trajkern.create_detector(name).setting_names() else {}
+    quick = {"hidden": 8, "epochs": 1} if has_mlp(name) else {}
     scorer = Scorer(TinyNet(), name, 0.2, seed=3, **quick).fit(batches(150, names=[3, 7, 42]))
     scorer.save(tmp_path / "first")
     Scorer.load(str(tmp_path / "first"), TinyNet()).save(tmp_path / "second")
@@ -69,9 +69,9 @@ def test_a_new_process_gives_the_same_scores(scorer, path):
 
 def test_the_current_version_and_default_have_a_fixture():
     if not (path := current_fixture()).is_file():
-        # One fusion that holds every kind of part, with its outputs as the metadata.
-        name = "default+gated-surprise+msp+mds+rmds+mdspp+rmdspp+knn+xmds+trajectory"
-        scorer = Scorer(TinyNet(), name, 0.1, fit_head="path", hidden=4, width=6, k=3)
+        # The outputs are the metadata. Earlier fixtures hold the other kinds of component.
+        name = "default+mdspp+knn"
+        scorer = Scorer(TinyNet(), name, 0.1, fit_head="path", width=6, k=3)
         scorer.fit(batches(120, names=["red", "green", "blue"]))
         scorer.save(path, {"outputs": json.dumps(outputs(scorer))})
         pytest.fail(f"{path} was missing, and is now written: commit it, and never replace an older one")

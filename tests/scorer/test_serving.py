@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from children import in_a_child, needs_linux, status_bytes
-from tiny_net import TinyNet, batches, images
+from tiny_net import TinyNet, batches, has_mlp, images
 
 import trajkern
 from trajkern import Scorer
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarnin
 
 
 def fitted(name="default"):
-    quick = {"hidden": 8, "epochs": 1} if "epochs" in trajkern.create_detector(name).setting_names() else {}
+    quick = {"hidden": 8, "epochs": 1} if has_mlp(name) else {}
     return Scorer(TinyNet().train(), name, **quick).fit(batches(150))
 
 

@@ -48,3 +48,8 @@ def batches(count, seed=0, names=None, size=64):
     pixels, classes = images(count, seed)
     labels = classes if names is None else np.asarray(names)[classes.numpy()]
     return [(pixels[start : start + size], labels[start : start + size]) for start in range(0, count, size)]
+
+
+def has_mlp(name):
+    """`default` has none, and would become `gated-shortfall` if it were given an MLP's settings."""
+    return any(piece in ("trajectory", "gated-surprise", "gated-shortfall") for piece in name.split("+"))

@@ -16,14 +16,17 @@ from trajkern.detectors.statistics.class_distances import ClassContrasts, ClassD
 from trajkern.detectors.statistics.columns import Magnitudes
 from trajkern.detectors.statistics.confidence import HeadDoubt
 from trajkern.detectors.statistics.linear_transitions import LinearTransitions
+from trajkern.detectors.statistics.routes import optional_transitions
 
 Standardise = Callable[[str, Tensor], Tensor]
 
-_MLP_SETTINGS = frozenset({"hidden", "epochs"})
+_MLP_SETTINGS = ("hidden", "epochs")
 _FEWEST_FOR_DIRECTIONS = 32
 """Narrower features keep their length, as their direction says too little."""
 _FARTHER = 5
 """A neighbour's distance is compared with that of the one whose rank is this many times higher."""
+_LOWEST = -4.0
+"""No signal counts as more ordinary than this, so that huge logits, say, cannot outweigh a huge distance."""
 _MAGNITUDE_GATE = 3.0
 _LEAST_MAGNITUDE_SPREAD = 0.05
 """Vectors that come at one length differ only by rounding, which must not look like a change."""
@@ -35,24 +38,18 @@ _HEAD_WEIGHT = 0.5
 _PATH_WEIGHT = 0.2
 
 
-class Absent(Component, kind="absent"):
-    """This component takes the place of one that the data gives no use for. It evaluates to None."""
-
-    def evaluate(self, batch: Batch) -> None:
-        return None
-
-
 @register("default")
 class GatedRidge(Detector, kind="gated-ridge"):
     """Scores the features' distances, the head's confidence and the path's surprise, as far as the data has them.
 
-    Nothing is trained by gradient descent. docs/trajectory.md has the formula. Giving `hidden` or `epochs`, which only
-    an MLP has, selects `gated-shortfall` instead.
+    Nothing is trained by gradient descent. docs/trajectory.md has the formula.
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
         gate: The standardised surprise above which it counts in full.
         width: The most columns that a block's state keeps.
+        hidden: A value selects `gated-shortfall` instead, whose MLP has this many hidden units.
+        epochs: A value selects `gated-shortfall` instead, whose MLP is trained for this many passes.
     """
 
     needs = ("val",)
@@ -60,6 +57,8 @@ class GatedRidge(Detector, kind="gated-ridge"):
     k: int | None = None
     gate: float = 1.0
     width: int = 256
+    hidden: int | None = None
+    epochs: int | None = None
 
     distances: ClassDistances = uses(lambda _: ClassDistances(unit=True))
     contrasts: Component = uses(lambda _: ClassContrasts())
@@ -79,26 +78,20 @@ class GatedRidge(Detector, kind="gated-ridge"):
     def check_settings(self) -> None:
         check_finite("gate", self.gate)
         check_count("k", self.k, allow_none=True)
-
-    def setting_names(self) -> set[str]:
-        return super().setting_names() | _MLP_SETTINGS
-
-    def setting(self, name: str) -> Any:
-        return GatedShortfall().setting(name) if name in _MLP_SETTINGS else super().setting(name)
+        if self.hidden is not None or self.epochs is not None:
+            raise ValueError("only an MLP has hidden and epochs: give them to create_detector, or to with_settings")
 
     def replaced(self, changes: dict[str, Any]) -> Any:
-        if _MLP_SETTINGS & changes.keys():
-            return GatedShortfall(**self.changed_settings | changes)
+        if any(changes.get(name) is not None for name in _MLP_SETTINGS):
+            return GatedShortfall(**{k: value for k, value in (self.settings | changes).items() if value is not None})
         return super().replaced(changes)
 
     def adapt(self, first: Activations) -> None:
         if first.features is not None and first.features.shape[1] < _FEWEST_FOR_DIRECTIONS:
-            transitions = LinearTransitions(width=self.width, unit=False)
-            vars(self).update(
-                distances=transitions.classes, contrasts=Absent(), bank=RawFeatureBank(), transitions=transitions
-            )
-        if len(first.states or ()) < 2:
-            vars(self).update(transitions=Absent())
+            path = LinearTransitions(width=self.width, unit=False)
+            # Nothing reads `contrasts` then, so it only has to name something that costs no more.
+            vars(self).update(distances=path.classes, contrasts=path.classes, bank=RawFeatureBank(), transitions=path)
+        vars(self).update(transitions=optional_transitions(self.transitions, first))
 
     def finish(self, fitting: Fitting) -> None:
         near = self.bank.neighbour(self.k, default=1 if self.distances.unit else min(_FARTHER, len(self.bank.op)))
@@ -112,21 +105,24 @@ class GatedRidge(Detector, kind="gated-ridge"):
         batch.requests[self.bank].update(self.neighbours)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return self._score(batch, lambda name, values: z_score(values, self.moments[name]))
+        return self._score(batch, self._standardised)
+
+    def _standardised(self, name: str, values: Tensor) -> Tensor:
+        return z_score(values, self.moments[name])
 
     def _fit_moments(self, name: str, values: Tensor) -> Tensor:
-        moments = self.moments[name] = mean_and_spread(values)
+        self.moments[name] = mean_and_spread(values)
         if name == "magnitudes":
-            moments[1].clamp_(min=_LEAST_MAGNITUDE_SPREAD)
-        return z_score(values, moments)
+            self.moments[name][1].clamp_(min=_LEAST_MAGNITUDE_SPREAD)
+        return self._standardised(name, values)
 
     def _score(self, batch: Batch, z: Standardise) -> Tensor:
         """Computes the score, with `z(name, values)` standardising each column of its values."""
         total = z("features", self._unusual_features(batch, z))
         if (doubt := batch[self.doubt]) is not None:
-            total = total.add(z("doubt", doubt).sum(1), alpha=_HEAD_WEIGHT)
+            total = total.add(z("doubt", doubt).clamp_min(_LOWEST).sum(1), alpha=_HEAD_WEIGHT)
         total = z("last layer", total) if "doubt" in self.moments else total
-        if (terms := batch[self.transitions]) is not None:
+        if (terms := batch[self.transitions]).shape[1]:
             path = z("path", z("transitions", terms.clamp_min(1e-12).log()).mean(1))
             total = total.add(path, alpha=_PATH_WEIGHT) + (path - self.gate).relu()
         # A raw vector's length is heavy-tailed towards 0, and its distances already count it.
@@ -141,4 +137,4 @@ class GatedRidge(Detector, kind="gated-ridge"):
         signals = [distance, near, near / farther[0].clamp_min(1e-12)]
         if len(self.weights) > len(signals):
             signals += batch[self.contrasts]
-        return (z("signals", torch.stack(signals, 1)) * self.weights).sum(1)
+        return (z("signals", torch.stack(signals, 1)).clamp_min(_LOWEST) * self.weights).sum(1)

@@ -14,6 +14,8 @@ from trajkern.ops.paths import PathProjector
 
 _PRIOR = 2.0
 """This many times a covariance's trace, over the number of rows, is added to its diagonal."""
+_ROUNDING = 1e-10
+"""Unit vectors whose variances sum to less than this differ only by rounding."""
 _SHORTEST_AXIS = 0.25
 """Squared lengths are floored at this share of their median, as a class near the centre would give only noise."""
 
@@ -45,7 +47,8 @@ class ClassDistances(Component, kind="class-distances"):
         # With one row to a class there is no spread within them, so the spread between them sets the scale.
         variances = covariance.diagonal() if covariance.trace() > 0 else means.var(0, correction=0)
         if self.unit:
-            factor = inverse_cholesky(with_ridge(covariance, fitting.rows, float(variances.sum()))).float()
+            trace = max(float(variances.sum()), _ROUNDING)
+            factor = inverse_cholesky(with_ridge(covariance, fitting.rows, trace)).float()
         else:
             # Raw columns may be in any units, so each gets a ridge of its own size.
             varies = variances.sqrt() > 1e-12 * means.abs().amax(0)
