@@ -223,8 +223,10 @@ def test_five_detectors_take_one_forward_pass_per_image():
     detectors = [trajkern.create_detector(name) for name in ("msp", "mds", "rmds", "mdspp", "rmdspp")]
     trajkern.fit_together(detectors, acts)
     assert [len(scores) for scores in trajkern.score_together(detectors, acts)] == [60] * 5
-    probe, *passes = seen
+    probe, checked, again, *passes = seen
     assert not probe.any()
+    assert torch.equal(checked, x[:2])
+    assert torch.equal(again, x[:2])
     assert torch.equal(torch.cat(passes), x)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.inputs import Inputs
 from trajkern.models.masked_pooling import Padding, may_be_padded
 from trajkern.models.masks import Masks
-from trajkern.models.outputs import block_output, model_output, tensors_in
 from trajkern.models.pooling import Pooling
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.models.structure import Structure, Tap
@@ -78,11 +78,11 @@ class Forward:
         def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             tap = self.taps.get((module, repeats[module]))
             repeats[module] += 1
-            if tap is None or (tensor := block_output(output)) is None:
+            if tap is None or (tensor := tap.output_of(output)) is None:
                 return
             if tap.call in self.head_calls:
-                head_inputs[tap.call] = tap.pooling(next(tensors_in((args, kwargs))))
-                outputs[tap.call] = tap.pooling(tensor)  # as the model pools it, with or without a mask
+                as_model = partial(pool, tap.pooling, None) if tap.skips_padding else tap.pooling
+                head_inputs[tap.call], outputs[tap.call] = as_model(tap.input_of(args, kwargs)), as_model(tensor)
             else:
                 tensor = masks.dense(tensor) if masks else tensor
                 outputs[tap.call] = pool(tap.pooling, module, tensor.detach() if gradients else tensor)
@@ -103,15 +103,15 @@ class Forward:
         structure = self.structure
         after = {module: record for module, _ in self.taps}
         with eval_with_hooks(self.modules, after, masks.hooks if masks else None, gradients=gradients):
-            returned = self.model(*inputs.args, **inputs.kwargs)
+            with structure.fixing_noise():
+                returned = self.model(*inputs.args, **inputs.kwargs)
             states = [recorded(tap) for tap in structure.states]
             readings = {
                 reading.key: [summaries[tap.call][number] for tap in structure.states]
                 for number, reading in enumerate(self.maps if summarise else ())
             }
             if structure.output_pooling is not None:
-                result = model_output(returned)
-                assert result is not None
+                result = structure.output(returned)
                 return Outputs(pool(structure.output_pooling, None, result), None, states, readings)
             terms = [
                 recorded(tap) if scale == 1 else recorded(tap) * scale
@@ -119,7 +119,8 @@ class Forward:
             ]
             features = [head_inputs[term.call] for term in structure.head]
             joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
-            return Outputs(joined, sum(terms[1:], terms[0]), states, readings)
+            logits = structure.output.logits(returned) if structure.own_logits else sum(terms[1:], terms[0])
+            return Outputs(joined, logits, states, readings)
 
     def perturbing(
         self, inputs: Inputs, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None

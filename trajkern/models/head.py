@@ -1,5 +1,6 @@
-"""Finds the linear layer that makes a model's logits."""
+"""Finds the layers that make a model's logits."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +10,18 @@ from torch.nn.functional import linear
 from trajkern.models.trace import ADDITIONS, Call, Trace, Value
 from trajkern.ops import full_precision
 
+SQUASHES = ("softmax", "log_softmax", "sigmoid")
+AVERAGES = ("mean", "adaptive_avg_pool2d", "avg_pool2d")
 # Operations between the last layer and the output that keep it linear.
-_LINEAR_OPERATIONS = {
+LINEAR_OPERATIONS = {
     *("flatten", "view", "reshape", "squeeze", "contiguous", "clone", "detach", "to", "float", "dropout"),
-    *("mean", "adaptive_avg_pool2d", "avg_pool2d"),
+    *AVERAGES,
 }
-_DIVISIONS = ("div", "truediv", "itruediv", "idiv")
-_PRODUCTS = ("mul", "rmul", "imul")
+DIVISIONS = ("div", "truediv", "itruediv", "idiv")
+PRODUCTS = ("mul", "rmul", "imul")
+_SELECTIONS = ("getitem", "select", "unsqueeze", "type_as")
+# These may follow a classifier, as a learned temperature does. An activation or a norm marks an embedding instead.
+_ADJUSTMENTS = {*ADDITIONS, *DIVISIONS, *PRODUCTS, "sub", "isub", "neg", "sum", "max", "amax", "stack", "masked_fill"}
 
 
 class HeadTerm(NamedTuple):
@@ -25,16 +31,35 @@ class HeadTerm(NamedTuple):
     scale: float
 
 
+@dataclass(frozen=True)
+class FoundHead:
+    """Lists the last layers before the logits, whose inputs are the features. A model with no head has none."""
+
+    terms: list[HeadTerm] = field(default_factory=list)
+    is_linear: bool = False  # the logits are the sum of the terms
+
+
+def find_any_head(trace: Trace) -> FoundHead:
+    """Walks back from the output to a linear head, or else to the last layers of a head that is not linear."""
+    if terms := find_head(trace):
+        return FoundHead(terms, is_linear=True)
+    value = trace.output
+    if not _may_be_logits(trace) or value.operation in SQUASHES:
+        return FoundHead()
+    width = _columns(value)
+    is_declared = trace.output_path[-1:] == ("logits",) or getattr(trace.root.module, "num_classes", None) == width
+    calls = _last_layers(value, width, is_declared)
+    # VOLO adds the best patch's logits to those of its class token.
+    on_vectors = [call for call in calls if call.output and len(call.output.shape) == 2]
+    return FoundHead([HeadTerm(call, 1.0) for call in on_vectors or calls])
+
+
 def find_head(trace: Trace) -> list[HeadTerm]:
     """Walks back from the output, and returns the layers that it is linear in. A model with no head has none."""
-    value = trace.output
-    if trace.is_embedding or any(size != 1 for size in value.shape[2:]):
+    if not _may_be_logits(trace):
         return []
-    if value.operation in ("softmax", "log_softmax"):
-        value = value.sources[0]
-    terms = _terms(value, 1.0)
-    gives_logits = all(_width(term.call) == trace.output.shape[-1 if len(value.shape) < 3 else 1] for term in terms)
-    return terms if gives_logits else []
+    terms = _terms(trace.output.sources[0] if trace.output.operation in SQUASHES else trace.output, 1.0)
+    return terms if all(_width(term.call) == _columns(trace.output) for term in terms) else []
 
 
 def head_weights(terms: list[HeadTerm]) -> tuple[Tensor, Tensor]:
@@ -58,25 +83,72 @@ def head_logits(features: Any, head: tuple[Tensor, Tensor]) -> Tensor:
         return linear(features, weight, bias)
 
 
+def steps_after(trace: Trace, call: Call) -> list[Value]:
+    """Returns the operations that lead from the output of `call` to the model's."""
+    start = call.output
+    assert start is not None
+    return [step for step in trace.leading_to(trace.output) if step.depends_on(start) and step is not start]
+
+
+def _may_be_logits(trace: Trace) -> bool:
+    return not trace.is_embedding and all(size == 1 for size in trace.output.shape[2:])
+
+
+def _columns(value: Value) -> int:
+    """Returns the number of logits. A single one may have been squeezed away."""
+    return value.shape[1] if len(value.shape) > 1 else 1
+
+
 def _terms(value: Value, scale: float) -> list[HeadTerm]:
-    call = value.call
-    if call is not None and call.output is value and _width(call):
+    if call := _layer_that_made(value):
         return [HeadTerm(call, scale)]
-    if value.operation in _LINEAR_OPERATIONS:
+    if value.operation == "mean" and (stack := value.sources[0]).operation == "stack":
+        parts = [_terms(source, scale / len(stack.sources)) for source in stack.sources]
+        return [term for part in parts for term in part] if all(parts) else []
+    if value.operation in LINEAR_OPERATIONS or value.operation in _SELECTIONS:
         return _terms(value.sources[0], scale)
     if len(value.arguments) != 2:
         return []
     left, right = value.arguments
-    if value.operation in _DIVISIONS and isinstance(right, int | float):
+    if value.operation in DIVISIONS and isinstance(right, int | float):
         return _terms(left, scale / right)
-    if value.operation in _PRODUCTS and isinstance(right, int | float):
+    if value.operation in PRODUCTS and isinstance(right, int | float):
         return _terms(left, scale * right)
     if value.operation in ADDITIONS and len(value.sources) == 2:
-        # A shortcut from one operand to the other makes this a residual block, not a pair of heads.
         first, second = _terms(left, scale), _terms(right, scale)
-        is_residual = left.depends_on(right) or right.depends_on(left)
-        return first + second if first and second and not is_residual else []
+        return first + second if first and second and not _is_residual(value) else []
     return []
+
+
+def _last_layers(output: Value, width: int, is_declared: bool) -> list[Call]:
+    """Returns the layers with `width` outputs at which every way back from `output` ends, or else none."""
+    found: dict[Value, Call] = {}
+    pending, seen = [output], {output}
+    while pending:
+        value = pending.pop()
+        if call := _layer_that_made(value):
+            found[value] = call
+            continue
+        follows_head = value.operation in (*LINEAR_OPERATIONS, *_SELECTIONS, *_ADJUSTMENTS)
+        if not value.sources or not (is_declared or (follows_head and not _is_residual(value))):
+            return []
+        # The other operands of an index or a mask only say where to look.
+        sources = value.sources[:1] if value.operation in (*_SELECTIONS, "masked_fill") else value.sources
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    calls = [found[value] for value in sorted(found, key=lambda value: value.index)]
+    return calls if all(_width(call) == width for call in calls) else []
+
+
+def _is_residual(value: Value) -> bool:
+    """Tells whether one operand is a shortcut to the other, which makes a residual block and not a pair of heads."""
+    first, last = value.sources[0], value.sources[-1]
+    return value.operation in ADDITIONS and first is not last and (first.depends_on(last) or last.depends_on(first))
+
+
+def _layer_that_made(value: Value) -> Call | None:
+    call = value.call
+    return call if call is not None and call.output is value and _width(call) else None
 
 
 def _width(call: Call) -> int:

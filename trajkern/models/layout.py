@@ -20,7 +20,7 @@ def choose_pooling(trace: Trace, value: Value, name: str) -> Pooling:
     spatial_axes = tuple(axis for axis in range(len(shape)) if axis not in (batch_axis, channel_axis))
     if len(shape) > 3 or not _has_leading_tokens(trace, value, shape[spatial_axes[0]]):
         return Pooling(spatial_axes)
-    first_patch = _first_averaged_token(trace, shape[spatial_axes[0]])
+    first_patch = first_averaged_token(trace, shape[spatial_axes[0]])
     return Pooling(spatial_axes, class_token=not first_patch, first_patch=first_patch)
 
 
@@ -37,7 +37,7 @@ def _has_leading_tokens(trace: Trace, value: Value, tokens: int) -> bool:
     return bool(insertions) and insertions[0].arguments[0][0] is None and tokens in insertions[-1].shape[:2]
 
 
-def _first_averaged_token(trace: Trace, tokens: int) -> int:
+def first_averaged_token(trace: Trace, tokens: int) -> int:
     """Returns k if the model pools `x[:, k:]` after its last block and ignores `x[:, 0]`, and otherwise 0."""
     picks: list[object] = []
     for step in trace.leading_to(trace.output):

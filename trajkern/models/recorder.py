@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
 from trajkern.models.hooks import unwrap
 from trajkern.models.inputs import Inputs
+from trajkern.models.legacy import RULES
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.models.signature import Signature, parameter_names
-from trajkern.models.structure import Structure, find_structure, named_module
+from trajkern.models.structure import Structure, named_module
 from trajkern.models.trace import trace
+from trajkern.models.verify import verified_forward
 
 _trace_lock = fork_safe_lock()
 
@@ -60,11 +63,12 @@ class Recorder:
             named_module(self.model, name)
         self.signature = Signature(self.model)
         self._needs_floats: dict[torch.dtype, bool] = {}
+        self._rules = RULES  # a loaded scorer sets those that it was fitted by
         self._pass: Forward | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Earlier releases pickled neither of these.
-        vars(self).update({"signature": Signature(state["model"]), "_needs_floats": {}} | state)
+        # Earlier releases pickled none of these.
+        vars(self).update({"signature": Signature(state["model"]), "_needs_floats": {}, "_rules": 1} | state)
 
     def __call__(
         self, inputs: Any = None, head: Any = None, *args: Any, perturb: bool = True, **kwargs: Any
@@ -110,14 +114,14 @@ class Recorder:
 
     @property
     def head(self) -> tuple[Tensor, Tensor] | None:
-        """This is a float32 copy of (W, b) with logits = features @ W.T + b, or None for a model with no head.
+        """This is a float32 copy of (W, b) with logits = features @ W.T + b, or None if no such pair gives them.
 
         Raises:
             RuntimeError: The recorder has not been called yet.
         """
-        terms = self._structure("head").head
+        structure = self._structure("head")
         with torch.inference_mode(False):
-            return head_weights(terms) if terms else None
+            return head_weights(structure.head) if structure.head and structure.is_linear else None
 
     @property
     def final_norm(self) -> nn.LayerNorm | None:
@@ -174,7 +178,8 @@ class Recorder:
                         f"the model failed on inputs of shape {tuple(images.shape)}; "
                         "a batch of images has shape (N, channels, height, width)"
                     ) from error
-                self._pass = Forward(self.model, find_structure(traced, self._requested), images.ndim, self._maps)
+                build = partial(Forward, self.model, input_rank=images.ndim, maps=self._maps)
+                self._pass = verified_forward(traced, self._requested, inputs, build, legacy=self._rules < RULES)
             return self._pass
 
 

@@ -14,7 +14,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.inputs import Inputs
-from trajkern.models.outputs import block_output, declares_no_logits, model_output, tensors_in
+from trajkern.models.noise import FixedNoise
+from trajkern.models.outputs import Path, declares_no_logits, is_detections, model_output, tensors_by_path, tensors_in
 
 # Two rows, because a batch axis of length one can be neither told from other axes nor kept by `squeeze`.
 TRACE_ROWS = 2
@@ -41,6 +42,7 @@ class Value:
     channel_axis: int | None
     call: Call | None = field(repr=False)  # the innermost one that was running
     lineage: int = field(repr=False)  # bit i is set if this is value i or depends on it
+    dtype: torch.dtype = torch.float32
 
     def depends_on(self, other: Value) -> bool:
         return bool(self.lineage >> other.index & 1)
@@ -57,6 +59,7 @@ class Call:
     newest_input: int  # index of the newest Value among its arguments
     children: list[Call] = field(default_factory=list, repr=False)
     output: Value | None = None
+    output_index: int = 0  # among the tensors that it returns
 
     def descendants(self) -> Iterator[Call]:
         for child in self.children:
@@ -70,6 +73,9 @@ class Trace:
     values: list[Value]
     output: Value
     is_embedding: bool  # the model itself says that its output is not logits
+    outputs: dict[Path, Value] = field(default_factory=dict)  # all that the model returns
+    output_path: Path = ()
+    usual_path: Path = ()  # of the output that names and ranks alone would pick
 
     def leading_to(self, value: Value) -> list[Value]:
         """Returns `value` and all that it depends on, in order of execution."""
@@ -88,13 +94,36 @@ def trace(model: nn.Module, example: Inputs | Tensor) -> Trace:
     tracer = _Tracer(names, inputs)
     hookable = [module for module in names if not isinstance(module, torch.jit.ScriptModule)]
     before, after = dict.fromkeys(hookable, tracer.enter), dict.fromkeys(hookable, tracer.leave)
-    with eval_with_hooks(list(names), after=after, before=before), tracer:
+    with eval_with_hooks(list(names), after=after, before=before), FixedNoise(), tracer:
         returned = model(*inputs.args, **inputs.kwargs)
 
+    if is_detections(returned):
+        raise TypeError(
+            f"{type(model).__name__} returns a list of boxes for each image, and pads and resizes its inputs itself: "
+            "pass model.backbone, with images that are resized and normalised as model.transform does"
+        )
     result = model_output(returned)
     if result is None or result not in tracer.latest:
         raise TypeError(f"the model returned {type(returned).__name__}, with no tensor computed from its input")
-    return Trace(tracer.calls[0], tracer.values, tracer.latest[result], declares_no_logits(returned))
+    outputs = {path: tracer.latest[tensor] for path, tensor in tensors_by_path(returned) if tensor in tracer.latest}
+    usual = next(path for path, value in outputs.items() if value is tracer.latest[result])
+    is_embedding = declares_no_logits(returned)
+    path = usual if is_embedding or usual[-1:] == ("logits",) else _main_output(outputs, usual)
+    return Trace(tracer.calls[0], tracer.values, outputs[path], is_embedding, outputs, path, usual)
+
+
+def _main_output(outputs: dict[Path, Value], usual: Path) -> Path:
+    """Passes over an auxiliary head, which leaves the model earlier, and over features that come before logits."""
+    first = outputs[usual]
+    if ("out",) in outputs:  # torchvision's segmentation models
+        return ("out",)
+    if len(first.shape) > 2:
+        alike = [path for path, value in outputs.items() if value.shape == first.shape and not first.depends_on(value)]
+        return max([usual, *alike], key=lambda path: outputs[path].lineage.bit_count())
+    for path, value in outputs.items():
+        if value.operation == "linear" and value.depends_on(first) and value.shape[1:] < first.shape[1:]:
+            return path
+    return usual
 
 
 class _Tracer(TorchFunctionMode):
@@ -123,7 +152,12 @@ class _Tracer(TorchFunctionMode):
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         assert self.running is not None
-        self.running.output = next(iter(self._values_in(block_output(output))), None)
+        values = [self.latest.get(tensor) for tensor in tensors_in(output)]
+        # TNT's blocks return their pixels first, with the patches folded into the batch.
+        folds_batch = bool(values) and values[0] is not None and TRACE_ROWS not in values[0].shape[:2]
+        with_rows = (index for index, value in enumerate(values) if value and TRACE_ROWS in value.shape[:2])
+        self.running.output_index = next(with_rows, 0) if folds_batch else 0
+        self.running.output = values[self.running.output_index] if values else None
         self.running = self.running.parent
 
     def __torch_function__(
@@ -150,7 +184,9 @@ class _Tracer(TorchFunctionMode):
         lineage = 1 << index
         for source in sources:
             lineage |= source.lineage
-        value = Value(index, operation, arguments, sources, tuple(tensor.shape), axis, self.running, lineage)
+        value = Value(
+            index, operation, arguments, sources, tuple(tensor.shape), axis, self.running, lineage, tensor.dtype
+        )
         self.values.append(value)
         self.latest[tensor] = value
 

@@ -80,12 +80,14 @@ def has_columns_as_labels(acts: Activations) -> bool:
     return isinstance(acts.labels, Tensor) and bool(((acts.labels >= 0) & (acts.labels < acts.logits.shape[1])).all())
 
 
-def choose_head(chunks: Iterable[Activations], fit_head: FitHead, seed: int, progress: bool) -> Head:
+def choose_head(
+    chunks: Iterable[Activations], fit_head: FitHead, seed: int, progress: bool, *, lacks_weights: bool = False
+) -> Head:
     """Returns the head that `Scorer` would choose if it were fitted on these checked chunks."""
     chooser = HeadChooser(fit_head, seed, progress)
     for chunk in chunks:
         chooser.add(chunk)
-    return chooser.choose()
+    return chooser.choose(lacks_weights=lacks_weights)
 
 
 class HeadChooser:
@@ -138,8 +140,11 @@ class HeadChooser:
                 sources_of("updates", chunk)  # so that a model without updates is refused early
             self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
 
-    def choose(self) -> Head:
-        """Returns the head for the rows that were added, fitting one if need be. Call it once."""
+    def choose(self, *, lacks_weights: bool = False) -> Head:
+        """Returns the head for the rows that were added, fitting one if need be. Call it once.
+
+        `lacks_weights` says that a detector needs (W, b), which the model's own head does not have.
+        """
         labels = sorted_labels(self._label_counts)
         if not labels:
             return Head()
@@ -161,6 +166,8 @@ class HeadChooser:
             reason = "fit_head=True"
         elif not self._logit_count:
             reason = "the model has no head"
+        elif lacks_weights:
+            reason = "the model's own head is not linear"
         elif not matches:
             reason = f"the model's {self._logit_count} outputs are not these labels"
         elif self.model_predicts_labels:

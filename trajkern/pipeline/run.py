@@ -72,7 +72,7 @@ def run_pipeline(
             head = chooser.choose()
         else:
             stored = finish_pass(first, rest, [detector], splits, chooser)
-            head = chooser.choose()
+            head = chooser.choose(lacks_weights="head" in detector.inputs and recorder.head is None)
             if needs_head and head.fitted is None and first.logits is None:
                 raise MissingInputError(
                     f"{detector.name} needs logits, but the model has no head: pass labels and let Scorer fit one"

@@ -18,6 +18,7 @@ from trajkern.input_checks import InputProfiler, compare_preprocessing
 from trajkern.io import storage
 from trajkern.models import fingerprint, split_batch
 from trajkern.models.batches import bind_call
+from trajkern.models.legacy import checked_rules
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.record import recorder_for
@@ -218,6 +219,7 @@ class Scorer:
             "layers": self.layers,
             "fit_head": self._fit_head,
             "seed": self._seed,
+            "recording_rules": self._recorder._rules,
         }
         storage.write(path, {**description, "options": options}, tensors, metadata or {})
 
@@ -275,12 +277,14 @@ class Scorer:
         with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
             options = _checked_options(**description["options"])
+            rules = checked_rules(description["options"].get("recording_rules", 1))
         if check_weights and fingerprint(model) != state.model_fingerprint:
             raise ModelMismatchError(
                 f"{path} was fitted on a model with other weights: load those, or fit again. "
                 "For the same model at another precision, pass check_weights=False"
             )
         scorer = cls(model, state.detector, **options)
+        scorer._recorder._rules = rules
         scorer._state = state.to(scorer._recorder.device)
         return scorer
 

@@ -70,7 +70,7 @@ def from_images(
     nothing_held_out = Splits(None, False, 0)
     rows = training_pass(chunks, nothing_held_out, [chooser.add])
     stored = finish_pass(next(rows), rows, detectors, nothing_held_out, chooser)
-    head = chooser.choose()
+    head = chooser.choose(lacks_weights=recorder.head is None and any("head" in each.inputs for each in detectors))
     weights = head.fitted or recorder.head
 
     def validation(batches: Iterable[Any], name: str) -> Activations:

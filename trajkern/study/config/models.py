@@ -24,6 +24,7 @@ from trajkern.data.preprocessing import Preprocess, sample_images
 from trajkern.io.atomic import replacing
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import NormalisationWarning, load_weights
+from trajkern.models.legacy import RULES
 from trajkern.models.loading import PREPROCESSING_ARGUMENTS, is_published
 from trajkern.study.config.digests import digest
 from trajkern.study.config.spec import ModelSpec, PreprocessSpec, Study
@@ -46,6 +47,8 @@ class StudyModel:
     """These are the numbers that its preprocessing divides each channel by."""
     sample: Activations
     """These are its activations for one image, from which a dry run sizes the cache."""
+    lacks_weights: bool = False
+    """This says that no pair (W, b) gives its logits."""
 
     @property
     def name(self) -> str:
@@ -74,8 +77,11 @@ def check_model(spec: ModelSpec, study: Study, folder: Path, outputs_folder: Pat
     behaviour = [each.double().mul(1000).round().long().numpy() for each in inputs]
     structure = re.sub(r"0x[0-9a-f]+", "", repr((model, spec.arguments)))
     described = digest(_CACHE_VERSION, weights, structure, code, behaviour, recorder.layers, study.precision)
+    if recorder._structure("the key").is_corrected:  # only then is the cache of an earlier release not used
+        described = digest(described, RULES)
     key = digest(described, _variant_key(sample, outputs_folder / described, dry))
-    return StudyModel(spec, partial(_reload, load, weights), key, recorder.layers or [], _std(preprocess), sample)
+    reload = partial(_reload, load, weights)
+    return StudyModel(spec, reload, key, recorder.layers or [], _std(preprocess), sample, recorder.head is None)
 
 
 def _variant_key(sample: Activations, folder: Path, dry: bool) -> str:

@@ -81,7 +81,8 @@ class ModelRunner:
         if not path.is_file():
             train = (chunk.to(self.device) for chunk in self.cache().read(self.plan.splits.train))
             chunks = checked_chunks(train, "ID train", (), ("features", "logits"))
-            head = choose_head(chunks, self.model.spec.fit_head, self.plan.study.seed, progress=False)
+            fit_head, seed = self.model.spec.fit_head, self.plan.study.seed
+            head = choose_head(chunks, fit_head, seed, progress=False, lacks_weights=self.model.lacks_weights)
             dumped = None if head.classes is None else dump_labels(head.classes)
             storage.write(path, {"classes": dumped}, dict(zip("Wb", head.fitted or (), strict=False)), {}, "head")
         with storage.read(path, "head") as (description, tensors):
