@@ -65,6 +65,22 @@ def test_models(run):
     assert run("models.md")["recorder"].layers == ["blocks.0", "blocks.1", "blocks.2"]
 
 
+def test_text_and_speech(run, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sequence_models = pytest.importorskip("sequence_models")
+
+    def tokenizer(texts, **_):
+        return sequence_models.padded([torch.tensor(list(text.encode())) for text in texts])
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_: tokenizer)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: sequence_models.bert("BertModel"))
+    texts = [(f"{number * 7919} {number**3}", number % 3) for number in range(240)]
+    names = run("text-and-speech.md", train_set=texts[::2], val_set=texts[1::2])
+    assert names["scorer"].layers == [f"encoder.layer.{block}" for block in range(3)]
+    alone = names["scorer"](**tokenizer(["what is my balance"]))
+    torch.testing.assert_close(names["out"].score[:1], alone.score, atol=1e-3, rtol=1e-3)
+
+
 def test_readings(run):
     assert list(run("detectors.md")["acts"].readings) == ["gram-sums(orders=5)"]
 

@@ -1,17 +1,19 @@
 """Adapts any detector to the interface of `pytorch_ood.api.Detector`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from trajkern.core.activations import Labels
 from trajkern.core.optional import import_optional
 from trajkern.core.tensors import as_tensor
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
-from trajkern.models import split_batch
+from trajkern.models.inputs import Inputs
 
 if not TYPE_CHECKING:
     import_optional("pytorch_ood", "pytorch-ood")
@@ -77,15 +79,15 @@ class PytorchOodDetector(api.Detector):
             MissingInputError: The detector needs labels or logits that the data or the model does not give.
             TooLittleDataError: There are too few rows for the detector.
         """
-        val = None if val is None else _without_negative_labels(val)
-        self._bound.fit(_without_negative_labels(data_loader), val, self._fit_head, self._seed, True)
+        val = None if val is None else _without_negative_labels(val, self._bound.bind)
+        self._bound.fit(_without_negative_labels(data_loader, self._bound.bind), val, self._fit_head, self._seed, True)
         return self
 
     def predict(self, x: Tensor) -> Tensor:
         """Scores a batch.
 
         Args:
-            x: A batch of preprocessed images.
+            x: A batch of preprocessed images, or a dict of the model's inputs.
 
         Returns:
             The (N,) scores, which are higher for OOD, on the model's device.
@@ -96,8 +98,9 @@ class PytorchOodDetector(api.Detector):
         if not self.detector.fitted:
             if self.requires_fit:
                 raise api.RequiresFittingException
-            x = as_tensor(x, "x")
-            sample = x[:8].nan_to_num(0, 0, 0) if len(x) else x.new_zeros(1, *x.shape[1:])
+            inputs = self._bound.inputs_of(x)
+            rows = inputs.map_rows(lambda tensor: tensor[:8].nan_to_num(0, 0, 0))
+            sample = rows if len(inputs.main) else inputs.repeat_first(1)
             self._bound.fit([sample], None, False, self._seed, False)  # it only learns the widths
         return -self._bound(x)[1]
 
@@ -126,10 +129,13 @@ class PytorchOodDetector(api.Detector):
         self.requires_fit = detector.reads_all_of_train or "val" in detector.inputs or bool(self._fit_head)
 
 
-def _without_negative_labels(batches: Iterable[Any]) -> Iterator[Any]:
-    for inputs, labels in map(split_batch, batches):
+def _without_negative_labels(
+    batches: Iterable[Any], bind: Callable[[Any], tuple[Inputs, Labels | None]]
+) -> Iterator[Any]:
+    for inputs, labels in map(bind, batches):
         if isinstance(labels, np.ndarray) and labels.dtype.kind == "f":
             labels = as_tensor(labels, "labels")
         if isinstance(labels, Tensor):
-            inputs, labels = inputs[(labels >= 0).to(inputs.device)], labels[labels >= 0]
+            kept = (labels >= 0).to(inputs.main.device)
+            inputs, labels = inputs.map_rows(itemgetter(kept)), labels[labels >= 0]
         yield inputs, labels

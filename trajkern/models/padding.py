@@ -17,7 +17,7 @@ Pass = Callable[[Inputs], list[Tensor]]
 _REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
 _ADVICE = {
     "left": "pad on the right, or pass position_ids that count only the real tokens",
-    "right": "give the model its mask, batch inputs of one size, or pad the calibration data as you pad new inputs",
+    "right": "give the model its mask if it has none, or else pad the calibration data as you will pad new inputs",
 }
 
 

@@ -137,6 +137,14 @@ class Recorder:
         """This is the device that the model is on now."""
         return self._first_weight().device
 
+    @property
+    def _input_rank(self) -> int | None:
+        return self._pass.input_rank if self._pass else None
+
+    @property
+    def _skips_padding(self) -> bool:
+        return bool(self._pass and self._pass.padding and self._pass.padding.changes_pooling)
+
     def _first_weight(self) -> Tensor:
         weights = itertools.chain(self.model.parameters(), self.model.buffers())
         weight = next((weight for weight in weights if weight.is_floating_point()), None)

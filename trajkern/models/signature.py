@@ -70,9 +70,7 @@ class Signature:
         batch = {key: value for key, value in batch.items() if key not in _TARGET_KEYS or key in self._required}
         first = self._positional[0] if self._positional else None
         image_key = next((key for key in IMAGE_KEYS if key in batch), None)
-        if image_key in self.names or (first in batch and first in _MAIN_KEYS):
-            image_key = None
-        if not self._takes_positional:
+        if image_key and not self._fills_first(image_key, batch):
             image_key = None
         kwargs = {key: value for key, value in batch.items() if key in self._keys or key in explicit}
         args: tuple[Any, ...] = ()
@@ -91,6 +89,16 @@ class Signature:
             )
         self._warn_of_dropped_masks([key for key in batch if key not in kwargs], kwargs)
         return args, kwargs
+
+    def _fills_first(self, image_key: str, batch: dict[str, Any]) -> bool:
+        """Tells whether the images go to the first parameter, whatever its name, and not by their key."""
+        first = self._positional[0] if self._positional else None
+        if image_key in self.names:
+            return first in self._required and first not in batch
+        if first in batch:
+            is_text_or_sound = first in _MAIN_KEYS and first not in IMAGE_KEYS
+            return isinstance(batch[image_key], Tensor | np.ndarray) and not is_text_or_sound
+        return self._takes_positional
 
     def _warn_of_dropped_masks(self, dropped: list[str], kwargs: dict[str, Any]) -> None:
         # A bare "mask" is often a segmentation target, and a mask beside unused token ids is another model's.

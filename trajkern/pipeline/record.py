@@ -19,6 +19,7 @@ from trajkern.input_checks import InputProfiler
 from trajkern.io.store import Slot, TensorStore
 from trajkern.models import Recorder
 from trajkern.models.batches import bind_batch, record_batches
+from trajkern.models.forward import check_perturbable
 from trajkern.models.inputs import Inputs
 from trajkern.models.readings import MapReading
 
@@ -109,6 +110,8 @@ class Recording:
         # The inputs are stored first, because a model may change them in place.
         slots = _stored_rows(inputs, self._images) if self._images else []
         acts = self._recorder(inputs, perturb=False)
+        if self._images:  # now, and not after the whole training pass
+            check_perturbable(self._recorder._to_model(inputs))
         row_ids = list(islice(ids, len(acts)))
         self._slots.update(zip(row_ids, slots, strict=False))
         self._batch_size = min(_MAX_PERTURBED_BATCH, max(self._batch_size, len(acts)))

@@ -12,8 +12,10 @@ from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.statistics.bank import FeatureBank
 from trajkern.detectors.statistics.routes import Transitions
+from trajkern.models.inputs import Inputs
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.origins import ExplanationData, find_component, surprise_terms
+from trajkern.scorer.state import State
 
 _TAIL = 0.025
 
@@ -154,6 +156,24 @@ class Explanation:
     def _verdict(self) -> str:
         label = "" if self.label is None else f", predicted as {self.label}"
         return f"{'Flagged as OOD' if self.is_ood else 'Not flagged'}: p = {self.p_value:.3g}{label}"
+
+
+def fitted_rank(state: State, inputs: Inputs) -> int | None:
+    """Returns the number of axes that the main input had in the fit. The first releases did not keep it."""
+    profile = state.inputs.profiles.get(next(iter(inputs.tensors))) if state.inputs else None
+    return None if profile is None else 1 + len(profile.shape)
+
+
+def as_batch_of_one(inputs: Inputs, rank: int | None) -> Inputs:
+    """Gives one input a batch axis if it has none. `rank` is the number of axes of a batch, where that is known."""
+    axes = inputs.main.ndim
+    if axes in (1, 3) if rank is None else axes == rank - 1:
+        inputs = inputs.map(lambda tensor: tensor[None])
+    if inputs.main.shape[:1] != (1,):
+        raise ValueError(
+            f"explain takes one image or other input, or a batch of one, not the shape {tuple(inputs.main.shape)}"
+        )
+    return inputs
 
 
 def transitions_of(detector: Detector, data: ExplanationData, acts: Activations, layers: list[str]) -> list[Transition]:

@@ -16,17 +16,17 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.input_checks import InputProfiler, compare_preprocessing
 from trajkern.io import storage
-from trajkern.models import fingerprint, split_batch
+from trajkern.models import fingerprint
 from trajkern.models.batches import bind_call
 from trajkern.models.legacy import checked_rules
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.record import recorder_for
 from trajkern.pipeline.run import run_pipeline
-from trajkern.scorer.explanation import Explanation, neighbours_of, transitions_of
-from trajkern.scorer.export import export_onnx, export_program
+from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_rank, neighbours_of, transitions_of
+from trajkern.scorer.export import export_onnx, export_program, is_by_name
 from trajkern.scorer.output import ScorerOutput
-from trajkern.scorer.run import score_images, score_recorded
+from trajkern.scorer.run import score_images, score_recorded, warn_if_fitted_without_masks
 from trajkern.scorer.state import State
 from trajkern.scorer.summary import summary
 
@@ -148,14 +148,18 @@ class Scorer:
         state = self._state_on_model_device()
         call = bind_call(self._recorder, inputs, *args, **kwargs)
         state.check_inputs(call.tensors)
-        return self._output(state, *score_images(self._recorder, state.detector, state.head, call))
+        results = score_images(self._recorder, state.detector, state.head, call)
+        warn_if_fitted_without_masks(self._recorder, state, call)
+        return self._output(state, *results)
 
-    def explain(self, image: Any, neighbours: int = 5) -> Explanation:
+    def explain(self, image: Any = None, neighbours: Any = 5, *args: Any, **kwargs: Any) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
 
         Args:
-            image: One preprocessed image, or a batch of one.
-            neighbours: How many training images to list.
+            image: One preprocessed image or other input, or a batch of one, in any form that a call takes.
+            neighbours: How many training images to list. A tensor or an array here is the model's second input.
+            *args: The model's further inputs.
+            **kwargs: The model's inputs by name.
 
         Returns:
             The explanation.
@@ -165,6 +169,8 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
             ValueError: There is not exactly one image, or it gives a NaN or an infinity.
         """
+        if getattr(neighbours, "ndim", 0):
+            neighbours, args = 5, (neighbours, *args)
         check_count("neighbours", neighbours)
         state = self._state_on_model_device()
         if state.evidence is None:
@@ -174,12 +180,12 @@ class Scorer:
                 f"{state.detector.name} keeps neither a trajectory nor the training features: "
                 f"use the default detector, or {state.detector.name}+trajectory"
             )
-        images = split_batch(image)[0].to(self._recorder.device)
-        images = images[None] if images.ndim == 3 else images
-        if images.shape[:1] != (1,):
-            raise ValueError(f"explain takes one image, or a batch of one, not the shape {tuple(images.shape)}")
-        acts = self._recorder(images, state.head.fitted)
-        out = self._output(state, *score_recorded(state.detector, state.head, images, acts))
+        call = bind_call(self._recorder, image, *args, **kwargs)
+        call = as_batch_of_one(call, self._recorder._input_rank or fitted_rank(state, call))
+        state.check_inputs(call.tensors)
+        acts = self._recorder(call, state.head.fitted)
+        warn_if_fitted_without_masks(self._recorder, state, call)
+        out = self._output(state, *score_recorded(state.detector, state.head, call.main.to(state.device), acts))
         if not out.score.isfinite().all():
             raise ValueError("this image, or what the model makes of it, has a NaN or an infinity")
         return Explanation(
@@ -223,11 +229,15 @@ class Scorer:
         }
         storage.write(path, {**description, "options": options}, tensors, metadata or {})
 
-    def export(self, example: Any) -> torch.export.ExportedProgram:
+    def export(self, example: Any = None, *args: Any, **kwargs: Any) -> torch.export.ExportedProgram:
         """Exports the model and the scorer as one program of torch's own operators.
 
         Args:
-            example: A batch of images. The program takes any number of images of that shape.
+            example: A batch of images. The program takes any number of images of that shape. Other inputs are given as
+                to a call, and the program takes them in the same way, those of a dict by keyword. Their lengths may
+                vary where the model allows it.
+            *args: The model's further inputs.
+            **kwargs: The model's inputs by name.
 
         Returns:
             A program that returns a dict with the fields of `ScorerOutput`. Where labels are not integers, its `label`
@@ -238,13 +248,15 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
             ValueError: `example` is not a batch of at least one image.
         """
-        return export_program(self._recorder, self._state_on_model_device(), self._rate, split_batch(example)[0])
+        state, call = self._state_on_model_device(), bind_call(self._recorder, example, *args, **kwargs)
+        return export_program(self._recorder, state, self._rate, call, by_name=is_by_name(example, call))
 
     def export_onnx(self, example: Any, path: storage.FilePath) -> None:
         """Writes the program of `export` as an ONNX file, whose input is named `images`.
 
         Args:
-            example: A batch of images. The file takes any number of images of that shape.
+            example: A batch of images. The file takes any number of images of that shape. For a model with several
+                inputs it is a dict of them, and the file's inputs have their names.
             path: The file.
 
         Raises:
