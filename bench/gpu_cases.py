@@ -71,6 +71,17 @@ class Cases:
             peers.torch_surprise(self._predictor),
         )
 
+    def linear_surprise(self, batch: int) -> Case:
+        model = workloads.linear_predictor("cuda", self._sizes.classes, **self._sizes.linear_predictor)
+        op = ops.LinearSurprise(**model)
+        return Case(
+            "Linear surprise, L = {layers}, D = {width}, batch {0:,}".format(batch, **self._sizes.linear_predictor),
+            op._kernel(op.device),
+            op,
+            self._sizes.calls * [workloads.paths(model, batch)],
+            peers.torch_linear_surprise(model),
+        )
+
     @cached_property
     def bank(self) -> ops.KnnBank:
         """It is smaller on a GPU that cannot hold it."""

@@ -14,6 +14,7 @@ class Sizes(NamedTuple):
     calls: int
     """The most calls that are queued before the host waits."""
     predictor: dict[str, int]
+    linear_predictor: dict[str, int]
     resnet_options: dict[str, Any]
     scorer_options: dict[str, int]
     image_size: int
@@ -29,6 +30,7 @@ FULL = Sizes(
     batches={f"b{batch}": batch for batch in (1, 4, 8, 16, 32, 128, 256, 1024)},
     calls=50,
     predictor={"layers": 12, "width": 768, "hidden": 512},
+    linear_predictor={"layers": 16, "width": 256},
     resnet_options={},
     scorer_options={},
     image_size=224,
@@ -43,6 +45,7 @@ TINY = Sizes(
     batches={"b1": 1, "b4": 3, "b8": 4, "b16": 5, "b32": 6, "b128": 7, "b256": 8, "b1024": 9},
     calls=1,
     predictor={"layers": 3, "width": 24, "hidden": 16},
+    linear_predictor={"layers": 3, "width": 24},
     resnet_options={"channels": (4, 4, 8, 8)},
     scorer_options={"width": 16, "hidden": 16},
     image_size=32,

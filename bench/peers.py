@@ -141,6 +141,28 @@ def torch_surprise(model: dict[str, Tensor]) -> Callable[[Tensor, Tensor], Tenso
     return terms
 
 
+def torch_linear_surprise(model: dict[str, Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The blocks have one width, which lets torch make all the predictions in one batched product."""
+    routes, weights = model["routes"], model["weights"].mT.contiguous()
+    precision = model["variance"].reciprocal().view(len(weights), 1, -1)
+
+    def terms(paths: Tensor, classes: Tensor) -> Tensor:
+        r = (paths - routes[classes]).view(len(paths), len(weights) + 1, -1).transpose(0, 1)
+        return torch.bmm(r[:-1], weights).sub_(r[1:]).square_().mul_(precision).sum(2).T
+
+    return terms
+
+
+def torch_fold_roots(states: list[Tensor], width: int) -> Tensor:
+    """Each state's width is a multiple of `width`."""
+    parts = []
+    for x in states:
+        sizes = x.abs()
+        scale = sizes.sum(1, keepdim=True).rsqrt_()
+        parts.append(sizes.sqrt_().copysign_(x).view(len(x), -1, width).sum(1).mul_(scale))
+    return torch.cat(parts, 1)
+
+
 def numpy_surprise(model: dict[str, Tensor]) -> Callable[[Tensor, Tensor], np.ndarray]:
     routes, w1, bias1, w2, b2, precision = (part.numpy() for part in _folded(model))
     w1, w2 = w1.T.copy(), w2.T.copy()

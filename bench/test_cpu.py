@@ -128,3 +128,23 @@ def test_surprise(race, batch, contender):
     work = f"Surprise, L = 12, D = 768, H = 512, batch {batch}"
     cost = {"bfloat16" if rounds else "float32": 4 * batch * 11 * 768 * 512}
     race(work, contender, run, [call], ops.Surprise(**model)(*call), tolerance=5e-3 if rounds else 1e-3, cost=cost)
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "eager", "torch.compile"])
+@pytest.mark.parametrize("batch", [256, 1])
+def test_linear_surprise(race, batch, contender):
+    model = workloads.linear_predictor()
+    op, eager, call = ops.LinearSurprise(**model), peers.torch_linear_surprise(model), workloads.paths(model, batch)
+    run = peers.compiled(eager) if contender == "torch.compile" else {"trajkern": op, "eager": eager}[contender]
+    work = f"Linear surprise, L = 16, D = 256, batch {batch}"
+    race(work, contender, run, [call], op(*call), cost={"float32": 2 * batch * 15 * 256 * 256})
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "eager"])
+@pytest.mark.parametrize("batch", [5000, 1])
+def test_fold_roots(race, batch, contender):
+    # Positive, so that no folded column cancels and a relative tolerance suits them all.
+    states = [workloads.noise(batch, width, seed=i).abs_() for i, width in enumerate(workloads.RESNET50_WIDTHS)]
+    run = ops.fold_roots if contender == "trajkern" else peers.torch_fold_roots
+    work = f"Folded roots of ResNet-50's 16 states, to 256 columns, batch {batch:,}"
+    race(work, contender, run, [(states, 256)], ops.fold_roots(states, 256))

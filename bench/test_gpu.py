@@ -57,7 +57,7 @@ def graphed(run, arguments):
 
 @pytest.mark.parametrize("contender", FUSED_CONTENDERS)
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("op", ["mahalanobis", "surprise"])
+@pytest.mark.parametrize("op", ["mahalanobis", "surprise", "linear_surprise"])
 def test_fused(race, cases, sizes, op, batch, contender):
     case = getattr(cases, op)(sizes.batches[batch])
     expected = case.run(*case.calls[0])

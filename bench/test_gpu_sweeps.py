@@ -72,7 +72,7 @@ def test_knn_tiles(sweep, cases, sizes, count):
 
 
 @pytest.mark.parametrize("batch", ["b1", "b8", "b32", "b128", "b1024"])
-@pytest.mark.parametrize("op", ["mahalanobis", "surprise"])
+@pytest.mark.parametrize("op", ["mahalanobis", "surprise", "linear_surprise"])
 def test_fused_tiles(sweep, cases, sizes, monkeypatch, op, batch):
     from trajkern.ops.surprise import cuda as surprise_cuda
 

@@ -82,6 +82,14 @@ def predictor(device: str = "cpu", classes: int = 1000, layers: int = 12, width:
     }
 
 
+def linear_predictor(device: str = "cpu", classes: int = 1000, layers: int = 16, width: int = 256) -> dict:
+    return {
+        "routes": noise(classes, layers * width, device=device),
+        "weights": noise(layers - 1, width, width, device=device, seed=1) / width**0.5,
+        "variance": noise((layers - 1) * width, device=device, seed=2).exp(),
+    }
+
+
 def paths(model: dict, batch: int) -> tuple[Tensor, Tensor]:
     routes = model["routes"]
     classes = torch.arange(batch, device=routes.device) * 37 % len(routes)

@@ -103,6 +103,7 @@ def test_kernels(run):
     tensors |= dict.fromkeys(("routes", "states"), rows.view(4, 2, 8))
     names = run("kernels.md", k=2, classes=torch.arange(4), chunks=rows.split(3), **tensors)
     assert names["bank"].kth_distance(rows, 2).tolist() == [2] * 8
+    assert names["terms"].shape == (5, 1)
 
 
 def test_adding_a_detector(run, monkeypatch):

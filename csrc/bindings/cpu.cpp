@@ -3,9 +3,11 @@
 #include <pybind11/pybind11.h>
 
 #include "cpu/dispatch.h"
+#include "cpu/linear_surprise.h"
 #include "cpu/mahalanobis.h"
 #include "cpu/pooling.h"
 #include "cpu/projection.h"
+#include "cpu/roots.h"
 #include "cpu/surprise.h"
 
 namespace py = pybind11;
@@ -187,6 +189,38 @@ void bind_surprise(py::module_& module) {
       });
 }
 
+void bind_linear_surprise(py::module_& module) {
+  py::class_<LinearSurprise>(module, "LinearSurprise", py::module_local())
+      .def(py::init([](const std::string& target, const py::array& routes, const py::array& weights,
+                       const py::array& scale, const py::array& widths) {
+             const int classes = size(routes, 0), layers = size(widths, 0, 2);
+             const int64_t* given = checked<int64_t>(widths, {layers});
+             std::vector<int> sizes;
+             int64_t width = 0, weight_count = 0;
+             for (int layer = 0; layer < layers; ++layer) {
+               sizes.push_back(within(given[layer], 1, kMaxWidth));
+               width = within(width + sizes[layer], 1, INT32_MAX);
+               if (layer) weight_count += int64_t{sizes[layer - 1]} * sizes[layer];
+             }
+             return new LinearSurprise(find_target(target), {classes, sizes, values(routes, {classes, width}),
+                                                             checked<float>(weights, {weight_count}),
+                                                             checked<float>(scale, {width - sizes[0]})});
+           }),
+           py::keep_alive<1, 3>())
+      .def("run", [](const LinearSurprise& op, const py::array& paths, const py::array& classes, int threads) {
+        check_threads(threads);
+        const int64_t batch = extent(paths, 0);
+        const Values input = values(paths, {batch, op.path_width()});
+        const int64_t* labels = checked<int64_t>(classes, {batch});
+        py::array_t<float> terms({batch, op.transitions()});
+        {
+          py::gil_scoped_release release;
+          op.run(input, labels, batch, terms.mutable_data(), threads);
+        }
+        return terms;
+      });
+}
+
 // The mean over the axes whose bits are set, which must be all but the first and one other. It gives None for a layout
 // that is not dense with the channels either first or last.
 py::object pool_array(const std::string& target, uint64_t axes, const py::array& array, int threads) {
@@ -222,8 +256,35 @@ py::object pool_array(const std::string& target, uint64_t axes, const py::array&
   return py::none();
 }
 
+// It gives None unless the states are float32 matrices with as many rows, each of which is dense.
+py::object fold_arrays(const std::string& target, const py::tuple& arrays, int64_t width, int threads) {
+  check_threads(threads);
+  if (arrays.empty() || width < 1) return py::none();
+  std::vector<State> states;
+  int64_t batch = 0;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const py::array array = array_in(arrays, i);
+    if (array.ndim() != 2 || !py::isinstance<py::array_t<float, 0>>(array)) return py::none();
+    if (i == 0) batch = array.shape(0);
+    const int64_t columns = array.shape(1);
+    if (array.shape(0) != batch || columns < 1 || columns > kMaxWidth || (columns > 1 && array.strides(1) != 4) ||
+        array.strides(0) % 4 || reinterpret_cast<uintptr_t>(array.data()) % alignof(float)) {
+      return py::none();
+    }
+    states.push_back({static_cast<const float*>(array.data()), array.strides(0) / 4, static_cast<int>(columns)});
+  }
+  width = lesser(width, kMaxWidth);
+  py::array_t<float> path({batch, folded_width(states, width)});
+  {
+    py::gil_scoped_release release;
+    fold_roots(find_target(target), states, batch, width, path.mutable_data(), threads);
+  }
+  return path;
+}
+
 void bind_paths(py::module_& module) {
   module.def("pool", pool_array);
+  module.def("fold_roots", fold_arrays);
   py::class_<Projection>(module, "Projection", py::module_local())
       .def(py::init([](const std::string& target, const py::array& matrix) {
         const int width = size(matrix, 0), columns = size(matrix, 1);
@@ -259,5 +320,6 @@ PYBIND11_MODULE(_cpu, module) {
   bind_knn(module);
   bind_mahalanobis(module);
   bind_surprise(module);
+  bind_linear_surprise(module);
   bind_paths(module);
 }

@@ -72,6 +72,28 @@ PYBIND11_MODULE(_cuda, module) {
           },
           release_gil);
 
+  py::class_<LinearSurprise>(module, "LinearSurprise", py::module_local())
+      .def(py::init([](int device, int classes, int layers, int widest, int64_t width, int64_t padded_width, bool wide,
+                       Address routes, Address blocks, Address weights, Address scale) {
+        return LinearSurprise(device, {classes,
+                                       layers,
+                                       widest,
+                                       width,
+                                       padded_width,
+                                       {at(routes), wide},
+                                       at<PathBlock>(blocks),
+                                       at<float>(weights),
+                                       at<float>(scale)});
+      }))
+      .def("workspace_bytes", &LinearSurprise::workspace_bytes)
+      .def(
+          "run",
+          [](const LinearSurprise& op, Address paths, bool wide, Address classes, int64_t batch, Address terms,
+             Address workspace, int tile, Address stream) {
+            op.run({at(paths), wide}, at<int64_t>(classes), batch, at<float>(terms), at(workspace), tile, at(stream));
+          },
+          release_gil);
+
   py::class_<Mahalanobis>(module, "Mahalanobis", py::module_local())
       .def(py::init([](int device, int classes, int width, int rank, int background_rank, Address means, bool wide,
                        Address centre, Address exact_weights, Address exact_offsets, Address weights, Address offsets,

@@ -76,6 +76,13 @@ class PackedMatrix {
   Buffer<Word> words_;
 };
 
+inline std::vector<float> padded_to_panels(const float* values, int rows, int width) {
+  std::vector<float> padded(rows * round_up(width, kPanel));
+  for (int64_t row = 0; row < rows; ++row)
+    std::copy_n(values + row * width, width, &padded[row * round_up(width, kPanel)]);
+  return padded;
+}
+
 // Each row's total of its sums for each panel, added in a fixed order.
 class RowSums {
  public:

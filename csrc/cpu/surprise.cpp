@@ -9,14 +9,18 @@ namespace {
 // A block's residuals and hidden units, with one panel of weights, fill most of a 1 MB cache at the usual sizes.
 constexpr int kBlockRows = 96;
 
-std::vector<float> padded_to_panels(const float* values, int rows, int width) {
-  std::vector<float> padded(rows * round_up(width, kPanel));
-  for (int64_t row = 0; row < rows; ++row)
-    std::copy_n(values + row * width, width, &padded[row * round_up(width, kPanel)]);
-  return padded;
-}
-
 }  // namespace
+
+std::vector<int64_t> checked_classes(const int64_t* classes, int64_t batch, int routes) {
+  std::vector<int64_t> checked(classes, classes + batch);
+  for (int64_t row = 0; row < batch; ++row) {
+    if (checked[row] < 0 || checked[row] >= routes) {
+      throw std::invalid_argument("class " + std::to_string(checked[row]) + " in row " + std::to_string(row) +
+                                  " is out of range for " + std::to_string(routes) + " routes");
+    }
+  }
+  return checked;
+}
 
 Surprise::Surprise(const Target& target, const SurpriseModel& model, bool bfloat16)
     : target_(target),
@@ -29,13 +33,7 @@ Surprise::Surprise(const Target& target, const SurpriseModel& model, bool bfloat
       scale_(padded_to_panels(model.scale, model.layers - 1, model.width)) {}
 
 void Surprise::run(Values states, const int64_t* classes, int64_t batch, float* terms, int threads) const {
-  const std::vector<int64_t> checked(classes, classes + batch);  // a copy, which no other thread can change
-  for (int64_t row = 0; row < batch; ++row) {
-    if (checked[row] < 0 || checked[row] >= model_.classes) {
-      throw std::invalid_argument("class " + std::to_string(checked[row]) + " in row " + std::to_string(row) +
-                                  " is out of range for " + std::to_string(model_.classes) + " routes");
-    }
-  }
+  const std::vector<int64_t> checked = checked_classes(classes, batch, model_.classes);
   const int64_t rows = batch * (model_.layers - 1);
   for_each_block(
       threads_for(threads, 2.0 * rows * model_.width * model_.hidden), rows, kBlockRows,

@@ -5,6 +5,9 @@
 
 namespace trajkern::cpu {
 
+// Throws if a class has no route. Returns a copy, which no other thread can change.
+std::vector<int64_t> checked_classes(const int64_t* classes, int64_t batch, int routes);
+
 struct SurpriseModel {
   int classes, layers, width, hidden;
   Values routes;       // (classes, layers, width); the only part that the caller must keep alive

@@ -22,6 +22,7 @@ extern const Target TRAJKERN_TARGET = {
     subtract,
     add_scaled,
     row_means,
+    add_roots,
     distance,
     sum_squares,
     gelu,

@@ -63,6 +63,8 @@ struct Target {
   void (*subtract)(Values a, Values b, int count, float* difference);
   void (*add_scaled)(const float* values, float scale, int count, float* sums);
   void (*row_means)(const float* values, int64_t rows, int64_t width, float* means);
+  // Adds sign(x) * sqrt(|x|) of each value to `sums`. Returns the sum of |x|, which may overflow as float32 does.
+  double (*add_roots)(const float* values, int count, float* sums);
   float (*distance)(Values a, Values b, int count);
   // The sum of (values * scale)^2, or of values^2 if `scale` is null.
   float (*sum_squares)(const float* values, const float* scale, int count);

@@ -1,4 +1,4 @@
-// What the two single-launch float32 ops share: tile shapes, a grid-wide product with a fused epilogue, and the launch.
+// What the single-launch float32 ops share: tile shapes, a grid-wide product with a fused epilogue, and the launch.
 #pragma once
 
 #include "cuda/product.cuh"
@@ -109,11 +109,35 @@ __device__ float tile_result(int row, int column) {
   return sum;
 }
 
-// Calls epilogue(row, column, value) on each element of a * b^T, with tiles spread over the grid. Unless `row_sums` is
-// null, what it returns is added up along each tile's rows, for `add_row_sums`.
+// Calls epilogue(row, column, value) on each element of the tile that was just computed. Unless `row_sums` is null,
+// what it returns is added up along the tile's rows, for `add_row_sums`. Each row has `parts` sums there.
+template <class Shape, class Epilogue>
+__device__ void for_each_in_tile(const Product& product, int first_row, int first_column, float* row_sums,
+                                 int64_t parts, Epilogue epilogue) {
+  constexpr int kLanesPerRow = lesser(32, Shape::kColumns);
+#pragma unroll 4
+  for (int pass = 0; pass < Shape::kRows; pass += kFusedThreads / kLanesPerRow) {
+    const int row = pass + threadIdx.x / kLanesPerRow;
+    const bool row_exists = first_row + row < product.rows;
+    float sum = 0;
+#pragma unroll
+    for (int part = 0; part < Shape::kColumns; part += kLanesPerRow) {
+      const int column = part + threadIdx.x % kLanesPerRow;
+      if (row_exists && first_column + column < product.columns) {
+        sum += epilogue(first_row + row, first_column + column, tile_result<Shape>(row, column));
+      }
+    }
+    if (!row_sums) continue;
+    sum = warp_reduce<kLanesPerRow>(sum, Sum{});
+    if (row_exists && threadIdx.x % kLanesPerRow == 0) {
+      row_sums[(first_row + row) * parts + first_column / Shape::kColumns] = sum;
+    }
+  }
+}
+
+// The same for all of a * b^T, with tiles spread over the grid.
 template <class Shape, class Epilogue>
 __device__ void for_each_element(const Product& product, float* row_sums, Epilogue epilogue) {
-  constexpr int kLanesPerRow = lesser(32, Shape::kColumns);
   const int row_tiles = (product.rows + Shape::kRows - 1) / Shape::kRows;
   const int tiles = tile_count<Shape>(product.rows, product.columns);
   // Odd rounds run backwards, which evens out a triangle's long and short tiles.
@@ -122,32 +146,16 @@ __device__ void for_each_element(const Product& product, float* row_sums, Epilog
     if (tile >= tiles) break;
     const int first_row = tile % row_tiles * Shape::kRows, first_column = tile / row_tiles * Shape::kColumns;
     compute_tile<Shape>(product, first_row, first_column);
-#pragma unroll 4
-    for (int pass = 0; pass < Shape::kRows; pass += kFusedThreads / kLanesPerRow) {
-      const int row = pass + threadIdx.x / kLanesPerRow;
-      const bool row_exists = first_row + row < product.rows;
-      float sum = 0;
-#pragma unroll
-      for (int part = 0; part < Shape::kColumns; part += kLanesPerRow) {
-        const int column = part + threadIdx.x % kLanesPerRow;
-        if (row_exists && first_column + column < product.columns) {
-          sum += epilogue(first_row + row, first_column + column, tile_result<Shape>(row, column));
-        }
-      }
-      if (!row_sums) continue;
-      sum = warp_reduce<kLanesPerRow>(sum, Sum{});
-      if (row_exists && threadIdx.x % kLanesPerRow == 0) {
-        row_sums[(first_row + row) * ceil_div(product.columns, Shape::kColumns) + tile / row_tiles] = sum;
-      }
-    }
+    for_each_in_tile<Shape>(product, first_row, first_column, row_sums, ceil_div(product.columns, Shape::kColumns),
+                            epilogue);
   }
 }
 
 // Calls store(row, total) once a row. The order of addition is fixed, so a result repeats exactly.
 template <class Shape, class Store>
-__device__ void add_row_sums(const Product& product, const float* row_sums, Store store) {
-  const int64_t parts = ceil_div(product.columns, Shape::kColumns);
-  for (int row = warp_index() * gridDim.x + blockIdx.x; row < product.rows; row += gridDim.x * (kFusedThreads / 32)) {
+__device__ void add_row_sums(int rows, int columns, const float* row_sums, Store store) {
+  const int64_t parts = ceil_div(columns, Shape::kColumns);
+  for (int row = warp_index() * gridDim.x + blockIdx.x; row < rows; row += gridDim.x * (kFusedThreads / 32)) {
     float sum = 0;
 #pragma unroll 4
     for (int part = lane_index(); part < parts; part += 32) sum += row_sums[row * parts + part];

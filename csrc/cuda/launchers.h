@@ -60,6 +60,36 @@ class Surprise {
   Residency residency_;
 };
 
+// Where a block's state starts in a path, and in one whose states are padded, and where the matrix that predicts it
+// does.
+struct PathBlock {
+  int64_t width, first_column, first_padded_column, first_weight;
+};
+
+struct LinearSurpriseModel {
+  int classes, layers;
+  int widest;                   // of the blocks after the first
+  int64_t width, padded_width;  // of a path
+  Values routes;                // (classes, width)
+  const PathBlock* blocks;      // (layers)
+  const float* weights;         // each transition's matrix in turn, padded
+  const float* scale;           // 1 / sqrt(variance), for each column after the first block's
+};
+
+class LinearSurprise {
+ public:
+  LinearSurprise(int device, const LinearSurpriseModel& model);
+  int64_t workspace_bytes(int64_t batch) const;
+  void run(Values paths, const int64_t* classes, int64_t batch, float* terms, void* workspace, int tile,
+           Stream stream) const;
+
+ private:
+  int device_;
+  LinearSurpriseModel model_;
+  int64_t max_batch_;
+  Residency residency_;
+};
+
 struct MahalanobisModel {
   int classes, width, rank, background_rank;
   Values means;                    // (classes, width)

@@ -64,8 +64,9 @@ __global__ void TRAJKERN_FUSED_BOUNDS mahalanobis_kernel(const __grid_constant__
     return
         [totals, norms = work.norms](int row, float total) { totals[row] = norms[row] == norms[row] ? total : kNan; };
   };
-  add_row_sums<Shape>(whitening, work.row_sums, store_in(out.distances));
-  if (out.background) add_row_sums<Shape>(background, work.background_sums, store_in(out.background));
+  add_row_sums<Shape>(whitening.rows, whitening.columns, work.row_sums, store_in(out.distances));
+  if (out.background)
+    add_row_sums<Shape>(background.rows, background.columns, work.background_sums, store_in(out.background));
 }
 
 }  // namespace

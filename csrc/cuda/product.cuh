@@ -1,4 +1,4 @@
-// One block's tile of A * B^T, for int8 and for float32. All three ops are built on it.
+// One block's tile of A * B^T, for int8 and for float32. All the ops are built on it.
 //
 // Both operands are row-major, with rows zero-padded to a multiple of 64 bytes. They pass through a ring of stages in
 // shared memory, so that copies overlap multiplies.

@@ -79,7 +79,7 @@ __global__ void TRAJKERN_FUSED_BOUNDS surprise_kernel(SurpriseModel model, Value
   });
   sync_grid();
 
-  add_row_sums<Shape>(second, work.row_sums,
+  add_row_sums<Shape>(second.rows, second.columns, work.row_sums,
                       [&](int row, float total) { terms[row % batch * transitions + row / batch] = total; });
 }
 

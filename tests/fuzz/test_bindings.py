@@ -151,6 +151,38 @@ def test_surprise(target, data, values, bfloat16):
         assert ((classes >= 0) & (classes < len(model[0]))).all()
 
 
+@given(target=TARGETS, data=st.data(), values=VALUES)
+def test_linear_surprise(target, data, values):
+    count, widths, batch = data.draw(st.tuples(sizes(4), st.lists(sizes(70), min_size=2, max_size=5), sizes(100, 0)))
+    classes = data.draw(GENERATORS).integers(count, size=batch)
+    classes[-1:] = data.draw(st.sampled_from([0, count - 1, count - 1, count, -1]))
+    *model, paths, classes, threads = spoiled_call(
+        data,
+        routes=data.draw(values(count, sum(widths))),
+        weights=data.draw(values(int(np.dot(widths[1:], widths[:-1])), dtype=FLOAT32)),
+        scale=data.draw(values(sum(widths[1:]), dtype=FLOAT32)),
+        widths=np.array(widths),
+        paths=data.draw(values(batch, sum(widths))),
+        classes=classes,
+        threads=data.draw(THREADS),
+    ).values()
+    with may_refuse():
+        terms = _cpu.LinearSurprise(target, *model).run(paths, classes, threads)
+        assert_form(terms, (len(paths), len(model[-1]) - 1))
+        assert ((classes >= 0) & (classes < len(model[0]))).all()
+
+
+@given(target=TARGETS, data=st.data(), values=VALUES, batch=sizes(40, 0), widths=st.lists(sizes(200), max_size=3))
+def test_folding(target, data, values, batch, widths):
+    arrays = [data.draw(laid_out(data.draw(values(batch, size, dtype=FLOAT32)), NUMPY_LAYOUTS)) for size in widths]
+    width, threads, *states = spoiled_call(
+        data, width=data.draw(sizes(70)), threads=data.draw(THREADS), **{f"state {i}": x for i, x in enumerate(arrays)}
+    ).values()
+    with may_refuse():
+        if (path := _cpu.fold_roots(target, tuple(states), width, threads)) is not None:
+            assert_form(path, (len(states[0]), sum(min(state.shape[1], width) for state in states)))
+
+
 @given(target=TARGETS, data=st.data(), values=VALUES, unit=st.booleans())
 def test_projection(target, data, values, unit):
     width, columns, batch, count, spare = data.draw(

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trajkern.io import storage
-from trajkern.ops import KnnBank, Mahalanobis, Surprise, backend
+from trajkern.ops import KnnBank, LinearSurprise, Mahalanobis, Surprise, backend, fold_roots
 from trajkern.ops.paths import MeanOver, PathProjector, project_path, unit
 from trajkern.ops.surprise import twin
 
@@ -226,6 +227,57 @@ def test_surprise_with_bad_arguments(data, call, from_file, bfloat16, machine):
         terms = op(states, labels)
         assert_form(terms, (len(states), op.state_dict()["routes"].shape[1] - 1))
         assert labels is not classes or ((classes >= 0) & (classes < len(op.state_dict()["routes"]))).all()
+
+
+@st.composite
+def linear_calls(draw):
+    """A model, paths and classes."""
+    count, widths, batch = draw(st.tuples(sizes(4), st.lists(sizes(70), min_size=2, max_size=5), sizes(100, 0)))
+    model = {
+        "routes": draw(ordinary(count, sum(widths))),
+        "weights": [draw(ordinary(after, before)) / before**0.5 for before, after in pairwise(widths)],
+        "variance": abs(draw(ordinary(sum(widths[1:])))) + 0.5,
+    }
+    return model, draw(ordinary(batch, sum(widths))), draw(GENERATORS).integers(count, size=batch)
+
+
+@given(data=st.data(), call=linear_calls(), machine=MACHINES)
+def test_linear_surprise_matches_its_twin(data, call, machine):
+    model, paths, classes = call
+    paths[:1, -1] = data.draw(st.sampled_from([0, math.nan, math.inf]))
+    with running_on(("reference", 1)):
+        exact = LinearSurprise(**model)(paths, classes)
+    with running_on(machine):
+        weights = [data.draw(laid_out(matrix)) for matrix in model["weights"]]
+        op = LinearSurprise(data.draw(laid_out(model["routes"])), weights, data.draw(laid_out(model["variance"])))
+        terms = op(data.draw(laid_out(paths)), data.draw(laid_out(classes)))
+    finite = exact.isfinite()
+    assert torch.equal(terms.isfinite(), finite)
+    torch.testing.assert_close(terms[finite], exact[finite], rtol=1e-4, atol=1e-4)
+
+
+@given(data=st.data(), call=linear_calls(), machine=MACHINES)
+def test_linear_surprise_from_a_damaged_file(data, call, machine):
+    model, paths, classes = call
+    state = data.draw(saved({name: tensor.numpy() for name, tensor in LinearSurprise(**model).state_dict().items()}))
+    paths, classes = data.draw(some_spoiled({"paths": paths, "classes": classes}, spoiled)).values()
+    with running_on(machine), may_refuse():
+        op = LinearSurprise.from_state_dict(state)
+        assert all(tensor.isfinite().all() for tensor in op.state_dict().values())
+        assert_form(op(paths, classes), (len(paths), len(state["widths"]) - 1))
+
+
+@given(data=st.data(), batch=sizes(40, 0), width=sizes(70), values=VALUES, machine=MACHINES)
+def test_folded_roots_match_their_twin(data, batch, width, values, machine):
+    arrays = [
+        data.draw(values(batch, size, dtype=FLOAT32))
+        for size in data.draw(st.lists(sizes(200), min_size=1, max_size=3))
+    ]
+    with running_on(("reference", 1)):
+        exact = fold_roots([torch.from_numpy(array).double() for array in arrays], width)
+    with running_on(machine):
+        path = fold_roots([data.draw(laid_out(array, TORCH_LAYOUTS)) for array in arrays], width)
+    torch.testing.assert_close(path, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
 @given(data=st.data(), shape=st.lists(sizes(20, 0), min_size=1, max_size=4), machine=MACHINES)

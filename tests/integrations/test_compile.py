@@ -16,13 +16,15 @@ def randn(*shape):
 BANK = ops.KnnBank(randn(50, 8))
 GAUSSIAN = ops.Mahalanobis(randn(3, 8), torch.eye(8), (randn(8), 2 * torch.eye(8)))
 SURPRISE = ops.Surprise(randn(3, 4, 8), randn(3, 8), randn(5, 8), randn(5), randn(8, 5), randn(8), randn(3, 8).exp())
+LINEAR = ops.LinearSurprise(randn(3, 13), [randn(5, 3), randn(5, 5)], randn(10).exp())
 
 
 def everything(states):
     x = 2 * states[:, -1]
     distance, classes, background = GAUSSIAN.nearest_and_background(x)
     terms = SURPRISE(states, GAUSSIAN.nearest(x)[1])
-    return BANK.kth_distance(x, 5) + distance - background, classes, *BANK.topk(x, 3), -terms
+    linear = LINEAR(ops.fold_roots([x[:, :3], x, states[:, 0]], 5), classes)
+    return BANK.kth_distance(x, 5) + distance - background, classes, *BANK.topk(x, 3), -terms, linear
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -43,6 +45,7 @@ def test_one_graph_for_any_batch(backend):
         ("mahalanobis", (randn(8, 6).T, GAUSSIAN._handle, False)),
         ("mahalanobis", (randn(6, 8), GAUSSIAN._handle, True)),
         ("surprise", (randn(2, 4, 8), torch.tensor([0, 2]), SURPRISE._handle)),
+        ("linear_surprise", (randn(4, 13), torch.tensor([0, 2, 1, 0]), LINEAR._handle, 2)),
     ],
 )
 def test_the_shape_functions_agree_with_the_kernels(name, arguments):

@@ -13,6 +13,8 @@ from tiny_net import TinyNet, batches, images, outliers
 import trajkern
 from trajkern import Scorer
 from trajkern.errors import ExportError, NotFittedError
+from trajkern.ops import LinearSurprise, fold_roots
+from trajkern.ops.base import exportable
 from trajkern.ops.select import count_at_most
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -108,3 +110,24 @@ def test_a_torch_that_is_too_old_for_onnx_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
     with pytest.raises(ExportError, match=r"needs torch 2\.8"):
         trajkern.scorer.export.export_onnx(program, scorer._state, tmp_path / "scorer.onnx")
+
+
+def test_folded_roots_and_their_linear_surprise(tmp_path):
+    random = torch.Generator().manual_seed(0)
+    routes, first, second, x = (torch.randn(s, generator=random) for s in [(2, 13), (5, 3), (5, 5), (6, 25)])
+    op = LinearSurprise(routes, [first, second], torch.ones(10))
+
+    class Terms(torch.nn.Module):
+        def __init__(self, op):
+            super().__init__()
+            self.op = op
+
+        def forward(self, images):
+            return self.op(fold_roots(images.split([3, 10, 12], 1), 5), (images[:, 0] > 0).long())
+
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(Terms(exportable(op)), (x[:2],), dynamic_shapes=shapes, strict=False)
+    torch.onnx.export(program, dynamo=True, verbose=False).save(tmp_path / "terms.onnx")
+    x[1], x[2], x[3, -1] = 0, 3e38 * x[2].clamp(-1, 1), torch.nan
+    for terms in (program.module()(x), *run_onnx(tmp_path / "terms.onnx", x).values()):
+        torch.testing.assert_close(terms, Terms(op)(x), equal_nan=True)

@@ -1,5 +1,5 @@
-add_executable(cpu_tests cpu/bank.cpp cpu/data.cpp cpu/knn_test.cpp cpu/mahalanobis_test.cpp cpu/main.cpp
-                         cpu/surprise_test.cpp)
+add_executable(cpu_tests cpu/bank.cpp cpu/data.cpp cpu/knn_test.cpp cpu/linear_surprise_test.cpp
+                         cpu/mahalanobis_test.cpp cpu/main.cpp cpu/surprise_test.cpp)
 target_link_libraries(cpu_tests PRIVATE cpu_kernels)
 target_compile_options(cpu_tests PRIVATE -O1)  # quicker to build; the kernels keep their own flags
 set_target_properties(cpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pytest
 from builds import ROOT, Build, library, output_of, require, require_sanitizers, run_sanitized_pytest
 
-OPS = ("knn", "mahalanobis", "surprise")
+OPS = ("knn", "mahalanobis", "surprise", "linear-surprise", "fold-roots")
 ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 

@@ -1,11 +1,11 @@
-"""One small instance of each op behind one signature, for tests of what all three promise."""
+"""One small instance of each op behind one signature, for tests of what they all promise."""
 
 import torch
-from oracles import DATA, gaussian, predictor, surprise_on
+from oracles import DATA, gaussian, linear_predictor, predictor, surprise_on
 
 from trajkern import ops
 
-NAMES = ("knn", "mahalanobis", "surprise")
+NAMES = ("knn", "mahalanobis", "surprise", "linear_surprise")
 WIDTH = 72
 
 
@@ -19,11 +19,14 @@ def build(name, device, rows=600):
         means, covariance = gaussian(data, 40)
         op = ops.Mahalanobis(means, covariance, background=(means[0], 2 * covariance)).to(device)
         return op, op.nearest_and_background
-    op = surprise_on(device, predictor(2, 3, WIDTH // 3, 40))
+    if name == "surprise":
+        op, shape = surprise_on(device, predictor(2, 3, WIDTH // 3, 40)), (3, WIDTH // 3)
+    else:
+        op, shape = ops.LinearSurprise(**linear_predictor(2, [20, WIDTH - 39, 19])).to(device), (WIDTH,)
 
     def call(x):
         classes = torch.ones(len(x), dtype=torch.int64, device=x.device if torch.is_tensor(x) else "cpu")
-        return (op(x.reshape(len(x), 3, WIDTH // 3), classes),)
+        return (op(x.reshape(len(x), *shape), classes),)
 
     return op, call
 

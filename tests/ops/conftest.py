@@ -29,8 +29,8 @@ def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("emulator") and not stand_in.is_installed():
         names = ["emulated"]
     gpu = ["cuda"] if torch.cuda.is_available() else []
-    # For these two ops the fallback is the twin.
-    fallback = [] if metafunc.module.__name__ in ("test_mahalanobis_op", "test_surprise_op") else ["fallback"]
+    # For these ops the fallback is the twin.
+    fallback = [] if metafunc.module.__name__.endswith(("mahalanobis_op", "surprise_op")) else ["fallback"]
     names = names or ["reference", *fallback, *backends.cpu_targets(), *gpu]
     if only := metafunc.definition.get_closest_marker("only"):
         names = [name for name in names if (name if name in NOT_CPU_KERNELS else "cpu") in only.args]

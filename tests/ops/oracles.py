@@ -1,5 +1,7 @@
 """Awkward data, and each op's answer in float64, by its definition."""
 
+from itertools import pairwise
+
 import torch
 from torch.nn.functional import gelu
 
@@ -106,3 +108,34 @@ def check_surprise(model, states, device, op=None):
     terms = (op or surprise_on(device, model))(states.to(device), classes.to(device))
     assert (terms.device, terms.dtype) == (device, torch.float32)
     assert_relative(terms, surprise_terms(model, states, classes), 1e-4)
+
+
+def linear_predictor(classes, widths):
+    return {
+        "routes": draw(classes, sum(widths), seed=1),
+        "weights": [draw(b, a, seed=3 + i) / a**0.5 for i, (a, b) in enumerate(pairwise(widths))],
+        "variance": draw(sum(widths[1:]), seed=2).exp(),
+    }
+
+
+def linear_errors(model, paths, classes):
+    """The terms, and the bound that docs/kernels.md gives on the error of their square roots."""
+    r, first, terms, bounds = paths.double() - model["routes"].double()[classes], 0, [], []
+    for matrix in model["weights"]:
+        (outputs, inputs), start = matrix.shape, first + matrix.shape[1] - model["weights"][0].shape[1]
+        before, after = r[:, first : first + inputs + outputs].split([inputs, outputs], 1)
+        variance = model["variance"][start : start + outputs].double()
+        terms.append(((after - before @ matrix.double().T).square() / variance).sum(1))
+        uncancelled = ((after.abs() + before.abs() @ matrix.double().abs().T).square() / variance).sum(1)
+        bounds.append((inputs + outputs + 256) * 2**-24 * uncancelled.sqrt())
+        first += inputs
+    return torch.stack(terms, 1), torch.stack(bounds, 1)
+
+
+def check_linear_surprise(model, paths, device, op=None):
+    classes = torch.arange(len(paths)) * 7 % len(model["routes"])
+    terms = (op or ops.LinearSurprise(**model).to(device))(paths.to(device), classes.to(device))
+    exact, bound = linear_errors(model, paths, classes)
+    assert (terms.device, terms.dtype, terms.shape) == (device, torch.float32, exact.shape)
+    error = (terms.cpu().double().sqrt() - exact.sqrt()).abs()
+    assert (error <= bound).all(), f"{(error / bound).max():.3g} times the bound"

@@ -3,15 +3,23 @@ import math
 import numpy as np
 import pytest
 import torch
-from oracles import draw, predictor
+from oracles import draw, linear_predictor, predictor
 
-from trajkern.ops import KnnBank, Mahalanobis, Surprise
+from trajkern.ops import KnnBank, LinearSurprise, Mahalanobis, Surprise, fold_roots
 from trajkern.ops.paths import project_path
 
 
 def with_nan(tensor, row):
     tensor[row].view(-1)[0] = math.nan
     return tensor
+
+
+def linear(**changes):
+    return LinearSurprise(**linear_predictor(3, [4, 2, 3]) | changes)
+
+
+def saved_linear(**changes):
+    return LinearSurprise.from_state_dict(linear().state_dict() | changes)
 
 
 def surprise(**changes):
@@ -56,6 +64,20 @@ FAULTS = [
     (lambda: bank().topk(torch.zeros(1, 4).byte().view(torch.bits8), 1), TypeError, "real numbers"),
     (lambda: Mahalanobis(draw(2, 4), torch.eye(4), (draw(4),)), ValueError, "must be a pair"),
     (lambda: Mahalanobis(draw(2, 4), np.full((4, 4), 1.7e308)), ValueError, "too large|cannot be factored"),
+    (lambda: linear(weights=[]), ValueError, "at least one matrix"),
+    (lambda: linear(weights=[draw(2, 4), draw(2, 3)]), ValueError, r"weights\[1\] must have shape \(D, 2\)"),
+    (lambda: linear(weights=[1e300 * draw(5, 4).double()]), ValueError, r"weights\[0\], in float32, has a NaN"),
+    (lambda: linear(routes=draw(3, 8)), ValueError, r"routes must have shape \(C, 9\)"),
+    (lambda: linear(variance=torch.ones(9)), ValueError, r"variance must have shape \(5\)"),
+    (lambda: linear(variance=torch.zeros(5)), ValueError, "variance must be positive"),
+    (lambda: linear()(draw(2, 8), [0, 0]), ValueError, r"paths must have shape \(N, 9\)"),
+    (lambda: saved_linear(widths=torch.tensor([4, 0, 5])), ValueError, "widths must be two or more positive"),
+    (lambda: saved_linear(widths=torch.tensor([4, 3, 2])), ValueError, r"weights must have shape \(18,\)"),
+    (lambda: saved_linear(bias=draw(5)), ValueError, "a saved LinearSurprise has routes"),
+    (lambda: fold_roots([], 4), ValueError, "at least one state"),
+    (lambda: fold_roots([draw(2, 3), draw(1, 3)], 4), ValueError, "with the same N"),
+    (lambda: fold_roots([draw(2, 3, 4)], 4), ValueError, r"each of shape \(N, D\)"),
+    (lambda: fold_roots([draw(2, 3)], 0), ValueError, "width must be at least 1"),
     (lambda: project_path([], [], unit_states=False), ValueError, "at least one state"),
     (lambda: project_path([draw(2, 3), draw(2, 4)], [], unit_states=False), ValueError, "need projections"),
 ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from emulated_gpu import emulated_gpu
-from oracles import assert_relative, draw, gaussian, predictor, squared_distances, surprise_on
+from oracles import assert_relative, draw, gaussian, linear_predictor, predictor, squared_distances, surprise_on
 from torch.nn.functional import normalize
 
 from trajkern import ops
@@ -123,6 +123,16 @@ def test_surprise_takes_one_launch(device):
     assert emulated_gpu().launches == 1
 
 
+def test_linear_surprise_reads_each_matrix_once_in_one_launch(device):
+    op = ops.LinearSurprise(**linear_predictor(3, [32, 80, 16, 48]))
+    (weights,) = [
+        tensor for tensor in op._kernel(device)._held.tensors if tensor.shape == (32 * 80 + 80 * 16 + 16 * 48,)
+    ]
+    (read,) = emulated_gpu().count_reads(weights)
+    op(draw(16, 176), torch.zeros(16, dtype=torch.int64))
+    assert (emulated_gpu().launches, read.bytes) == (1, weights.nbytes)
+
+
 def test_work_on_gpu_1_makes_no_context_on_gpu_0(device, monkeypatch):
     from trajkern.ops import cuda
 
@@ -130,6 +140,7 @@ def test_work_on_gpu_1_makes_no_context_on_gpu_0(device, monkeypatch):
         ops.KnnBank(draw(9, 4)).topk(draw(1, 4), 2)
         ops.Mahalanobis(draw(3, 4), torch.eye(4)).nearest(draw(1, 4))
         surprise_on(device, predictor(1, 2, 4, 4))(draw(1, 2, 4), torch.zeros(1, dtype=torch.int64))
+        ops.LinearSurprise(**linear_predictor(1, [2, 2]))(draw(1, 4), [0])
 
     monkeypatch.setattr(cuda, "device_index", lambda tensor: 1)
     selections = emulated_gpu().selections
@@ -138,4 +149,4 @@ def test_work_on_gpu_1_makes_no_context_on_gpu_0(device, monkeypatch):
     thread.start()
     thread.join()
     assert selections[0] == 0
-    assert selections[1] >= 6
+    assert selections[1] >= 8

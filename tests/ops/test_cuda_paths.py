@@ -8,10 +8,12 @@ from oracles import (
     DATA,
     assert_relative,
     check_knn,
+    check_linear_surprise,
     check_mahalanobis,
     check_surprise,
     draw,
     gaussian,
+    linear_predictor,
     mahalanobis_distances,
     predictor,
     squared_distances,
@@ -44,6 +46,14 @@ def test_surprise_in_stages_around_cublas(device, monkeypatch, dtype):
         check_surprise(model, states, device, op)
     terms = op(states[:3].to(device), torch.tensor([0, 3, -1], device=device))
     assert terms.isnan().all(1).tolist() == terms.isnan().any(1).tolist() == [False, True, True]
+
+
+def test_every_tile_shape_of_linear_surprise(device):
+    model = linear_predictor(3, [150, 70, 1, 20])
+    op = ops.LinearSurprise(**model).to(device)
+    for tile in op._kernel(device).tiles:
+        op._kernel(device).tile = tile
+        check_linear_surprise(model, draw(131, 241), device, op)
 
 
 def test_every_tile_shape_of_mahalanobis(device):

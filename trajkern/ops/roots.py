@@ -1,11 +1,17 @@
 """Turns blocks' states into the path that `LinearSurprise` reads."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import pad
+
+from trajkern.ops import backend
 
 
 def fold_roots(states: Sequence[Tensor], width: int) -> Tensor:
@@ -28,7 +34,24 @@ def fold_roots(states: Sequence[Tensor], width: int) -> Tensor:
         >>> fold_roots([torch.tensor([[9.0, -16.0]]), torch.tensor([[1.0, 1.0, 1.0, -1.0]])], 2)
         tensor([[ 0.6000, -0.8000,  1.0000,  0.0000]])
     """
+    if not is_compiling() and len(states) and states[0].is_cpu and (native := _native(os.getenv(backend.VARIABLE))):
+        try:
+            arrays = tuple(map(Tensor.numpy, states))
+        except (RuntimeError, TypeError):  # such as bfloat16, or a gradient; asking each state first takes as long
+            return _in_torch(states, width)
+        if (path := native(arrays, width, torch.get_num_threads())) is not None:
+            return torch.from_numpy(path)
     return _in_torch(states, width)
+
+
+@cache
+def _native(setting: str | None) -> Callable[..., np.ndarray | None] | None:
+    """Returns the CPU kernel, if there is one. `setting` is only the key, as choosing takes longer than a call."""
+    if not (target := backend.cpu_target()):
+        return None
+    from trajkern.ops import _cpu
+
+    return partial(_cpu.fold_roots, target)
 
 
 def _in_torch(states: Sequence[Tensor], width: int) -> Tensor:

@@ -50,6 +50,26 @@ void row_means(const float* values, int64_t rows, int64_t width, float* means) {
   }
 }
 
+double add_roots(const float* values, int count, float* sums) {
+  double total = 0;
+  int i = 0;
+  while (i + kLanes <= count) {
+    Floats sizes = {};
+    for (const int end = lesser(count, i + 64 * kLanes); i + kLanes <= end; i += kLanes) {  // short sums round less
+      const Floats x = load(values + i);
+      sizes += magnitude(x);
+      store(sums + i, load(sums + i) + Floats(Words(square_root(magnitude(x))) | (Words(x) & 0x80000000u)));
+    }
+    total += reduce(sizes, kSum);
+  }
+  for (; i < count; ++i) {
+    const float size = __builtin_fabsf(values[i]);
+    total += size;
+    sums[i] += __builtin_copysignf(__builtin_sqrtf(size), values[i]);
+  }
+  return total;
+}
+
 // No float32 sum has more than 64 terms, so the relative error stays under 5e-6 at any length.
 template <class Vector, class Scalar>
 TRAJKERN_INLINE float add_squares(int count, Vector vector_at, Scalar scalar_at) {

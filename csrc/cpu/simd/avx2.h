@@ -13,6 +13,7 @@ constexpr int kFloatRows = 6, kSumVectors = 12;
 constexpr int kSeenBias = kCodeBias;
 
 TRAJKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TRAJKERN_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 TRAJKERN_INLINE uint32_t not_greater(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGT_UQ));
 }

@@ -13,6 +13,8 @@ constexpr int kFloatRows = 12, kCodeRows = 12, kSumVectors = 24;
 constexpr int kSeenBias = kCodeBias;
 
 TRAJKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// The unmasked form makes GCC 12 warn of an undefined vector.
+TRAJKERN_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 TRAJKERN_INLINE uint32_t not_greater(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_NGT_UQ); }
 
 // The dot products are assembly because GCC copies the sums on every step when it is given the intrinsics.

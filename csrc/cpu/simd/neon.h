@@ -14,6 +14,7 @@ constexpr int kQueryLevels = 127;
 constexpr int kSeenBias = 0;  // both sides are signed here, so the bias is taken off
 
 TRAJKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+TRAJKERN_INLINE Floats square_root(Floats v) { return vsqrtq_f32(v); }
 TRAJKERN_INLINE uint32_t not_greater(Floats a, Floats b) { return vaddvq_s32(~(a > b) & Ints{1, 2, 4, 8}); }
 
 TRAJKERN_INLINE Words add_code_products(Words sums, Words bank, Words query) {

@@ -14,6 +14,10 @@ constexpr int kQueryLevels = 63;  // so that two products fit 16 bits
 constexpr int kSeenBias = kCodeBias;
 
 TRAJKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+TRAJKERN_INLINE Floats square_root(Floats v) {
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
 
 // Each lane gains the dot product of its four bank codes and its four query codes, modulo 2^32.
 TRAJKERN_INLINE Words add_code_products(Words sums, Words bank, Words query) {

@@ -46,6 +46,8 @@ class Checker {
 using Checkers = std::vector<Checker>;
 
 void test_knn(Checkers& checkers);
+void test_linear_surprise(Checkers& checkers);
+void test_fold_roots(Checkers& checkers);
 void test_mahalanobis(Checkers& checkers);
 void test_surprise(Checkers& checkers);
 void test_surprise_in_bfloat16(Checkers& checkers);

@@ -38,5 +38,7 @@ int main(int count, char** arguments) {
   passed &= passes("mahalanobis", test_mahalanobis);
   passed &= passes("surprise", test_surprise);
   passed &= passes("surprise-bfloat16", test_surprise_in_bfloat16);
+  passed &= passes("linear-surprise", test_linear_surprise);
+  passed &= passes("fold-roots", test_fold_roots);
   return !passed;
 }

@@ -66,8 +66,10 @@ class LinearSurprise(Op):
             The op, on the tensors' device.
 
         Raises:
-            ValueError: If a tensor has the wrong shape, or is not finite.
+            ValueError: If a tensor is missing, has the wrong shape, or is not finite.
         """
+        if set(state) != {"routes", "weights", "variance", "widths"}:
+            raise ValueError(f"a saved LinearSurprise has routes, weights, variance and widths, not {sorted(state)}")
         return cls(state["routes"], matrices_in(state["weights"], state["widths"]), state["variance"])
 
     def __call__(self, paths: Array, classes: Array) -> Tensor:
