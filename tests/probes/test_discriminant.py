@@ -117,3 +117,14 @@ def test_many_classes_never_hold_the_logits_of_all_rows():
         head = fit_linear(features, columns, 5001, progress=False)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 20e6
     assert accuracy(head, features[:500], columns[:500]) > 0.99
+
+
+@pytest.mark.gpu
+def test_the_head_for_many_classes_agrees_with_the_cpu(monkeypatch):
+    monkeypatch.setattr(logistic, "_MANY_CLASSES", 0)
+    monkeypatch.setattr(logistic, "_MANY_LOGITS", 0)
+    features, columns = blobs(40, 300, 8, 1)
+    there = fit_linear(features.cuda(), columns.cuda(), 40, progress=False)
+    assert all(part.is_cuda for part in there)
+    here = fit_linear(features, columns, 40, progress=False)
+    torch.testing.assert_close(there, here, atol=1e-2, rtol=0, check_device=False)
