@@ -35,6 +35,7 @@ def run():
         train = batches(300)
         names = {"trajkern": trajkern, "model": TinyNet(), "images": outliers(4)} | names
         names = dict.fromkeys(("train", "batches", "train_loader", "train_batches"), train) | names
+        names = dict.fromkeys(("val", "val_loader"), batches(150, seed=7)) | names
         exec("".join(blocks(page, "python")[:count]), names)
         return names
 
@@ -122,7 +123,9 @@ def photos():
     torch.manual_seed(0)
     pytest.importorskip("trajkern.study")
     samples = pytest.importorskip("samples")
-    for seed, (name, count) in enumerate({"photos/train": 40, "photos/test": 5, "weeds": 4, "trees": 4}.items()):
+    for seed, (name, count) in enumerate(
+        {"photos/train": 40, "photos/test": 5, "weeds": 4, "trees": 4, "photos/val": 8}.items()
+    ):
         samples.write_images(Path(name), count, seed)
     shutil.copytree("photos", "flowers")
     Path("photos/new").mkdir()

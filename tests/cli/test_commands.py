@@ -197,3 +197,12 @@ def test_a_new_process_without_the_optional_packages_gets_the_install_command():
     assert result.returncode == 1
     assert "pip install scikit-learn" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_keeping_the_models_head_without_val_says_to_pass_val(run):
+    line = "fit train --model model --out own --detector msp --no-fit-head"
+    (status, _, err), (_, _, with_val) = run(line), run(f"{line} --val test")
+    assert status == 0
+    assert "trajkern: warning: THE FALSE-ALARM RATE MAY BE FAR ABOVE 5%" in err
+    assert "--val" in err
+    assert "warning" not in with_val

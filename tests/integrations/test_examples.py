@@ -64,5 +64,7 @@ def test_export(tmp_path, monkeypatch):
 
 
 def test_tuning():
-    names = example("tuning.md", "Tuning", id_val=batches(90, seed=1), ood_val=[outliers(30) / 4])
+    names = example(
+        "tuning.md", "Tuning", id_val=batches(90, seed=1), ood_val=[outliers(30) / 4], val=batches(60, seed=2)
+    )
     assert names["scorer"].detector.name == names["ranking"].trials[0].name

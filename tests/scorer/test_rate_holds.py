@@ -189,3 +189,15 @@ def test_print_shows_what_an_old_file_knows():
     text = str(Scorer.load(path, TinyNet()))
     assert "blocks:      3" in text
     assert "an earlier release made this fit" in text
+
+
+def test_default_on_a_network_of_one_hidden_layer_has_no_trajectory_term(tmp_path):
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(400, 6) + 3
+    scorer = Scorer(model).fit([rows[:300]], [rows[300:]])
+    scorer.save(tmp_path / "scorer")
+    loaded = Scorer.load(tmp_path / "scorer", model)
+    assert "too few for a trajectory" in str(loaded)
+    assert torch.equal(loaded(rows).score, scorer(rows).score)
+    assert loaded(-rows).is_ood.all()
+    assert len(loaded.explain(rows[:1]).neighbours) == 5

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from trajkern.core.errors import ExportError
 from trajkern.core.optional import import_optional
@@ -107,5 +108,5 @@ def _by_short_name(example: Inputs) -> dict[str, Tensor]:
 
 
 def _with_exportable_ops(detector: Detector) -> Detector:
-    ops = [value for part in all_components([detector]) for value in part.state.values() if isinstance(value, Op)]
+    ops = [value for value in tree_leaves([part.state for part in all_components([detector])]) if isinstance(value, Op)]
     return copy.deepcopy(detector, {id(op): exportable(op) for op in ops})
