@@ -41,9 +41,20 @@ def test_no_group_is_on_both_sides_and_hardly_another_row_is_left_out(copies, no
     rest = Activations.concatenate(hold_out.rest(chunks(rows, 200)))
     held = hold_out.held
     assert not groups_of(rest) & groups_of(held)
-    assert len(groups_of(held)) == len(held) >= 75
+    assert 75 <= len(groups_of(held)) <= len(held) <= 1.1 * len(groups_of(held))
     assert hold_out.left_out == len(rows) - len(rest) - len(held)
-    assert 0 <= hold_out.left_out - (copies - 1) * len(held) <= 0.1 * copies * len(held)  # a few are false matches
+    assert hold_out.left_out + len(held) <= 1.1 * copies * len(groups_of(held))  # a few are false matches
+
+
+def test_held_rows_are_distributed_as_the_stream_where_values_repeat_by_chance():
+    """Central values repeat most. With one row of each, the share below would be about 0.3."""
+    shares = []
+    for seed in range(10):
+        values = np.random.default_rng(seed).normal(0, 4, (2000, 2)).round()
+        hold_out = HoldOut(lambda count: count // 5, 2500, seed)
+        list(hold_out.rest([Activations(values)]))
+        shares.append(float((hold_out.held.features.norm(dim=1) < 5.5).float().mean()))
+    assert np.mean(shares) == pytest.approx(0.61, abs=0.07)
 
 
 def test_a_long_stream_is_passed_on_as_it_is_read():

@@ -20,6 +20,7 @@ FEWEST_GROUPS = 38
 _EVIDENCE = {"likely": (30, MOST_ROWS), "sure": (30, NOTABLE_SHARE), "exact": (3, NOTABLE_SHARE)}
 """For each radius, this many groups with this share of the rows show duplicates. Fewer are clusters, or chance."""
 _SKETCH_BYTES_IN_MEMORY = 1 << 22
+_SMALL_GROUP_QUANTILE = 0.1
 _CHUNK_ROWS = 2048
 _CHUNKS_SEARCHED_AT_ONCE = 16
 _NOTES = [("number", np.int64), ("radius", np.float32), ("checked", bool), *((kind, bool) for kind in _EVIDENCE)]
@@ -30,20 +31,20 @@ with the rows that were passed on, and whether it has had a duplicate within eac
 class HoldOut:
     """A hold-out splits a stream in two. Every class is among the rest, unless `take_lone` took its only row.
 
-    If the stream has duplicates, only the first row of a group can be held out. The group's other rows wait in a store,
-    and are left out of both sides if that row is still held at the end. A row whose duplicate has been passed on is
-    passed on too. Without duplicates, the split depends only on the labels and the seed.
+    If the stream has duplicates, the first row of each group stands for it, and the others wait in a store for as long
+    as that row is held. A row whose duplicate has been passed on is passed on too. Without duplicates, the split
+    depends only on the labels and the seed.
 
     Args:
-        size: Maps the number of rows, less known duplicates, to the number held out.
-        capacity: The limit of that number.
+        size: Maps the number of rows, less known duplicates, to the number of rows or groups held out.
+        capacity: The limit of that number. Groups of unequal size give up to twice as many rows.
         seed: The seed of the split.
         take_lone: Whether a class's only row may be held out.
         fewest_groups: With fewer groups than this, rows are split as if they had no duplicates.
 
     Attributes:
         held: The rows that are held out, after `finish`.
-        left_out: The number of their duplicates, which are on neither side, once the rest has been read.
+        left_out: The number of their duplicates, which are on neither side.
         too_few_groups: Whether duplicates are on both sides, because there were too few distinct rows.
     """
 
@@ -97,8 +98,10 @@ class HoldOut:
             self._has_duplicates = False
             return self._finish_without_groups()
         passed = self._trim(groups, final=True)
-        self.held = self._reservoir.split()[0]
-        return chain(passed, self._released())
+        owners = [self._owners(rows, firsts) for rows, firsts in self._waiting]
+        self._hold_groups(self._reservoir.split()[0], owners)
+        released = (rows[owner < 0] for (rows, _), owner in zip(self._waiting, owners, strict=True))
+        return chain(passed, filter(len, released))
 
     def rest(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
         """Yields what `add` and `finish` give for a whole stream."""
@@ -159,19 +162,31 @@ class HoldOut:
         runs = iter(lambda: list(islice(chunks, _CHUNKS_SEARCHED_AT_ONCE)), [])
         return torch.stack([nearest_distances(torch.cat(run), queries) for run in runs]).amin(0).numpy()
 
-    def _released(self) -> Iterator[Activations]:
-        """Yields the waiting rows that are no duplicates of what is held."""
-        for rows, firsts in self._waiting:
-            is_held = np.isin(firsts, self._notes["number"]) | self._near_held(rows)
-            self.left_out += int(is_held.sum())
-            yield from _unless_empty(rows[~is_held])
+    def _owners(self, rows: Activations, firsts: np.ndarray) -> np.ndarray:
+        """Returns, for each waiting row, the held row that it duplicates, or −1."""
+        numbers = self._notes["number"]
+        if not len(numbers):
+            return np.full(len(rows), -1)
+        squares, nearest = (part[:, 0].numpy() for part in KnnBank(self._sketches).topk(self._sketcher(rows), 1))
+        near = np.where(np.sqrt(squares) < self._notes["radius"][nearest], nearest, -1)
+        return np.where(np.isin(firsts, numbers), np.searchsorted(numbers, firsts), near)
 
-    def _near_held(self, rows: Activations) -> np.ndarray:
-        """Returns which rows lie within the radius of the nearest row that is held."""
-        if not len(self._notes):
-            return np.zeros(len(rows), bool)
-        squares, nearest = KnnBank(self._sketches).topk(self._sketcher(rows), 1)
-        return squares[:, 0].sqrt().numpy() < self._notes["radius"][nearest[:, 0].numpy()]
+    def _hold_groups(self, first_rows: Activations, owners: list[np.ndarray]) -> None:
+        """Holds one row of a small group and more of a larger one, since frequent inputs weigh more in a rate."""
+        self.held = first_rows
+        if not owners or not len(first_rows):
+            return
+        owner = np.concatenate(owners)
+        sizes = 1 + np.bincount(owner[owner >= 0], minlength=len(first_rows))
+        unit = max(np.quantile(sizes, _SMALL_GROUP_QUANTILE), sizes.sum() / self._capacity)
+        order = np.argsort(owner, kind="stable")
+        rank = np.empty_like(order)
+        rank[order] = np.arange(len(order)) - np.searchsorted(owner[order], owner[order])
+        taken = (owner >= 0) & (rank + 1 < np.round(sizes / unit)[owner])
+        masks = np.split(taken, np.cumsum([len(each) for each in owners[:-1]], dtype=int))
+        more = [rows[mask] for (rows, _), mask in zip(self._waiting, masks, strict=True)]
+        self.held = Activations.concatenate([first_rows, *more])
+        self.left_out = int((owner >= 0).sum() - taken.sum())
 
     def _finish_without_groups(self) -> Iterator[Activations]:
         passed = _RowStore()
