@@ -56,6 +56,17 @@ def test_a_causal_model_gives_its_last_real_token(left):
     torch.testing.assert_close([*acts.states[:2], acts.features], last, atol=1e-4, rtol=1e-4)
 
 
+def test_a_language_model_has_the_features_of_its_last_layer_and_not_of_its_vocabulary():
+    model, batch = gpt2("GPT2LMHeadModel"), padded(ROWS, 4)
+    assert_same(Recorder(model)(batch), Recorder(model.transformer)(batch))
+
+
+def test_a_causal_classifier_has_its_own_logits():
+    model, batch = gpt2("GPT2ForSequenceClassification"), padded(ROWS, 4)
+    acts = Recorder(model)(batch)
+    torch.testing.assert_close([acts.logits, model.score(acts.features)], 2 * [model(**batch).logits])
+
+
 @pytest.mark.parametrize("make", [Wrapper, lambda: TorchEncoder(True), lambda: TorchEncoder(False)])
 def test_a_mask_that_the_model_makes_itself_is_honoured(make):
     recorder = Recorder(make())

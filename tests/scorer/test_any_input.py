@@ -72,7 +72,7 @@ def test_a_wrapped_model_gives_one_score_with_0_10_and_50_padding_tokens():
 
 
 def test_a_scorer_that_was_fitted_with_its_padding_says_so():
-    scorer = fitted(Wrapper(), [batch["input_ids"] for batch in text_batches()], "knn")
+    scorer = fitted(Wrapper(), [batch["input_ids"] for batch in text_batches()], "trajectory")
     scorer._state = replace(scorer._state, inputs=None)  # as the first releases saved it
     with pytest.warns(PaddingWarning, match="earlier release.*fit it again"):
         scorer(IDS)

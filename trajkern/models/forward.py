@@ -1,7 +1,7 @@
 """Runs one forward pass with hooks, and the further passes that perturbations need."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class Forward:
     """Runs a model whose structure is known. All that stays the same between calls is worked out beforehand."""
 
     padding: Padding | None = None  # made by the first batch that may be padded
+    to_vocabulary: nn.Module | None = None
 
     def __init__(self, model: nn.Module, structure: Structure, input_rank: int, maps: Sequence[MapReading]) -> None:
         self.model = model
@@ -52,6 +53,8 @@ class Forward:
         self.taps = {(tap.call.module, tap.call.repeat): tap for tap in structure.states + structure.head_taps}
         self.head_calls = {term.call for term in structure.head}
         self.summarised = {tap.call for tap in structure.states if maps}
+        if structure.output_pooling is not None and structure.output_pooling.spatial_axes:
+            self.to_vocabulary = _vocabulary_layer(self.modules)
 
     def __call__(self, inputs: Inputs, *, gradients: bool = False, summarise: bool = True) -> Outputs:
         if (main := inputs.main).ndim != self.input_rank:
@@ -101,7 +104,10 @@ class Forward:
             return outputs[tap.call]
 
         structure = self.structure
-        after = {module: record for module, _ in self.taps}
+        after: dict[nn.Module, Callable[..., None]] = {module: record for module, _ in self.taps}
+        last_hidden: list[Tensor] = []
+        if self.to_vocabulary is not None:
+            after.setdefault(self.to_vocabulary, lambda _, args, *__: last_hidden.append(args[0]))
         with eval_with_hooks(self.modules, after, masks.hooks if masks else None, gradients=gradients):
             with structure.fixing_noise():
                 returned = self.model(*inputs.args, **inputs.kwargs)
@@ -112,6 +118,8 @@ class Forward:
             }
             if structure.output_pooling is not None:
                 result = structure.output(returned)
+                if last_hidden and last_hidden[-1].shape[:-1] == result.shape[:-1]:
+                    result = last_hidden[-1]
                 return Outputs(pool(structure.output_pooling, None, result), None, states, readings)
             terms = [
                 recorded(tap) if scale == 1 else recorded(tap) * scale
@@ -149,6 +157,12 @@ class Forward:
                 kept = moved.features if perturbation.keeps == "features" else _logits(moved, head)
                 outputs.readings[perturbation.key] = [kept]
         return outputs
+
+
+def _vocabulary_layer(modules: Sequence[nn.Module]) -> nn.Module | None:
+    """Returns a language model's last layer. Its input makes the features, as its output is far too wide for them."""
+    models: list[Any] = [module for module in modules if getattr(type(module), "main_input_name", "") == "input_ids"]
+    return models[0].get_output_embeddings() if models else None
 
 
 def check_perturbable(inputs: Inputs) -> None:

@@ -71,7 +71,9 @@ class Masks:
 
     def at(self, module: nn.Module | None, positions: tuple[int, ...]) -> Tensor | None:
         """Returns the (N, *positions) mask for the output of `module`, or of the model if that is None."""
-        if not positions or (module is None and self._main.ndim > 3 and len(positions) == 1):
+        if all(size == 1 for size in positions):
+            return None
+        if module is None and self._main.ndim > 3 and len(positions) == 1:
             return None  # an image model returns a sequence of objects, not of positions
         masks = [mask.real for mask in self._passed if module is None or self._is_nested(module, mask.owner)]
         masks = [*reversed(masks), *(mask.real for mask in self._implied)]

@@ -37,7 +37,7 @@ class Scorer:
     It follows the model from one device to another.
 
     Args:
-        model: Any module that takes one batch of images.
+        model: Any module that takes a batch of images, text, sound or other tensors.
         detector: A name from `list_detectors`, or a detector, whose settings are copied.
         false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
