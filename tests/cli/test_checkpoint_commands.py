@@ -22,9 +22,10 @@ def scores():
         return [float(row["score"]) for row in csv.DictReader(file)]
 
 
-def fit_in_python(model, preprocess, count=120):
+def fit_in_python(model, preprocess, count=20):
     """Returns a scorer, and its scores for the folder test/blue."""
-    scorer = Scorer(model, "knn", 0.2, k=2).fit(ImageBatches(find_images("train").paths[:count], preprocess))
+    train, val = find_images("train").paths[:count], find_images("test/=red").paths[:5]
+    scorer = Scorer(model, "knn", 0.2, k=2).fit(ImageBatches(train, preprocess), ImageBatches(val, preprocess))
     (batch,) = ImageBatches(find_images("test/blue").paths, preprocess)
     return scorer, pytest.approx(scorer(batch.inputs).score.tolist(), abs=1e-5)
 
@@ -44,6 +45,13 @@ def test_fit_says_which_weights_it_took_and_score_takes_the_same(run):
         assert run(f"score {name} test/blue --out scores.csv")[::2] == (0, "")
     assert "other weights" in run("score raw test/blue --ema --out scores.csv")[2]
     assert "fitted with img_size=32" in run("score raw test/blue --model-argument img_size=40 --out scores.csv")[2]
+
+
+def test_the_advice_to_pass_val_is_one_line_and_score_repeats_it(run):
+    status, _, errors = run("fit train --model model --detector knn --no-fit-head --out own")
+    (line,) = errors.splitlines()
+    assert (status, line.startswith("trajkern: warning: "), "--val" in line) == (0, True, True)
+    assert line.replace("trajkern: warning:", "From the fit:") in run("score own test/blue --out scores.csv")[1]
 
 
 def test_grey_images_go_in(run):
@@ -68,7 +76,7 @@ def test_a_file_from_python_brings_its_preprocessing_or_the_guess_is_named(run):
 def test_a_file_of_an_earlier_release_keeps_the_raw_weights(run):
     raw = resnet()
     torch.save({"state_dict": raw.state_dict(), "state_dict_ema": resnet().state_dict()}, "last.pt")
-    scorer, expected = fit_in_python(raw, load_model("last.pt", "test_resnet", ema=False).preprocess, 25)
+    scorer, expected = fit_in_python(raw, load_model("last.pt", "test_resnet", ema=False).preprocess)
     scorer.save("old", {"model": "last.pt", "architecture": "test_resnet"})
     assert run("score old test/blue --out scores.csv")[::2] == (0, "")
     assert scores() == expected
@@ -78,7 +86,7 @@ def test_a_file_of_an_earlier_release_keeps_the_raw_weights(run):
 def test_transform_input_is_kept_and_is_off_in_a_file_of_an_earlier_release(run):
     model = torchvision.models.googlenet(init_weights=False, num_classes=3)
     torch.save(model.state_dict(), "net.pt")
-    scorer, expected = fit_in_python(model, torchvision.models.GoogLeNet_Weights.DEFAULT.transforms(), 25)
+    scorer, expected = fit_in_python(model, torchvision.models.GoogLeNet_Weights.DEFAULT.transforms())
     scorer.save("old", {"model": "net.pt", "architecture": "torchvision/googlenet.IMAGENET1K_V1"})
     assert run("score old test/blue --out scores.csv")[::2] == (0, "")
     assert scores() == expected

@@ -81,6 +81,11 @@ def test_a_mismatch_is_named_once_and_still_scored_after_loading_too(scorer, tmp
         each(images)
 
 
+def test_explain_checks_its_image(scorer):
+    with pytest.warns(InputMismatchWarning, match="not divided"):
+        scorer.explain(pixels()[0].float())
+
+
 @pytest.mark.parametrize(
     ("fit", "call"),
     [

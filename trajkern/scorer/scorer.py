@@ -333,6 +333,11 @@ class Scorer:
         return self._fitted_state().head.classes
 
     @property
+    def cautions(self) -> tuple[str, ...]:
+        """Returns the warnings that the fit gave, which its file keeps."""
+        return self._fitted_state().cautions
+
+    @property
     def preprocess(self) -> Preprocess | None:
         """Returns the function from an RGB image to a model's input that a loaded file describes, or else None."""
         return None if self._state is None else self._state.preprocess

@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="a folder with a subfolder per class, or a .txt list")
     add_model_options(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the scorer, as a safetensors file")
-    parser.add_argument("--val", type=Path, metavar="DATA", help="images to calibrate on (default: part of DATA)")
+    parser.add_argument(
+        "--val",
+        type=Path,
+        metavar="DATA",
+        help="images to calibrate on, which the model was not trained on (default: part of DATA)",
+    )
     parser.add_argument(
         "--false-alarm-rate",
         type=float,

@@ -60,4 +60,6 @@ def run(options: argparse.Namespace) -> Status:
         f"Flagged {counts[True]} of {counts.total()} images ({counts[True] / counts.total():.1%}) as OOD, "
         f"at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
+    for message in scorer.cautions:  # whoever scores may not have seen the fit
+        print(f"From the fit: {message}")
     return skipped.finish()
