@@ -77,7 +77,7 @@ TORCHVISION = {
     "mc3_18": ("BasicBlock", "maps", CLIP),
     "r3d_18": ("BasicBlock", "maps", CLIP),
     "r2plus1d_18": ("BasicBlock", "maps", CLIP),
-    "s3d": ("SepInceptionBlock3D", "maps", (1, 3, 16, 224, 224)),
+    "s3d": ("SepInceptionBlock3D features.[03]", "maps", (3, 3, 8, 32, 32)),
     "swin3d_t": ("SwinTransformerBlock", "mean", CLIP),
 }
 TORCHVISION_SETTINGS = {
@@ -91,8 +91,10 @@ TORCHVISION_SETTINGS = {
 def test_torchvision(name):
     settings = TORCHVISION_SETTINGS.get(name, {})
     model = with_random_weights(lambda: torchvision.models.get_model(name, num_classes=CLASSES, **settings))
+    if name == "s3d":
+        model.avgpool = torch.nn.AvgPool3d(1)  # its own takes clips of 224 pixels only
     blocks, pool, shape = TORCHVISION[name]
-    check_classifier(model, random_input(model, *shape), blocks, pool, linear=name not in ("squeezenet1_1",))
+    check_classifier(model, random_input(model, *shape), blocks, pool, linear=name != "squeezenet1_1")
 
 
 @pytest.mark.parametrize("version_2", [False, True])

@@ -90,6 +90,12 @@ def test_logits_are_the_models_own_and_the_head_gives_them(end, classes, batch_s
         torch.testing.assert_close(functional.linear(recorded.features, *recorder.head), recorded.logits)
 
 
+def test_a_pointwise_convolution_over_time_is_a_head():
+    model = nn.Sequential(nn.Conv1d(7, 6, 2), nn.Tanh(), nn.Conv1d(6, 3, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    recorder, x = Recorder(model, []), sequences()
+    torch.testing.assert_close(functional.linear(recorder(x).features, *recorder.head), model(x))
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("channels", [1, 4])
 def test_a_squeezed_model_with_no_head(rows, channels):

@@ -11,7 +11,7 @@ from trajkern.models.trace import ADDITIONS, Call, Trace, Value
 from trajkern.ops import full_precision
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid")
-AVERAGES = ("mean", "adaptive_avg_pool2d", "avg_pool2d")
+AVERAGES = ("mean", *(f"{kind}avg_pool{axes}d" for kind in ("", "adaptive_") for axes in (1, 2, 3)))
 # Operations between the last layer and the output that keep it linear.
 LINEAR_OPERATIONS = {
     *("flatten", "view", "reshape", "squeeze", "contiguous", "clone", "detach", "to", "float", "dropout"),
@@ -19,6 +19,7 @@ LINEAR_OPERATIONS = {
 }
 DIVISIONS = ("div", "truediv", "itruediv", "idiv")
 PRODUCTS = ("mul", "rmul", "imul")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SELECTIONS = ("getitem", "select", "unsqueeze", "type_as")
 # These may follow a classifier, as a learned temperature does. An activation or a norm marks an embedding instead.
 _ADJUSTMENTS = {*ADDITIONS, *DIVISIONS, *PRODUCTS, "sub", "isub", "neg", "sum", "max", "amax", "stack", "masked_fill"}
@@ -66,7 +67,7 @@ def head_weights(terms: list[HeadTerm]) -> tuple[Tensor, Tensor]:
     """Returns (W, b) in float32, such that logits = features @ W.T + b with the terms' inputs joined as features."""
     weights, biases = [], []
     for call, scale in terms:
-        assert isinstance(call.module, nn.Linear | nn.Conv2d)
+        assert isinstance(call.module, (nn.Linear, *_CONVOLUTIONS))
         weight, bias = call.module.weight.detach().float().flatten(1), call.module.bias
         weights.append(scale * weight)
         biases.append(weight.new_zeros(len(weight)) if bias is None else scale * bias.detach().float())
@@ -154,6 +155,6 @@ def _layer_that_made(value: Value) -> Call | None:
 def _width(call: Call) -> int:
     """Returns the number of outputs of a linear layer or a pointwise convolution, and 0 for any other module."""
     module = call.module
-    if isinstance(module, nn.Conv2d) and module.kernel_size == module.stride == (1, 1) and module.groups == 1:
+    if isinstance(module, _CONVOLUTIONS) and {*module.kernel_size, *module.stride, module.groups} == {1}:
         return module.out_channels
     return module.out_features if isinstance(module, nn.Linear) else 0

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import nn
+
 from trajkern.core.cautions import caution
 from trajkern.models.head import (
     DIVISIONS,
@@ -21,6 +23,7 @@ RULES = 2
 """This numbers the rules that choose a model's output, head and pooling. Files without a number follow rules 1."""
 
 _FOLLOWED = {*LINEAR_OPERATIONS, *DIVISIONS, *PRODUCTS, *ADDITIONS, "softmax", "log_softmax"}
+_FOLLOWED -= {"avg_pool1d", "avg_pool3d", "adaptive_avg_pool1d", "adaptive_avg_pool3d"}
 
 
 def checked_rules(rules: object) -> int:
@@ -52,7 +55,8 @@ def rules_differ(trace: Trace, layers: Sequence[str] | None, structure: Structur
 def _by_first_rules(trace: Trace, layers: Sequence[str] | None) -> Structure:
     trace = replace(trace, output=trace.outputs[trace.usual_path], output_path=trace.usual_path)
     terms = find_head(trace)
-    if any(step.operation not in _FOLLOWED for term in terms for step in steps_after(trace, term.call)):
+    followed = all(step.operation in _FOLLOWED for term in terms for step in steps_after(trace, term.call))
+    if not followed or any(isinstance(term.call.module, nn.Conv1d | nn.Conv3d) for term in terms):
         terms = []
     structure = find_structure(trace, layers, FoundHead(terms, is_linear=bool(terms)))
 

@@ -37,9 +37,13 @@ def _starts_with_class_token(trace: Trace, value: Value, pooling: Pooling) -> bo
     """Tells whether learned tokens were put first, perhaps again after the patches alone were pooled, as in PiT."""
     if len(pooling.spatial_axes) != 1:
         return False
-    axis = pooling.spatial_axes[0]
-    steps = [step for step in trace.leading_to(value) if step.operation in CONCATENATIONS and len(step.shape) == 3]
-    if not any(step.arguments[0][0] is None for step in steps):
+    steps = [step for step in trace.leading_to(value) if step.operation in CONCATENATIONS]
+    if not any(step.arguments[0][0] is None and len(step.shape) == 3 for step in steps):
         return False
-    firsts = [step.arguments[0][0] for step in steps if step.shape[axis] == value.shape[axis]]
-    return any(first is None or 2 * first.shape[axis] <= value.shape[axis] for first in firsts)
+    tokens = value.shape[pooling.spatial_axes[0]]
+
+    def prepends(step: Value) -> bool:
+        first, axis = step.arguments[0][0], step.shape.index(tokens)
+        return first is None or 2 * first.shape[axis] <= tokens
+
+    return any(prepends(step) for step in steps if tokens in step.shape[:-1])
