@@ -145,6 +145,11 @@ def test_logits_that_do_not_give_the_probabilities_are_not_used():
     assert torch.equal(recorded.features, model(x))
 
 
+def test_a_head_on_tokens_that_are_folded_into_the_batch_is_not_refused():
+    model, x = Tokens(lambda m, t: m.head(t.flatten(0, 1)).view(len(t), -1, 3).amax(1)), sequences()
+    assert torch.equal(Recorder(model)(x).features, model(x))
+
+
 def test_logits_are_found_after_the_features_in_a_pair():
     model, x = Tokens(lambda m, t: (first := t[:, 0], m.head(first))), sequences()
     recorded = Recorder(model)(x)

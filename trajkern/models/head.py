@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from trajkern.models.trace import ADDITIONS, Call, Trace, Value
+from trajkern.models.trace import ADDITIONS, TRACE_ROWS, Call, Trace, Value
 from trajkern.ops import full_precision
 
 SQUASHES = ("softmax", "log_softmax", "sigmoid")
@@ -42,6 +42,13 @@ class FoundHead:
 
 def find_any_head(trace: Trace) -> FoundHead:
     """Walks back from the output to a linear head, or else to the last layers of a head that is not linear."""
+    head = _nearest_head(trace)
+    # A layer that runs on frames or crops, folded into the batch, has no row of features for each input.
+    has_rows = all(call.output and TRACE_ROWS in call.output.shape[:-1][:2] for call, _ in head.terms)
+    return head if has_rows else FoundHead()
+
+
+def _nearest_head(trace: Trace) -> FoundHead:
     if terms := find_head(trace):
         return FoundHead(terms, is_linear=True)
     value = trace.output
