@@ -125,6 +125,8 @@ def in_description(old, new):
         (lambda _, tensors: tensors.update({n: t[1:] for n, t in tensors.items() if n.endswith("w1")}), "damaged"),
         (in_description('"kind": "feature-bank"', '"kind": "future"'), "'future'.*upgrade"),
         (in_description('"gate"', '"future"'), "future"),
+        (in_description('"is_whole"', '"low": NaN, "is_whole"'), "range is from nan"),
+        (in_description('"preprocess": null', '"preprocess": [{"class": "print", "settings": {}}]'), "step 'print'"),
     ],
 )
 def test_a_file_that_makes_no_sense_is_refused_despite_its_checksums(path, change, message):

@@ -43,6 +43,8 @@ class Profile:
     def restore(saved: dict[str, Any]) -> "Profile":
         shape = tuple(None if size is None else int(size) for size in saved["shape"])
         low, high = float(saved["low"]), float(saved["high"])
+        if not np.isfinite([low, high]).all():
+            raise ValueError(f"an input's range is from {low} to {high}")
         return Profile(str(saved["dtype"]), shape, low, high, bool(saved["is_whole"]), bool(saved["is_8_bit"]))
 
     def merge(self, other: "Profile") -> "Profile":
