@@ -90,6 +90,12 @@ def test_logits_are_the_models_own_and_the_head_gives_them(end, classes, batch_s
         torch.testing.assert_close(functional.linear(recorded.features, *recorder.head), recorded.logits)
 
 
+def test_a_pointwise_convolution_over_time_is_a_head():
+    model = nn.Sequential(nn.Conv1d(7, 6, 2), nn.Tanh(), nn.Conv1d(6, 3, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    recorder, x = Recorder(model, []), sequences()
+    torch.testing.assert_close(functional.linear(recorder(x).features, *recorder.head), model(x))
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("channels", [1, 4])
 def test_a_squeezed_model_with_no_head(rows, channels):
@@ -137,6 +143,11 @@ def test_logits_that_do_not_give_the_probabilities_are_not_used():
     recorded = Recorder(model)(x)
     assert recorded.logits is None
     assert torch.equal(recorded.features, model(x))
+
+
+def test_a_head_on_tokens_that_are_folded_into_the_batch_is_not_refused():
+    model, x = Tokens(lambda m, t: m.head(t.flatten(0, 1)).view(len(t), -1, 3).amax(1)), sequences()
+    assert torch.equal(Recorder(model)(x).features, model(x))
 
 
 def test_logits_are_found_after_the_features_in_a_pair():

@@ -37,7 +37,7 @@ class Scorer:
     It follows the model from one device to another.
 
     Args:
-        model: Any module that takes one batch of images.
+        model: Any module that takes a batch of images, text, sound or other tensors.
         detector: A name from `list_detectors`, or a detector, whose settings are copied.
         false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
@@ -331,6 +331,11 @@ class Scorer:
     def classes(self) -> Labels | None:
         """Returns the label of each column of the logits, or None where the label is the column's index."""
         return self._fitted_state().head.classes
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        """Returns the warnings that the fit gave, which its file keeps."""
+        return self._fitted_state().cautions
 
     @property
     def preprocess(self) -> Preprocess | None:
