@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from synthetic_paths import assert_close
-from tiny_net import TinyNet, batches, images, outliers
+from tiny_net import TinyNet, batches, images, outliers, trained_net
 
 import trajkern
 from trajkern import Scorer
@@ -77,6 +77,13 @@ def test_the_files_run_without_trajkern(tmp_path):
     *scores, names = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
     assert_close(torch.tensor(scores), scorer(PIXELS).score.expand(2, -1), TOLERANCE)
     assert names == scorer(PIXELS).label.tolist()
+
+
+def test_the_default_with_all_its_terms(tmp_path):
+    scorer = Scorer(trained_net()).fit(batches(300), batches(150, seed=5))
+    assert {"doubt", "path"} <= scorer.detector.moments.keys()
+    scorer.export_onnx(PIXELS, tmp_path / "scorer.onnx")
+    assert_same(lambda pixels: run_onnx(tmp_path / "scorer.onnx", pixels), scorer, PIXELS)
 
 
 def test_a_transformer(tmp_path):

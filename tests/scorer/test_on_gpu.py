@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_net import TinyNet, batches, has_mlp, images, outliers
+from tiny_net import TinyNet, batches, has_mlp, images, outliers, trained_net
 
 import trajkern
 from trajkern.detectors.framework.serialise import dump_detector
@@ -147,6 +147,16 @@ def test_the_default_can_be_fitted_under_deterministic_algorithms(train, queries
     finally:
         torch.use_deterministic_algorithms(False)
     assert scores[:12].mean() > scores[12:].mean()
+
+
+@needs_kernels
+def test_the_default_with_all_its_terms_agrees_with_the_cpu_and_does_not_wait():
+    train, queries = (trajkern.extract(trained_net(), batches(count, seed)) for seed, count in enumerate([300, 20]))
+    detector, acts = trajkern.create_detector("default").fit(train.to(GPU)), queries.to(GPU)
+    assert {"doubt", "path"} <= detector.moments.keys()
+    with no_waiting():
+        scores = detector.score(acts)
+    assert_close(scores, detector.with_settings().fit(train).score(queries))
 
 
 def test_a_detector_moved_first_fits_host_data_on_the_gpu(train, queries):

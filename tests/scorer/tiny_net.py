@@ -53,3 +53,17 @@ def batches(count, seed=0, names=None, size=64):
 def has_mlp(name):
     """`default` has none, and would become `gated-shortfall` if it were given an MLP's settings."""
     return any(piece in ("trajectory", "gated-surprise", "gated-shortfall") for piece in name.split("+"))
+
+
+def trained_net():
+    """A `TinyNet` with 40 features and a head that tells the colours apart, so that `default` has all its terms."""
+    net, (pixels, classes) = TinyNet(0), images(300, seed=99)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        net.blocks[2] = Block(12, 40).eval()
+        features, head = net(pixels), nn.Linear(40, 3)
+        means = torch.stack([features[classes == colour].mean(0) for colour in range(3)])
+        head.weight.copy_(10 * means)
+        head.bias.copy_(-5 * means.square().sum(1))
+    net.head = head
+    return net

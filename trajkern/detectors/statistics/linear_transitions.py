@@ -90,7 +90,7 @@ class LinearTransitions(Component, kind="linear-transitions"):
         return self.op(self._path(batch), batch[self.classes].classes)
 
     def _path(self, batch: Batch) -> Tensor:
-        return fold_roots(batch.states, self.width)
+        return fold_roots([state.float() for state in batch.states], self.width)
 
 
 def _floored(errors: Tensor, variances: Tensor) -> Tensor:
