@@ -17,7 +17,7 @@ def test_odins_grid_runs_its_passes_on_the_validation_images_alone():
     result = trajkern.tune("odin", iter(batches(200)), iter(batches(60, seed=1)), OOD, model=model)
     assert len(result.trials) == 8
     assert len({trial.metrics for trial in result.trials}) > 1
-    assert sum(rows) == 2 + 200 + (1 + 8) * (60 + 40)  # 2 for the probe
+    assert sum(rows) == 6 + 200 + (1 + 8) * (60 + 40)  # 6 for the trace and its check
 
 
 def test_every_detector_is_ranked_and_the_winner_goes_into_a_scorer():
