@@ -23,6 +23,7 @@ _SURE_RATIO, _SURE_CHANCE = 0.35, 0.005
 _LIKELY_RATIO, _LIKELY_CHANCE = 0.5, 0.2
 """Each radius has a largest ratio, and a chance that an independent row lies within it."""
 _ROUNDING_RATIO = 1e-4
+_MAX_WIDENING = 1.5
 _LINKS = 8
 
 
@@ -63,7 +64,7 @@ class Radii(NamedTuple):
     """These hold, for each query, the distance below which a row is its duplicate."""
 
     likely: Tensor
-    """This one groups the rows once the data is known to have duplicates, when a miss costs more than a false match."""
+    """This one shows duplicates if most rows have one, and is the least that groups the rows once they are shown."""
     sure: Tensor
     """This one shows even a few duplicates."""
     exact: Tensor
@@ -106,8 +107,13 @@ def nearest_distances(rows: Tensor, queries: Tensor) -> Tensor:
 
 
 class Groups(NamedTuple):
-    """These hold, for each kind of radius, the first row of each row's group. A row without duplicates is its own."""
+    """These hold the first row of each row's group, where a row without duplicates is its own.
 
+    `first` is the grouping to split by, within `radius`. The next three are those within each of `radii`.
+    """
+
+    first: np.ndarray
+    radius: Tensor
     likely: np.ndarray
     sure: np.ndarray
     exact: np.ndarray
@@ -126,7 +132,13 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
         linked = distances < radius[:, None].minimum(radius[neighbours])
         return _first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
 
-    return Groups(first_within(radii.likely), first_within(radii.sure), first_within(radii.exact), radii)
+    # Where the duplicates that were found lie near the edge of the radius, more lie just beyond it.
+    used = distances[:, -1 if len(bank) == 1 else 1] / radii.likely
+    found = used[used < 1]
+    widening = float(2 * found.median()) if len(found) > 2 * _LIKELY_CHANCE * len(used) else 1
+    radius = radii.likely * min(max(widening, 1), _MAX_WIDENING)
+    likely, sure, exact = map(first_within, radii)
+    return Groups(first_within(radius), radius, likely, sure, exact, radii)
 
 
 def _first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

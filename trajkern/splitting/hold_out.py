@@ -91,7 +91,7 @@ class HoldOut:
     def finish(self) -> Iterator[Activations]:
         """Sets `held`, and returns the remaining chunks of rows that are not held out."""
         groups = self._find_groups()
-        distinct = self._reservoir.rows_seen - int(_is_later(groups.likely).sum())
+        distinct = self._reservoir.rows_seen - int(_is_later(groups.first).sum())
         too_few = self._has_duplicates and distinct < self._fewest_groups
         self.too_few_groups = too_few or float((groups.radii.exact == 0).float().mean()) > MOST_ROWS
         if too_few:
@@ -118,7 +118,7 @@ class HoldOut:
     def _find_groups(self) -> Groups:
         """Groups the reservoir's rows, and decides whether the stream has enough duplicates to act on."""
         groups = find_groups(self._sketches, torch.from_numpy(self._reservoir.classes), self._rows)
-        self._notes["radius"] = groups.radii.likely.numpy()
+        self._notes["radius"] = groups.radius.numpy()
         for kind, (fewest, share) in _EVIDENCE.items():
             first, marks = getattr(groups, kind), self._notes[kind]
             # The marks last, so that duplicates which are far apart in the stream add up.
@@ -130,8 +130,9 @@ class HoldOut:
         """Cuts the reservoir down to its size, and returns the rows to pass on."""
         if not self._has_duplicates:
             return self._pass_on(~self._reservoir.choose(self._target(final)))
-        is_later = _is_later(groups.likely)
-        firsts = self._notes["number"][groups.likely[is_later]]
+        is_later = _is_later(groups.first)
+        firsts = self._notes["number"][groups.first[is_later]]
+        self._waiting.regroup(self._notes["number"][is_later], firsts)
         later, later_sketches = self._remove(is_later, uncount=True)
         passed = []
         if final or len(self._notes) > self._capacity:
@@ -224,6 +225,12 @@ class _RowStore:
             self._like = arguments_of(rows[[0]])
             self._store.add(Activations(**map_nested(_storable, arguments_of(rows))))
             self._firsts.append(firsts)
+
+    def regroup(self, old: np.ndarray, new: np.ndarray) -> None:
+        """Moves the rows of each group in `old`, which is ascending, to the group in `new` that it has joined."""
+        for firsts in self._firsts:
+            moved = np.isin(firsts, old)
+            firsts[moved] = new[np.searchsorted(old, firsts[moved])]
 
     def __iter__(self) -> Iterator[tuple[Activations, np.ndarray]]:
         for rows, firsts in zip(self._store, self._firsts, strict=True):
