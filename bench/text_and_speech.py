@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import transformers
 from backbones import load_activations
 from scipy.io import wavfile
@@ -39,7 +40,8 @@ TEXT_MODELS = {
     ),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModel", {}),
 }
-SPEECH_MODELS = {"wav2vec2": "facebook/wav2vec2-base-960h"}
+SPEECH_MODELS = {"whisper": "openai/whisper-tiny"}
+SECONDS = 2
 
 
 class Case(NamedTuple):
@@ -90,17 +92,20 @@ def text_cases(name: str, options: argparse.Namespace) -> Iterator[Case]:
 
 
 def extract_speech(name: str, data: Path, takes: range) -> Activations:
-    model = transformers.AutoModel.from_pretrained(SPEECH_MODELS[name])
-    prepare = transformers.AutoFeatureExtractor.from_pretrained(SPEECH_MODELS[name])
-    batches = []
+    model = transformers.AutoModel.from_pretrained(SPEECH_MODELS[name]).get_encoder()
+    prepare = transformers.AutoFeatureExtractor.from_pretrained(SPEECH_MODELS[name], chunk_length=SECONDS)
+    # A digit lasts about half a second, so Whisper's window of 30 s is cut short. It has 50 frames a second.
+    frames = model.config.max_source_positions = 50 * SECONDS
+    model.embed_positions = torch.nn.Embedding.from_pretrained(model.embed_positions.weight[:frames])
+    sounds, digits = [], []
     with zipfile.ZipFile(data / "spoken_digits.zip") as archive:
         for path in sorted(Path(member) for member in archive.namelist() if member.endswith(".wav")):
             if int(path.stem.rpartition("_")[2]) in takes:
                 rate, sound = wavfile.read(io.BytesIO(archive.read(path.as_posix())))
-                sound = resample_poly(sound / 2**15, prepare.sampling_rate, rate)
-                # One at a time, since this model takes no mask and normalises over its padding.
-                inputs = prepare(sound, sampling_rate=prepare.sampling_rate, return_tensors="pt")
-                batches.append((inputs, [int(path.parent.name)]))
+                sounds.append(resample_poly(sound / 2**15, prepare.sampling_rate, rate))
+                digits.append(int(path.parent.name))
+    options = {"sampling_rate": prepare.sampling_rate, "return_attention_mask": True, "return_tensors": "pt"}
+    batches = ((prepare(sounds[i : i + 30], **options), digits[i : i + 30]) for i in range(0, len(sounds), 30))
     return trajkern.extract(model, batches, progress=name)
 
 
@@ -135,20 +140,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore", trajkern.errors.SmallDataWarning)
-    rows = [
-        {"model": name, "case": number, **row}
-        for name in options.models
-        for number, case in enumerate((text_cases if name in TEXT_MODELS else speech_cases)(name, options))
-        for row in evaluate(case, options.seed)
-    ]
+    rows: list[Row] = []
+
+    def line(model: str) -> list[object]:
+        cases = (text_cases if model in TEXT_MODELS else speech_cases)(model, options)
+        rows.extend(
+            {"model": model, "case": i, **row} for i, case in enumerate(cases) for row in evaluate(case, options.seed)
+        )
+        pairs = (
+            [mean(rows, field, model=model, detector=name) for field in ("auroc", "false_alarms")] for name in DETECTORS
+        )
+        return [model, mean(rows, "accuracy", model=model), *(f"{auroc:.1f} / {alarms:.1f}" for auroc, alarms in pairs)]
+
+    header = ["Model", "Accuracy", *(f"`{name}`" for name in DETECTORS)]
+    print_table("AUROC / false alarms, in %", header, map(line, options.models))
     write_cases(options.cache / "text_and_speech.csv", rows)
-
-    def cell(model: str, detector: str) -> str:
-        fields = ("auroc", "false_alarms")
-        return " / ".join(f"{mean(rows, field, model=model, detector=detector):.1f}" for field in fields)
-
-    lines = [[m, mean(rows, "accuracy", model=m), *(cell(m, name) for name in DETECTORS)] for m in options.models]
-    print_table("AUROC / false alarms, in %", ["Model", "Accuracy", *(f"`{name}`" for name in DETECTORS)], lines)
 
 
 if __name__ == "__main__":
