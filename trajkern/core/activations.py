@@ -134,7 +134,8 @@ class Activations:
         if isinstance(index, Tensor):
             index = index.cpu().numpy()
         rows = np.atleast_1d(np.arange(len(self))[index])  # NumPy checks the bounds, which CUDA would not survive
-        return self._map(lambda field: field[torch.from_numpy(rows.copy()) if isinstance(field, Tensor) else rows])
+        places = torch.from_numpy(rows.copy())
+        return self._map(lambda x: x.index_select(0, places.to(x.device)) if isinstance(x, Tensor) else x[rows])
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={tuple(field.shape)}" for name, field in self._fields().items())

@@ -16,6 +16,7 @@ MOST_ROWS = 0.5
 """This share of the rows within the likely radius is far more than chance explains."""
 
 _SKETCH_WIDTH = 64
+_NARROWED_COLUMNS = 512
 _LARGEST_GROUP_SHARE = 1 / 40
 """Alike rows that make up more of the data than this are a cluster, in which new inputs will fall too."""
 _SMALLEST_RANK = 8
@@ -34,7 +35,7 @@ class Sketcher:
     """
 
     def __init__(self, first: Activations) -> None:
-        parts = [part.double().cpu() for part in compared_fields(first)]
+        parts = _narrowed_fields(first)
         self._centres = [part.mean(0) for part in parts]
         self._scales = [float(part.var(0, correction=0).sum().sqrt()) or 1.0 for part in parts]
         widths = [part.shape[1] for part in parts]
@@ -46,11 +47,26 @@ class Sketcher:
 
     def __call__(self, rows: Activations) -> Tensor:
         """Returns the sketches on the CPU. The sums are in float64, so that equal rows get equal sketches."""
-        steps = zip(compared_fields(rows), self._centres, self._scales, self._projections, strict=True)
-        terms = [
-            ((part.cpu().double() - centre) / scale).nan_to_num() @ matrix for part, centre, scale, matrix in steps
-        ]
+        steps = zip(_narrowed_fields(rows), self._centres, self._scales, self._projections, strict=True)
+        terms = [(part - centre).div_(scale).nan_to_num_() @ matrix for part, centre, scale, matrix in steps]
         return torch.stack(terms).sum(0).clamp(-1e15, 1e15).float()  # so that squares are finite
+
+
+def _narrowed_fields(rows: Activations) -> list[Tensor]:
+    """Returns the compared fields in float64 on the CPU, with wide ones hashed to fewer columns in one cheap pass."""
+    fields = compared_fields(rows)
+    width = max(_SKETCH_WIDTH, _NARROWED_COLUMNS // len(fields))
+    return [(field if field.shape[1] <= width else _hashed(field, width)).cpu().double() for field in fields]
+
+
+def _hashed(field: Tensor, width: int) -> Tensor:
+    """Adds up the columns that are equal modulo `width`, with weights that differ so that sparse rows stay apart."""
+    total = field.new_zeros(len(field), width, dtype=torch.promote_types(field.dtype, torch.float32))
+    draws = np.random.default_rng(0).uniform(-1, 1, field.shape[1])
+    weights = torch.from_numpy(draws + np.sign(draws)).to(total)
+    for columns, their_weights in zip(field.split(width, 1), weights.split(width), strict=True):
+        total[:, : len(their_weights)].addcmul_(columns, their_weights)
+    return total
 
 
 def compared_fields(rows: Activations) -> list[Tensor]:
