@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -183,12 +184,7 @@ class Activations:
         if not parts:
             raise ValueError("there are no activations to concatenate")
         parts = [part for part in parts if len(part)] or parts[:1]
-        layouts = [{name: (isinstance(x, Tensor), x.shape[1:]) for name, x in part._fields().items()} for part in parts]
-        for part, layout in zip(parts, layouts, strict=True):
-            if layout != layouts[0]:
-                raise ValueError(
-                    f"parts must have the same fields, widths and kind of label, but got {parts[0]} and {part}"
-                )
+        _check_alike(parts)
         return Activations(**map_nested(_joined, *map(arguments_of, parts)))
 
     def _fields(self) -> dict[str, Labels]:
@@ -215,6 +211,35 @@ def map_nested(convert: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, list):
         return [map_nested(convert, item, *(other[i] for other in others)) for i, item in enumerate(first)]
     return None if first is None else convert(first, *others)
+
+
+def gather_rows(parts: Sequence[Activations], rows: np.ndarray) -> Activations:
+    """Returns `Activations.concatenate(parts)[rows]` for ascending `rows`, and copies only those."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    _check_alike(parts)
+    starts = np.cumsum([0, *map(len, parts)])
+    own = [run - start for run, start in zip(np.split(rows, rows.searchsorted(starts[1:-1])), starts, strict=False)]
+
+    def gather(*pieces: Any) -> Labels:
+        first = pieces[0]
+        if not isinstance(first, Tensor):
+            return np.concatenate([piece[places] for piece, places in zip(pieces, own, strict=True)])
+        dtype = reduce(torch.promote_types, (piece.dtype for piece in pieces))
+        result = first.new_empty(len(rows), *first.shape[1:], dtype=dtype)
+        for piece, places, out in zip(pieces, own, result.split(list(map(len, own))), strict=True):
+            torch.index_select(piece.to(dtype), 0, torch.from_numpy(places).to(piece.device), out=out)
+        return result
+
+    return Activations(**map_nested(gather, *map(arguments_of, parts)))
+
+
+def _check_alike(parts: Sequence[Activations]) -> None:
+    layouts = [{name: (isinstance(x, Tensor), x.shape[1:]) for name, x in part._fields().items()} for part in parts]
+    for part, layout in zip(parts, layouts, strict=True):
+        if layout != layouts[0]:
+            raise ValueError(
+                f"parts must have the same fields, widths and kind of label, but got {parts[0]} and {part}"
+            )
 
 
 def _joined(*pieces: Any) -> Labels:

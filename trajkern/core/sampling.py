@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations
+from trajkern.core.activations import Activations, gather_rows
 from trajkern.core.labels import check_labels
 from trajkern.core.seeds import Seed
+
+_SPARE_ROWS = 2.5
+"""A reservoir drops the rows that it no longer holds once its chunks have this many times its capacity."""
 
 
 class ClassIndex:
@@ -43,6 +46,7 @@ class Reservoir:
         self._class_sizes = np.zeros(0, np.int64)
         self._class_offsets = np.zeros(0)
         self._chunks: list[Activations] = []
+        self._places = np.zeros(0, np.int64)  # of the held rows, among all those of the chunks
         self._classes = np.zeros(0, np.int64)
         self._priorities = np.zeros(0)
 
@@ -77,6 +81,7 @@ class Reservoir:
         self._class_sizes = np.pad(self._class_sizes, (0, new_classes))
         self._class_sizes += np.bincount(classes, minlength=len(self._class_sizes))
         self._class_offsets = np.r_[self._class_offsets, self._random.random(new_classes)]
+        self._places = np.r_[self._places, sum(map(len, self._chunks)) + np.arange(len(chunk))]
         self._chunks.append(chunk)
         self._classes = np.r_[self._classes, classes]
         self._priorities = np.r_[self._priorities, self._random.random(len(chunk))]
@@ -84,7 +89,8 @@ class Reservoir:
     def split(self, size: int | None = None) -> tuple[Activations, Activations]:
         """Returns the final sample, of at most `size` rows, and the other rows that were still held."""
         rest = self.remove(~self.choose(self._capacity if size is None else min(size, self._capacity)))
-        return self._chunks.pop(), rest
+        sample, self._chunks = gather_rows(self._chunks, self._places), []
+        return sample, rest
 
     def choose(self, size: int) -> np.ndarray:
         """Returns a mask of the held rows that belong in a sample of at most `size`."""
@@ -109,10 +115,16 @@ class Reservoir:
         """Takes held rows out and returns them. With `uncount`, they no longer count as seen."""
         if uncount:
             self._class_sizes -= np.bincount(self._classes[mask], minlength=len(self._class_sizes))
-        rows = Activations.concatenate(self._chunks)
-        self._chunks = [rows[~mask]]
-        self._classes, self._priorities = self._classes[~mask], self._priorities[~mask]
-        return rows[mask]
+        removed = gather_rows(self._chunks, self._places[mask])
+        self._places, self._classes, self._priorities = (
+            self._places[~mask],
+            self._classes[~mask],
+            self._priorities[~mask],
+        )
+        # Copying is most of the cost of a short stream, so the rows that stay are not moved every time.
+        if sum(map(len, self._chunks)) > _SPARE_ROWS * self._capacity:
+            self._chunks, self._places = [gather_rows(self._chunks, self._places)], np.arange(len(self._places))
+        return removed
 
 
 class Thinning:

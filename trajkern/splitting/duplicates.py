@@ -20,6 +20,8 @@ _NARROWED_COLUMNS = 512
 _LARGEST_GROUP_SHARE = 1 / 40
 """Alike rows that make up more of the data than this are a cluster, in which new inputs will fall too."""
 _SMALLEST_RANK = 8
+_DENSITY_ROWS = 1000
+"""This many rows show the density well enough, in a fraction of the time."""
 _SURE_RATIO, _SURE_CHANCE = 0.35, 0.005
 _LIKELY_RATIO, _LIKELY_CHANCE = 0.5, 0.2
 """Each radius has a largest ratio, and a chance that an independent row lies within it."""
@@ -94,6 +96,9 @@ def duplicate_radii(bank: KnnBank, classes: Tensor, queries: Tensor, query_class
     dimensions, the chance of a row within a fraction r of the k-th neighbour's distance is about k·r^d, so the
     fraction shrinks where the data has few dimensions. A class is never taken for a group, however tight it is.
     """
+    diameters = _class_diameters(bank.rows, classes, query_classes)
+    if len(bank) > _DENSITY_ROWS:
+        bank = KnnBank(bank.rows[np.random.default_rng(0).permutation(len(bank))[:_DENSITY_ROWS]])
     rank = max(1, min(max(_SMALLEST_RANK, round(_LARGEST_GROUP_SHARE * len(bank))) + 1, len(bank) // 2))
     reach, outer = (bank.kth_distance(queries, min(k, len(bank))).sqrt() for k in (rank, 2 * rank))
     # This is 1 / d. A growth beyond that of a line only means a gap between clusters.
@@ -103,7 +108,7 @@ def duplicate_radii(bank: KnnBank, classes: Tensor, queries: Tensor, query_class
     likely = ((_LIKELY_CHANCE / neighbours) ** typical).clamp_max(_LIKELY_RATIO)
     sure = ((_SURE_CHANCE / neighbours) ** growth.fmax(typical)).clamp_max(_SURE_RATIO)
     exact = sure.clamp_max(_ROUNDING_RATIO) * reach
-    scale = reach.minimum(_class_diameters(bank.rows, classes, query_classes))
+    scale = reach.minimum(diameters)
     return Radii((likely * scale).maximum(exact), (sure * scale).maximum(exact), exact)
 
 
