@@ -23,6 +23,14 @@ class CalibrationError(ValueError):
     """There are too few calibration samples for the false-alarm rate."""
 
 
+class NotUpdatableError(ValueError):
+    """A detector, or a scorer's file, does not have what it would need to go on learning or to be fitted in shares."""
+
+
+class DistributedFitError(RuntimeError):
+    """Another process of a distributed fit failed or died, or the processes do not agree on what to fit."""
+
+
 class FileFormatError(ValueError):
     """A file is not what trajkern saved, is damaged, or comes from a newer release."""
 

@@ -26,3 +26,6 @@ class SeedStream(IntEnum):
     CONTINUITY_SAMPLE = 9
     CONTINUITY_SPLIT = 10
     STUDY_SPLIT = 11
+    KEPT_ROWS = 12
+    UPDATE = 13
+    DISTRIBUTED_SPLIT = 14

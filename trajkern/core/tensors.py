@@ -42,3 +42,23 @@ def as_array(values: Any, *, float64: bool = False) -> np.ndarray:
         tensor = values.detach().cpu()
         return (tensor.double() if float64 else tensor).numpy()  # NumPy could not widen bfloat16
     return np.asarray(values, np.float64 if float64 else None)
+
+
+def restored_like(saved: Any, like: Tensor, rows: int | None = None) -> Tensor:
+    """Returns a copy of a saved tensor on the device of `like`, after checking that it is finite and of that form.
+
+    `rows` replaces the first size of `like`.
+    """
+    shape = tuple(like.shape) if rows is None else (rows, *like.shape[1:])
+    if not isinstance(saved, Tensor) or saved.shape != shape or saved.dtype != like.dtype:
+        found = f"{saved.dtype} of shape {tuple(saved.shape)}" if isinstance(saved, Tensor) else type(saved).__name__
+        raise ValueError(f"a saved statistic is {found}, not {like.dtype} of shape {shape}")
+    if not saved.isfinite().all():
+        raise ValueError("a saved statistic has a NaN or an infinity")
+    return saved.to(like.device, copy=True)
+
+
+def checked_count(saved: Any) -> int:
+    if type(saved) is not int or saved < 0:
+        raise ValueError(f"a saved count is {saved!r}")
+    return saved

@@ -1,7 +1,7 @@
 """A detector maps activations to one score for each row, which is higher for in-distribution inputs."""
 
 from trajkern.detectors import methods  # noqa: F401 (they register)
-from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
+from trajkern.detectors.framework import Batch, Component, Detector, Fitting, accumulated, register, stored, uses
 from trajkern.detectors.framework.detector_base import fit_together, score_together
 from trajkern.detectors.framework.registry import create_detector, list_detectors
 
@@ -14,6 +14,7 @@ __all__ = [
     "Detector",
     "Fitting",
     "Part",
+    "accumulated",
     "create_detector",
     "fit_together",
     "list_detectors",

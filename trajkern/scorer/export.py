@@ -20,6 +20,7 @@ from trajkern.models import Recorder
 from trajkern.models.inputs import Inputs
 from trajkern.models.signature import IMAGE_KEYS
 from trajkern.ops.base import Op, exportable
+from trajkern.ops.knn.segments import SegmentedBank
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images
 from trajkern.scorer.state import State
@@ -108,5 +109,7 @@ def _by_short_name(example: Inputs) -> dict[str, Tensor]:
 
 
 def _with_exportable_ops(detector: Detector) -> Detector:
-    ops = [value for value in tree_leaves([part.state for part in all_components([detector])]) if isinstance(value, Op)]
+    values = tree_leaves([part.state for part in all_components([detector])])
+    ops = [value for value in values if isinstance(value, Op)]
+    ops += [segment for value in values if isinstance(value, SegmentedBank) for segment in value.segments]
     return copy.deepcopy(detector, {id(op): exportable(op) for op in ops})

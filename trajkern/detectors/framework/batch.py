@@ -15,6 +15,8 @@ from trajkern.trajectory import unit
 
 TENSOR_FIELDS = ("features", "logits", "states")
 _NOT_TENSORS = ("labels", "head", "val", "val_labels")
+KEPT_PREFIX = "kept-"
+"""A reading whose key starts with this stands in for the states of held-out rows."""
 TO_READ = "use Scorer, or extract(model, batches, readings=detector.readings)"
 
 Layout = dict[str, list[int]]

@@ -16,7 +16,8 @@ class Component(ComponentBase):
 
     A subclass declares what it `needs`, its settings as dataclass fields, the components that it `uses`, and what is
     `stored`. Fitting calls `start`, then `update` for each chunk of training data, then `finish`. Those three may keep
-    working values in attributes with a leading underscore, which are deleted after the fit.
+    working values in attributes with a leading underscore, which are deleted after the fit. To go on
+    learning after the fit, declare what `update` adds to with `accumulated`.
 
     To be saved, a component needs a name that never changes: `class Mean(Component, kind="mean")`.
     """
@@ -71,6 +72,23 @@ def stored() -> Any:
         those. Saving refuses anything else.
     """
     return field(init=False, repr=False, metadata={"stored": True})
+
+
+def accumulated(build: Callable[[Any, Fitting], Any]) -> Any:
+    """Declares a field that `update` adds the training rows to, and that is kept so that more can be added later.
+
+    A detector has `partial_fit` and a distributed fit if each of its components that defines `update` keeps all that
+    it learns there in such fields. They exist from before `start` until after `finish`, which must not change them.
+
+    Args:
+        build: A function that takes the declaring component and the `Fitting`, of which it may read `layout`, `device`
+            and `class_index`, and returns the value for no rows. A number or a tensor is merged by addition. Any other
+            value has the methods `merge(other)`, `state_dict()` and `load_state_dict(state)`.
+
+    Returns:
+        A dataclass field.
+    """
+    return field(init=False, repr=False, metadata={"accumulate": build})
 
 
 def uses(build: Callable[[Any], Component]) -> Any:

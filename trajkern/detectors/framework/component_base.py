@@ -2,13 +2,14 @@
 
 from copy import copy
 from dataclasses import Field, dataclass, fields, replace
+from inspect import get_annotations
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 
 from trajkern.core.activations import Activations
-from trajkern.detectors.framework.batch import Batch
+from trajkern.detectors.framework.batch import Batch, tensor_names, tensors_of
 from trajkern.detectors.framework.fitting import CPU, Fitting
 from trajkern.models.readings import Reading
 
@@ -25,6 +26,7 @@ class ComponentBase:
     kind: ClassVar[str]
     """Saved files name the class by its kind, which must never change."""
     needs: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         dataclass(eq=False, kw_only=True)(cls)
@@ -95,6 +97,36 @@ class ComponentBase:
             batch: The batch that is about to be evaluated. Add to its `requests`.
         """
 
+    def held_out_fields(self, batch: Batch) -> dict[str, list[torch.Tensor]]:
+        """Selects what is kept of held-out rows, so that they can be scored again after an update.
+
+        Args:
+            batch: The rows, which may already be what this method kept of them.
+
+        Returns:
+            The tensors of each field that the component reads. In place of the states it may return something smaller,
+            under a key that starts with "kept-", which `evaluate` then finds in `batch.acts.readings`.
+        """
+        return {name: tensors_of(batch.acts, name) for name in tensor_names({*self.requirements(), *self.optional})}
+
+    def resume_from(self: _Self, fitted: _Self) -> None:
+        """Takes over, before an update, what the earlier fit holds in a stored field and not in a statistic.
+
+        Args:
+            fitted: The component that this one will replace, which must not be changed.
+        """
+
+    def nearest_learned(self, batch: Batch) -> torch.Tensor | None:
+        """Looks up the training features nearest to each row, so that an update does not hold out their duplicates.
+
+        Args:
+            batch: New rows.
+
+        Returns:
+            The (N, D) features, or None if the component does not keep them.
+        """
+        return None
+
     # What follows from the declaration.
 
     @classmethod
@@ -116,6 +148,21 @@ class ComponentBase:
     def learns(self) -> bool:
         """Returns whether the class overrides `update`. If no component does, a fit reads only the first chunk."""
         return sum("update" in vars(base) for base in type(self).__mro__) > 1
+
+    @property
+    def accumulates(self) -> bool:
+        """Returns whether each class that overrides `update` declares an `accumulated` field of its own."""
+        overriding = [base for base in type(self).__mro__ if "update" in vars(base)][:-1]
+        return all(get_annotations(base).keys() & self.statistic_builders().keys() for base in overriding)
+
+    def statistic_builders(self) -> dict[str, Any]:
+        """Returns the function of each field that is declared with `accumulated`, by the field's name."""
+        return {f.name: f.metadata["accumulate"] for f in self._fields("accumulate")}
+
+    def drop_working_values(self) -> None:
+        """Deletes what only a fit needs: the statistics, and the attributes with a leading underscore."""
+        for name in [name for name in vars(self) if name.startswith("_") or name in self.statistic_builders()]:
+            delattr(self, name)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from trajkern.core.activations import Activations, FittedHead, as_head
 from trajkern.core.checks import check_seed
-from trajkern.core.errors import NotFittedError
-from trajkern.detectors.framework.batch import Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
+from trajkern.core.errors import NotFittedError, NotUpdatableError
+from trajkern.detectors.framework.batch import KEPT_PREFIX, Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.framework.chunks import Data
 from trajkern.detectors.framework.component import Component
-from trajkern.detectors.framework.fitter import fit_components
+from trajkern.detectors.framework.fitter import check_head, fit_components
 from trajkern.detectors.framework.fitting import Fitting
 from trajkern.detectors.framework.graph import all_components
+from trajkern.detectors.framework.updating import check_updatable, updated
 from trajkern.models.readings import Reading
 from trajkern.ops import full_precision
 
@@ -59,6 +60,61 @@ class DetectorBase(Component):
             TypeError: The data is not made of `Activations`.
         """
         fit_together([self], train, val, head, final_norm=final_norm, seed=seed, progress=progress)
+        return self
+
+    def partial_fit(
+        self: DetectorType,
+        train: Data,
+        val: Data | None = None,
+        head: tuple[Any, Any] | None = None,
+        *,
+        progress: bool = True,
+    ) -> DetectorType:
+        """Learns more rows and new classes, without reading the earlier rows again. A failed call changes nothing.
+
+        The statistics are then those of one fit on the same rows. A detector that is not fitted yet is simply fitted.
+
+        Args:
+            train: More in-distribution `Activations`, or an iterable of them, which is read once.
+            val: Other activations that are drawn like this `train`. Without them, a detector that needs some holds
+                them out of `train`. They join the earlier ones in proportion to the training rows.
+            head: The weight and bias (W, b) of the model's last layer, for detectors that need it.
+            progress: Whether a long update shows a progress bar on a terminal.
+
+        Returns:
+            This detector.
+
+        Raises:
+            NotUpdatableError: What the detector learns cannot be added to, or it did not keep its statistics.
+            MissingInputError: The data lacks a field that the fit had, or the head is needed.
+            ValueError: The data is empty, has a NaN or an infinity, or has other widths or another type of label.
+            TypeError: The data is not made of `Activations`.
+
+        Example:
+            >>> from trajkern import Activations, create_detector
+            >>> rows = torch.eye(3)
+            >>> detector = create_detector("knn", k=1).fit(Activations(features=rows[:2]))
+            >>> detector.partial_fit(Activations(features=rows[2:])).score(Activations(features=rows)).abs()
+            tensor([0., 0., 0.])
+        """
+        check_updatable(self, self.name)
+        if not self.fitted:
+            return self.fit(train, val, head, progress=progress)
+        if (earlier := vars(self).get("_fit_state")) is None:
+            raise NotUpdatableError(
+                f"this {self.name} detector does not have the statistics of its fit. If it belongs to a Scorer, call "
+                "that scorer's partial_fit. If an earlier release fitted it, fit it again"
+            )
+        fitting = Fitting(None if head is None else as_head(head), None, earlier.seed, progress, device=self._device)
+        fitting.head_is_fitted = earlier.head_is_fitted if head is None else isinstance(head, FittedHead)
+        if "head" in self.inputs:
+            fitting.layout = self.layout
+            check_head(set(self.inputs), fitting)
+        self._move_components()
+        result, state = updated(self, earlier, self.layout, train, val, fitting)
+        result.mark_fitted(fitting.layout, self._device)
+        # One assignment, so that an interruption leaves the old detector or the new one.
+        vars(self).update(vars(result), _fit_state=state, _parts=[*result._parts[:-1], self])
         return self
 
     def score(self, acts: Activations) -> Tensor:
@@ -279,8 +335,11 @@ def score_together(detectors: Sequence[DetectorBase], acts: Activations) -> list
     batches: dict[torch.device, Batch] = {}
     inputs, results = [], []
     for detector in detectors:
-        check_layout(acts, detector.layout)
-        inputs.append([tensor for name in detector.layout for tensor in tensors_of(acts, name)])
+        layout = detector.layout
+        if acts.states is None and any(key.startswith(KEPT_PREFIX) for key in acts.readings):
+            layout = {name: widths for name, widths in layout.items() if name != "states"}
+        check_layout(acts, layout)
+        inputs.append([tensor for name in layout for tensor in tensors_of(acts, name)])
         if (target := detector._device) not in batches:
             batches[target] = Batch(acts if inputs[-1][0].device == target else acts.to(target))
         for component in detector._parts:

@@ -1,6 +1,7 @@
 """Fits any number of components in one pass over the training data."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -12,12 +13,22 @@ from trajkern.core.progress import progress_bar
 from trajkern.detectors.framework.batch import Batch, check_layout, layout_of, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, checked_whole, peek
 from trajkern.detectors.framework.component import Component, ComponentType
-from trajkern.detectors.framework.fitting import Fitting, fitting_arithmetic, val_hold_out
+from trajkern.detectors.framework.fit_state import (
+    FitState,
+    build_statistics,
+    compacted,
+    keeping_random,
+    obstacle_to_updating,
+    statistics_of,
+)
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, Fitting, fitting_arithmetic, val_hold_out
 from trajkern.detectors.framework.graph import all_components, deduplicate, dependency_depth
 from trajkern.models.readings import Perturbation
+from trajkern.splitting.held_rows import HeldRows
 
-_SAMPLE_ROWS = 256
+SAMPLE_ROWS = 256
 _MIN_VAL_ROWS = 2
+_NO_HEAD = "this detector needs the model's head: pass head=(W, b)"
 
 
 def fit_components(
@@ -32,8 +43,9 @@ def fit_components(
     needs = {need for component in components for need in component.requirements()}
     optional = {field for component in components for field in component.optional}
     if "head" in needs and fitting.head is None:
-        raise MissingInputError("this detector needs the model's head: pass head=(W, b)")
+        raise MissingInputError(_NO_HEAD)
 
+    has_val = val is not None
     val_needs = needs - {"labels"} | ({"labels"} if "val_labels" in needs else set())
     if "val" in needs and val is None:
         hold_out = val_hold_out(fitting.seed)
@@ -59,14 +71,58 @@ def fit_components(
     for component in components:
         _attempt(component, component.simplify, fitting, fitting)
     roots = deduplicate(roots)
+    finish_all(roots, fitting)
+    states = _fit_states(roots, fitting, has_val, counted=not has_val or any(each.learns for each in components))
+    for component in components:
+        component.drop_working_values()
+    for root, state in states.items():
+        vars(root)["_fit_state"] = state
+    return roots
+
+
+def finish_all(roots: Sequence[Component], fitting: Fitting) -> None:
     with fitting_arithmetic():
         # In this order, all the users of a component announce their requests before a deeper one evaluates them.
         for component in sorted(all_components(roots), key=dependency_depth):
             _finish(component, fitting)
-    for component in components:
-        for temporary in [name for name in vars(component) if name.startswith("_")]:
-            delattr(component, temporary)
-    return roots
+
+
+def check_head(needs: set[str], fitting: Fitting) -> None:
+    """Checks that the head suits the layout, and moves it to the fit's device."""
+    if fitting.head is None:
+        if "head" in needs:
+            raise MissingInputError(_NO_HEAD)
+        return
+    taken = fitting.head[0].shape[1]
+    if "head" in needs and fitting.layout.get("features", [taken]) != [taken]:
+        raise ValueError(f"the head takes {taken} features, but these have {fitting.layout['features'][0]}")
+    fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
+
+
+def _fit_states(
+    roots: Sequence[Component], fitting: Fitting, has_val: bool, counted: bool
+) -> dict[Component, FitState | None]:
+    """Returns what each root keeps in order to go on learning. What the roots share is kept once."""
+    states: dict[Component, FitState | None] = dict.fromkeys(roots)
+    statistics, held = cache(statistics_of), {}
+    for root in roots:
+        if root in fitting.skipped or obstacle_to_updating(root):
+            continue
+        components, val = all_components([root]), None
+        if any("val" in component.requirements() for component in components):
+            fields = frozenset(
+                name for each in components for name, kept in each.held_out_fields(fitting.val).items() if kept
+            )
+            if fields not in held:
+                rows = fitting.val.acts
+                total = fitting.rows + len(rows) * (not has_val) if counted else len(rows)
+                whole = HeldRows.of([compacted(root, rows)], total)
+                held[fields] = whole.at_most(MAX_VAL_ROWS, keeping_random(fitting.seed))
+            val = held[fields]
+        labels = list(fitting.class_index.numbers) if any(component.learns for component in components) else []
+        saved = [statistics(component) for component in components]
+        states[root] = FitState(saved, labels, fitting.rows, fitting.seed, fitting.head_is_fitted, val, not counted)
+    return states
 
 
 def _attempt(component: Component, step: Callable[[Any], None], argument: Any, fitting: Fitting) -> None:
@@ -110,13 +166,10 @@ def _update_all(components: list[Component], chunks: Iterator[Activations], need
 def _start_all(components: list[Component], chunk: Activations, needs: set[str], fitting: Fitting) -> None:
     fitting.layout = layout_of(chunk, needs)
     fitting.device = fitting.chosen_device or tensors_of(chunk, next(iter(fitting.layout)))[0].device
-    fitting.sample = Batch(chunk[:_SAMPLE_ROWS].to(fitting.device))
-    if fitting.head is not None:
-        taken = fitting.head[0].shape[1]
-        if "head" in needs and fitting.layout.get("features", [taken]) != [taken]:
-            raise ValueError(f"the head takes {taken} features, but these have {fitting.layout['features'][0]}")
-        fitting.head = (fitting.head[0].to(fitting.device), fitting.head[1].to(fitting.device))
+    fitting.sample = Batch(chunk[:SAMPLE_ROWS].to(fitting.device))
+    check_head(needs, fitting)
     for component in components:
+        vars(component).update(build_statistics(component, fitting))
         _attempt(component, component.start, fitting, fitting)
 
 

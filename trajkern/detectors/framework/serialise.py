@@ -13,6 +13,7 @@ from trajkern.detectors.framework.detector import Detector
 from trajkern.detectors.framework.fitting import CPU
 from trajkern.detectors.framework.graph import all_components
 from trajkern.ops.base import SAVED_OPS
+from trajkern.ops.knn.segments import SegmentedBank
 
 MAX_COMPONENTS = 1000
 
@@ -25,7 +26,7 @@ def dump_detector(detector: Detector) -> tuple[dict[str, Any], dict[str, Tensor]
     for number, component in enumerate(components):
         prefix = f"detector.{number}.{component.kind}"
         uses = {name: components.index(used) for name, used in component.used.items()}
-        state = {name: _encode(value, f"{prefix}.{name}", tensors) for name, value in component.state.items()}
+        state = {name: encode(value, f"{prefix}.{name}", tensors) for name, value in component.state.items()}
         description["parts"].append({**_recipe(component), "uses": uses, "state": state})
     return description, tensors
 
@@ -39,7 +40,7 @@ def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tenso
     for entry in description["parts"]:
         component = _from_recipe(entry)
         vars(component).update({name: components[entry["uses"][name]] for name in component.used})
-        vars(component).update({name: _decode(entry["state"][name], unused) for name in component.stored_names()})
+        vars(component).update({name: decode(entry["state"][name], unused) for name in component.stored_names()})
         components.append(component)
     detector = components[-1]
     if not isinstance(detector, Detector):
@@ -82,21 +83,25 @@ def _from_recipe(recipe: Mapping[str, Any]) -> Component:
     return KINDS[recipe["kind"]](**{name: _decode_setting(value) for name, value in recipe["settings"].items()})
 
 
-def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[name] = value
         return {"tensor": name}
     if isinstance(value, list):
-        return [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+        return [encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
     if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), name, tensors)}
+        return {"tuple": encode(list(value), name, tensors)}
     if isinstance(value, dict):  # as pairs, since JSON would turn every key into a string
-        return {"dict": _encode([list(pair) for pair in value.items()], name, tensors)}
-    for op_name, op in SAVED_OPS.items():
+        return {"dict": encode([list(pair) for pair in value.items()], name, tensors)}
+    for op_name, op in _savable_ops().items():
         if isinstance(value, op):
-            state = {key: _encode(tensor, f"{name}.{key}", tensors) for key, tensor in value.state_dict().items()}
+            state = {key: encode(tensor, f"{name}.{key}", tensors) for key, tensor in value.state_dict().items()}
             return {"op": op_name, "state": state}
     return _scalar(value, name, "a tensor, an op, a number, a string or None")
+
+
+def _savable_ops() -> dict[str, Any]:
+    return SAVED_OPS | {SegmentedBank.saved_name: SegmentedBank}
 
 
 def _scalar(value: Any, name: str, allowed: str) -> Any:
@@ -109,18 +114,18 @@ def _scalar(value: Any, name: str, allowed: str) -> Any:
     return plain
 
 
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"tuple"}:
-        return tuple(_decode(value["tuple"], tensors))
+        return tuple(decode(value["tuple"], tensors))
     if value.keys() == {"dict"}:
-        return dict(_decode(value["dict"], tensors))
+        return dict(decode(value["dict"], tensors))
     if value.keys() == {"op", "state"}:
-        return SAVED_OPS[value["op"]].from_state_dict(
-            {key: _decode(item, tensors) for key, item in value["state"].items()}
+        return _savable_ops()[value["op"]].from_state_dict(
+            {key: decode(item, tensors) for key, item in value["state"].items()}
         )
     # Earlier releases wrote a dict of plain values as it was.
     return tensors.pop(value["tensor"]) if value.keys() == {"tensor"} else value

@@ -1,31 +1,62 @@
 """Collects the bank of training features that nearest-neighbour detectors search."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from trajkern.core.checks import within
-from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored
 from trajkern.detectors.framework.chunks import CHUNK_ROWS
 from trajkern.ops import KnnBank
+from trajkern.ops.knn.segments import Bank, extended, rows_at, segments_of
 from trajkern.ops.rows import RowCollector
+
+_FEWEST_TO_COMPARE_DIRECTIONS = 8
 
 
 class BankRows:
-    """This statistic keeps every (N, D) row, in float32 and in order. A merge puts the other's rows last."""
+    """This statistic keeps every (N, D) row, in float32 and in order. A merge puts the other's rows last.
 
-    def __init__(self) -> None:
-        self._collector, self._count = RowCollector(), 0
+    Attributes:
+        packed: The bank of the rows up to the last `finish`. A component stores it, so `state_dict` leaves it out.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.packed: Bank | None = None
+        self._device, self._collector, self._count = device, RowCollector(), 0
 
     def add(self, rows: Tensor) -> None:
-        self._collector.add(rows.float())
+        self._collector.add(rows.to(self._device, torch.float32))
         self._count += len(rows)
 
     def merge(self, other: "BankRows") -> None:
-        # A large bank is in a file, and only a chunk of it may be copied to memory.
-        for chunk in other._collector.rows().split(CHUNK_ROWS) if other._count else ():
-            self.add(chunk)
+        parts = [] if other.packed is None else [segment.rows for segment in segments_of(other.packed)]
+        self._add_all(parts + other._unpacked())
 
-    def finish(self) -> KnnBank:
-        return KnnBank.from_collector(self._collector)
+    def finish(self) -> Bank:
+        if self.packed is None:
+            self.packed = KnnBank.from_collector(self._collector)
+        elif self._count:
+            self.packed = extended(self.packed, self._collector.rows())
+        self._collector, self._count = RowCollector(), 0
+        return self.packed
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unpacked": [rows.cpu() for rows in self._unpacked()]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["unpacked"] and self._device is not None and self._device.type == "meta":
+            raise ValueError("a saved bank has rows that are not packed")
+        self._add_all(state["unpacked"])
+
+    def _unpacked(self) -> list[Tensor]:
+        return [self._collector.rows()] if self._count else []
+
+    def _add_all(self, parts: list[Tensor]) -> None:
+        # A large bank is in a file, and only a chunk of it may be copied to memory.
+        for chunk in (chunk for part in parts for chunk in part.split(CHUNK_ROWS)):
+            self.add(chunk)
 
 
 class FeatureBank(Component, kind="feature-bank"):
@@ -33,16 +64,26 @@ class FeatureBank(Component, kind="feature-bank"):
 
     needs = ("features",)
 
-    op: KnnBank = stored()
+    rows: BankRows = accumulated(lambda _, fitting: BankRows(fitting.device))
+    op: Bank = stored()
 
-    def start(self, fitting: Fitting) -> None:
-        self._rows = BankRows()
+    def resume_from(self, fitted: "FeatureBank") -> None:
+        self.rows.packed = fitted.op
 
     def update(self, batch: Batch) -> None:
-        self._rows.add(self.rows_of(batch))
+        self.rows.add(self.rows_of(batch))
 
     def finish(self, fitting: Fitting) -> None:
-        self.op = self._rows.finish()
+        self.op = self.rows.finish()
+
+    def nearest_learned(self, batch: Batch) -> Tensor | None:
+        """Gives each nearest row the query's length. Narrow features are too often alike in direction by chance."""
+        if batch.features.shape[1] < _FEWEST_TO_COMPARE_DIRECTIONS:
+            return None
+        return self._nearest_rows(batch) * batch.features.norm(dim=1, keepdim=True)
+
+    def _nearest_rows(self, batch: Batch) -> Tensor:
+        return rows_at(self.op, self.op.topk(self.rows_of(batch), 1)[1][:, 0])
 
     def rows_of(self, batch: Batch) -> Tensor:
         """Returns the batch's features as the bank holds them."""
@@ -69,3 +110,6 @@ class RawFeatureBank(FeatureBank, kind="raw-feature-bank"):
 
     def rows_of(self, batch: Batch) -> Tensor:
         return batch.features.float()
+
+    def nearest_learned(self, batch: Batch) -> Tensor | None:
+        return self._nearest_rows(batch)

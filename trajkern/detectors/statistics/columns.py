@@ -1,9 +1,12 @@
 """Measures how far raw features are from their usual values, which their direction alone cannot show."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.core.tensors import checked_count, restored_like
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored
 
 _FEWEST_NONZERO = 10
 _ROUNDING = 1e-5
@@ -29,6 +32,13 @@ class ColumnMoments:
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._mean, self._scatter / self._count, self._nonzero
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self._count, "columns": torch.stack([self._mean, self._scatter, self._nonzero]).cpu()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._count = checked_count(state["count"])
+        self._mean, self._scatter, self._nonzero = restored_like(state["columns"], self._mean[None], 3)
+
     def _combine(self, count: int, mean: Tensor, scatter: Tensor, nonzero: Tensor) -> None:
         shift, share = mean - self._mean, count / (self._count + count)
         self._scatter = self._scatter + scatter + shift.square() * (self._count * share)
@@ -44,17 +54,15 @@ class Magnitudes(Component, kind="magnitudes"):
 
     needs = ("features",)
 
+    sums: ColumnMoments = accumulated(lambda _, fitting: ColumnMoments(fitting.layout["features"][0], fitting.device))
     mean: Tensor = stored()
     spread: Tensor = stored()
 
-    def start(self, fitting: Fitting) -> None:
-        self._moments = ColumnMoments(fitting.layout["features"][0], fitting.device)
-
     def update(self, batch: Batch) -> None:
-        self._moments.add(batch.features)
+        self.sums.add(batch.features)
 
     def finish(self, fitting: Fitting) -> None:
-        self.mean, variances, nonzero = self._moments.finish()
+        self.mean, variances, nonzero = self.sums.finish()
         # A channel that is constant, or hardly ever fires, gives no evidence about its scale.
         known = (nonzero >= _FEWEST_NONZERO) & (variances > 0)
         variances = variances.where(known, variances.maximum(variances.mean()))

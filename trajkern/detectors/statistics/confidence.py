@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import warn_unsuitable
-from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored
 from trajkern.detectors.statistics.agreement import HeadAgreement
+
+_FEW_LOGITS = 256
 
 
 class HeadDoubt(Component, kind="head-doubt"):
@@ -16,19 +18,22 @@ class HeadDoubt(Component, kind="head-doubt"):
 
     optional = ("logits",)
 
+    agreement: HeadAgreement = accumulated(lambda _, fitting: HeadAgreement(fitting.class_index))
     logit_count: int = stored()
     """This is 0 if the logits are not read."""
 
-    def start(self, fitting: Fitting) -> None:
-        self._agreement = HeadAgreement()
-
     def update(self, batch: Batch) -> None:
-        self._agreement.add(batch.acts)
+        self.agreement.add(batch.acts)
 
     def finish(self, fitting: Fitting) -> None:
-        count, held_out = self._agreement.logit_count, fitting.val.acts.logits
+        count, held_out = self.agreement.logit_count, fitting.val.acts.logits
         given = count > 1 and held_out is not None and held_out.shape[1] == count and not fitting.head_is_fitted
-        self.logit_count = count if given and self._agreement.finish() else 0
+        self.logit_count = count if given and self.agreement.finish() else 0
+
+    def held_out_fields(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """Keeps logits that are not read only if they are few. More classes may yet make them useful."""
+        logits, may_be_read = batch.acts.logits, vars(self).get("logit_count", 1) > 0
+        return {"logits": [logits]} if logits is not None and (may_be_read or logits.shape[1] <= _FEW_LOGITS) else {}
 
     def evaluate(self, batch: Batch) -> Tensor | None:
         if not self.logit_count:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import warn_small_data
-from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored, uses
 from trajkern.detectors.statistics.moments import ClassMoments
 from trajkern.ops import Mahalanobis
 
@@ -23,20 +23,21 @@ class Nearest(NamedTuple):
 
 
 class FeatureMoments(Component, kind="feature-moments"):
-    """This component accumulates the moments that `Gaussians` factors. It keeps nothing after the fit."""
+    """This component accumulates the moments that `Gaussians` factors. It stores nothing for scoring."""
 
     needs = ("features",)
 
     unit: bool
 
-    def start(self, fitting: Fitting) -> None:
-        self._moments = ClassMoments(fitting.layout["features"][0], fitting.device, fitting.class_index)
+    sums: ClassMoments = accumulated(
+        lambda _, fitting: ClassMoments(fitting.layout["features"][0], fitting.device, fitting.class_index)
+    )
 
     def update(self, batch: Batch) -> None:
-        self._moments.add(batch.unit_features if self.unit else batch.features, batch.classes)
+        self.sums.add(batch.unit_features if self.unit else batch.features, batch.classes)
 
     def result(self) -> ClassMoments:
-        return self._moments
+        return self.sums
 
 
 class Gaussians(Component, kind="gaussians"):

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from trajkern.detectors.framework import Batch, Component, Fitting, stored
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored
 from trajkern.detectors.statistics.moments import RowMean
 from trajkern.ops.paths import PathProjector
 
@@ -44,16 +44,14 @@ class FeatureMean(Component, kind="feature-mean"):
 
     needs = ("features",)
 
+    sums: RowMean = accumulated(lambda _, fitting: RowMean(tuple(fitting.layout["features"]), fitting.device))
     mean: Tensor = stored()
 
-    def start(self, fitting: Fitting) -> None:
-        self._mean = RowMean(tuple(fitting.layout["features"]), fitting.device)
-
     def update(self, batch: Batch) -> None:
-        self._mean.add(batch.features)
+        self.sums.add(batch.features)
 
     def finish(self, fitting: Fitting) -> None:
-        self.mean = self._mean.finish().float()
+        self.mean = self.sums.finish().float()
 
     def evaluate(self, batch: Batch) -> Tensor:
         return (batch.features - self.mean).norm(dim=1).float()

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trajkern.core.checks import check_count, check_depth
 from trajkern.core.sampling import ClassIndex
-from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
+from trajkern.core.tensors import restored_like
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored, uses
+from trajkern.detectors.framework.batch import KEPT_PREFIX
 from trajkern.detectors.statistics.class_distances import ClassDistances, with_ridge
 from trajkern.detectors.statistics.moments import ClassMeans
 from trajkern.ops import LinearSurprise, fold_roots
@@ -44,6 +47,13 @@ class PathMoments:
         own = [scatter[:, : len(scatter)] / rows for scatter in self._scatters]
         return self._routes.finish(), own, [scatter[:, len(scatter) :] / rows for scatter in self._scatters[:-1]]
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._routes.state_dict() | {"scatters": [scatter.to("cpu", copy=True) for scatter in self._scatters]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._routes.load_state_dict(state)
+        self._scatters = [restored_like(*pair) for pair in zip(state["scatters"], self._scatters, strict=True)]
+
     def _add_scatter(self, deviations: Tensor) -> None:
         for first, scatter in zip(accumulate(self._widths, initial=0), self._scatters, strict=False):
             pair = deviations[:, first : first + scatter.shape[1]]
@@ -63,21 +73,24 @@ class LinearTransitions(Component, kind="linear-transitions"):
     """This says which `ClassDistances` picks the route."""
 
     classes: ClassDistances = uses(lambda self: ClassDistances(unit=self.unit))
+    sums: PathMoments = accumulated(
+        lambda self, fitting: PathMoments(
+            [min(width, self.width) for width in fitting.layout["states"]], fitting.device, fitting.class_index
+        )
+    )
     op: LinearSurprise = stored()
 
     def check_settings(self) -> None:
         check_count("width", self.width)
 
     def start(self, fitting: Fitting) -> None:
-        widths = [min(width, self.width) for width in fitting.layout["states"]]
-        check_depth(len(widths))
-        self._moments = PathMoments(widths, fitting.device, fitting.class_index)
+        check_depth(len(fitting.layout["states"]))
 
     def update(self, batch: Batch) -> None:
-        self._moments.add(self._path(batch), batch.classes)
+        self.sums.add(self._path(batch), batch.classes)
 
     def finish(self, fitting: Fitting) -> None:
-        routes, own, with_next = self._moments.finish()
+        routes, own, with_next = self.sums.finish()
         weights, variances = [], []
         for (before, after), across in zip(pairwise(own), with_next, strict=True):
             weight = torch.cholesky_solve(across, torch.linalg.cholesky(with_ridge(before, fitting.rows)))
@@ -89,8 +102,16 @@ class LinearTransitions(Component, kind="linear-transitions"):
     def evaluate(self, batch: Batch) -> Tensor:
         return self.op(self._path(batch), batch[self.classes].classes)
 
+    def held_out_fields(self, batch: Batch) -> dict[str, list[Tensor]]:
+        return {self._kept_key: [batch.once(self._kept_key, lambda: self._path(batch))]}
+
+    @property
+    def _kept_key(self) -> str:
+        return f"{KEPT_PREFIX}path(width={self.width})"
+
     def _path(self, batch: Batch) -> Tensor:
-        return fold_roots([state.float() for state in batch.states], self.width)
+        kept = batch.acts.readings.get(self._kept_key)
+        return kept[0] if kept else fold_roots([state.float() for state in batch.states], self.width)
 
 
 def _floored(errors: Tensor, variances: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Accumulates means and covariances, in float64."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from trajkern.core.sampling import ClassIndex
+from trajkern.core.tensors import checked_count, restored_like
 
 _BAND = 256
 
@@ -31,6 +34,12 @@ class RowMean:
 
     def finish(self) -> Tensor:
         return self._sum / self._count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sum": self._sum.to("cpu", copy=True), "count": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sum, self._count = restored_like(state["sum"], self._sum), checked_count(state["count"])
 
 
 class ClassMeans:
@@ -83,6 +92,16 @@ class ClassMeans:
         """Returns the means, by class number. A number that had no rows has a mean of zero."""
         return self.means.clone()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"counts": self.counts.to("cpu", copy=True), "means": self.means.to("cpu", copy=True)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        classes = len(state["counts"] if self.class_index is None else self.class_index.numbers)
+        self.counts = restored_like(state["counts"], self.counts, classes)
+        self.means = restored_like(state["means"], self.means, classes)
+        if (state["counts"] < 0).any():
+            raise ValueError("a saved class has a negative count")
+
     def _combine(self, classes: Tensor, counts: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
         """Applies Chan, Golub and LeVeque's update, which has no sum of raw squares to cancel.
 
@@ -122,6 +141,20 @@ class ClassMoments:
     def finish(self) -> tuple[Tensor, Tensor]:
         """Returns the (C, D) means and the (D, D) pooled covariance."""
         return self._classes.finish(), self.covariance
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the class means and counts, and the upper triangle of the scatter, row by row."""
+        return self._classes.state_dict() | {"scatter": self._scatter.cpu().masked_select(self._upper_triangle())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._classes.load_state_dict(state)
+        width = len(self._scatter)
+        like = torch.empty(0, dtype=torch.float64, device="cpu")
+        values = restored_like(state["scatter"], like, width * (width + 1) // 2)
+        self._scatter = like.new_zeros(width, width).masked_scatter_(self._upper_triangle(), values).to(self._scatter)
+
+    def _upper_triangle(self) -> Tensor:
+        return torch.ones(self._scatter.shape, dtype=torch.bool, device="cpu").triu_()
 
     @property
     def counts(self) -> Tensor:
