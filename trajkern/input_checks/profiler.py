@@ -1,11 +1,11 @@
 """Profiles the inputs of a fit as they stream by, and compares `val` with `train`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from trajkern.core.cautions import caution
+from trajkern.core.cautions import CALIBRATE, caution
 from trajkern.core.errors import InputMismatchWarning
 from trajkern.input_checks.check import InputCheck
 from trajkern.input_checks.profile import Profile, dtype_name, sample_pixels
@@ -18,7 +18,7 @@ class InputProfiler:
 
     def __init__(self) -> None:
         self._profiles: dict[str, dict[str, Profile]] = {"train": {}, "val": {}}
-        self._first_of_val: dict[str, tuple[torch.dtype, torch.Size, Tensor | None]] = {}
+        self._first: dict[tuple[str, str], tuple[torch.dtype, torch.Size, Tensor | None]] = {}
 
     def add(self, split: str, tensors: Mapping[str, Tensor]) -> None:
         profiles = self._profiles[split]
@@ -28,27 +28,49 @@ class InputProfiler:
                 continue
             profile = _profile_of(tensor.detach())
             profiles[name] = profiles[name].merge(profile) if name in profiles else profile
-            if split == "val" and name not in self._first_of_val:
+            if (split, name) not in self._first:
                 pixels = sample_pixels(tensor).to("cpu", torch.float32, copy=True) if tensor.ndim == 4 else None
-                self._first_of_val[name] = (tensor.dtype, tensor.shape, pixels)
+                self._first[split, name] = (tensor.dtype, tensor.shape, pixels)
 
     def finish(self) -> InputCheck:
         """Returns the check of later inputs. What `val` had counts as seen, unless it was prepared unlike `train`."""
-        profiles = dict(self._profiles["train"])
-        for name in sorted(profiles.keys() & self._first_of_val.keys()):
-            train, (dtype, shape, pixels) = profiles[name], self._first_of_val[name]
-            problem = train.dtype_problem(dtype) or train.shape_problem(shape)
-            if not problem and pixels is not None and train.image_size:
-                problem = train.range_problem(pixels.numpy())
-            if problem:
-                caution(
-                    f"in val, the input {name!r} {problem}, but in train it is {train}. The threshold is set on val, "
-                    "so the false-alarm rate will not hold for inputs like train: prepare both in the same way",
-                    InputMismatchWarning,
-                )
-            else:
-                profiles[name] = train.merge(self._profiles["val"][name])
-        return InputCheck(profiles)
+        return combined([self])
+
+
+def combined(profilers: Sequence[InputProfiler], earlier: InputCheck | None = None) -> InputCheck:
+    """Returns the check of later inputs. Each part counts as seen, unless it was prepared unlike those before it."""
+    profiles = {} if earlier is None else dict(earlier.profiles)
+    for split in ("train", "val"):
+        for profiler in profilers:
+            for name, profile in profiler._profiles[split].items():
+                if (seen := profiles.get(name)) is None:
+                    profiles |= {name: profile} if split == "train" else {}
+                    continue
+                dtype, shape, pixels = profiler._first[split, name]
+                problem = seen.dtype_problem(dtype) or seen.shape_problem(shape)
+                if not problem and pixels is not None and seen.image_size:
+                    problem = seen.range_problem(pixels.numpy())
+                if problem:
+                    _warn(split, name, problem, seen)
+                else:
+                    profiles[name] = seen.merge(profile)
+    return InputCheck(profiles)
+
+
+def _warn(split: str, name: str, problem: str, seen: Profile) -> None:
+    if split == "val":
+        caution(
+            f"in val, the input {name!r} {problem}, but in train it is {seen}. The threshold is set on val, "
+            "so the false-alarm rate will not hold for inputs like train: prepare both in the same way",
+            InputMismatchWarning,
+            until=[CALIBRATE],
+        )
+    else:
+        caution(
+            f"in part of train, the input {name!r} {problem}, but in the rest it is {seen}. Both were learned as "
+            "in distribution: prepare all inputs in the same way, and fit again",
+            InputMismatchWarning,
+        )
 
 
 def _profile_of(tensor: Tensor) -> Profile:

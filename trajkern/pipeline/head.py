@@ -1,8 +1,7 @@
 """The head stage decides whether the logits come from the model's own head or a fitted one, and labels them."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,12 +11,13 @@ from torch import Tensor
 
 from trajkern.core.activations import Activations, FittedHead, Labels, as_labels
 from trajkern.core.checks import check_choice
-from trajkern.core.errors import MissingInputError
+from trajkern.core.errors import MissingInputError, NotUpdatableError
 from trajkern.core.labels import columns_of, sorted_labels
 from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import fitting_arithmetic
 from trajkern.models.head import head_logits
+from trajkern.pipeline.head_statistics import MAX_WIDTH, HeadStatistics
 from trajkern.probes import PathClassifier
 from trajkern.probes.fused import FusedProbes
 from trajkern.probes.logistic import fit_linear
@@ -29,8 +29,6 @@ FitHead = bool | Literal["path"] | None
 
 _MAX_ROWS = 50_000
 _MAX_PATH_ROWS = 20_000
-_MIN_GAIN_OVER_CHANCE = 1 / 3
-"""The model's head is kept if its accuracy is at least this far along the way from chance to perfect."""
 
 
 @dataclass(frozen=True)
@@ -95,31 +93,46 @@ def choose_head(
 
 
 class HeadChooser:
-    """This class collects label counts and a sample from the training rows, and then chooses the head.
+    """This class collects statistics, and perhaps a sample, from the training rows, and then chooses the head.
 
-    If the model already predicts the labels, its own head is kept. Otherwise a linear one is trained on the sample.
-    The model passes if its mean recall is at least a third of the way from chance to perfect. `fit_head` forces the
-    choice either way.
+    If the model already predicts the labels, as `HeadAgreement` judges, its own head is kept. Otherwise a linear one is
+    fitted. `fit_head` forces the choice either way.
+
+    Args:
+        fit_head: As for `Scorer`.
+        seed: The seed of the sample.
+        progress: Whether to show progress bars.
+        closed_form: Whether a fitted head is the linear discriminant, in place of logistic regression on a sample.
+        statistics: The statistics to go on from. By default there are none, and they have moments if `closed_form`.
     """
 
-    def __init__(self, fit_head: FitHead, seed: int, progress: bool) -> None:
+    def __init__(
+        self,
+        fit_head: FitHead,
+        seed: int,
+        progress: bool,
+        *,
+        closed_form: bool = False,
+        statistics: HeadStatistics | None = None,
+    ) -> None:
         self._fit_head = fit_head = checked_fit_head(fit_head)
         self._seed, self._progress = seed, progress
         self.reads_states = fit_head == "path"
+        self._closed_form = closed_form and not self.reads_states
+        self.statistics = statistics or HeadStatistics(with_moments=self._closed_form and fit_head is not False)
         capacity = _MAX_PATH_ROWS if self.reads_states else _MAX_ROWS
         self._sample = Reservoir(capacity, (seed, SeedStream.HEAD_SAMPLE), cover=True)
-        self._label_counts: Counter[Any] = Counter()
-        self._label_dtype: Any = None
-        self._predictions: Counter[tuple[Any, int]] = Counter()
-        self._logit_count = 0
         self._labels_are_columns = True
+        self.announces = True
+        """This says whether to log that a head is fitted, which an update has often said before."""
         self.model_predicts_labels = False
         """`choose` sets this, whichever head it returns."""
 
     @property
     def wants_more(self) -> bool:
         """Returns whether more rows could change the head, or the labels that its columns stand for."""
-        needs_classes = bool(self._logit_count) and not (self._labels_are_columns and 0 in self._label_counts)
+        agreement = self.statistics.agreement
+        needs_classes = bool(agreement.logit_count) and not (self._labels_are_columns and 0 in agreement.label_counts)
         return self._fit_head is not False or needs_classes
 
     def note_label_range(self, chunk: Activations) -> None:
@@ -133,59 +146,61 @@ class HeadChooser:
                 raise MissingInputError(f"fit_head={self._fit_head!r} needs labels, but train has none")
             return
         self.note_label_range(chunk)
-        self._label_counts.update(chunk.labels.tolist())
-        self._label_dtype = object if chunk.labels.dtype == object else None
-        if chunk.logits is not None:
-            self._logit_count = chunk.logits.shape[1]
-            self._predictions.update(zip(chunk.labels.tolist(), chunk.logits.argmax(1).tolist(), strict=True))
-        if self._fit_head is not False:
+        self.statistics.add(chunk)
+        if self._fit_head is not False and not self._has_discriminant:
             states = chunk.states if self.reads_states else None
             if states:
                 sources_of("updates", chunk)  # so that a model without updates is refused early
             self._sample.add(Activations(features=chunk.features, states=states, labels=chunk.labels))
 
-    def choose(self, *, lacks_weights: bool = False) -> Head:
+    def choose(self, *, lacks_weights: bool = False, earlier: Head | None = None) -> Head:
         """Returns the head for the rows that were added, fitting one if need be. Call it once.
 
-        `lacks_weights` says that a detector needs (W, b), which the model's own head does not have.
+        `lacks_weights` says that a detector needs (W, b), which the model's own head does not have. If `earlier` is a
+        fitted head, so is the result. If it is the model's own and must stay, its columns keep their labels.
         """
-        labels = sorted_labels(self._label_counts)
+        agreement = self.statistics.agreement
+        labels = sorted_labels(agreement.label_counts)
         if not labels:
             return Head()
-        classes = as_labels(np.array(labels, dtype=self._label_dtype))
-        # A classifier's columns are its labels, or else follow their sorted order, as ImageFolder's do.
-        are_columns = isinstance(classes, Tensor) and labels[0] >= 0 and labels[-1] < self._logit_count
-        matches = are_columns or len(labels) == self._logit_count
-        own = Head(classes=classes if matches and not are_columns else None)
-        accuracy = self._mean_recall(labels, labels if are_columns else range(len(labels))) if matches else 0
-        if matches:
-            chance = 1 / self._logit_count
-            self.model_predicts_labels = accuracy >= chance + _MIN_GAIN_OVER_CHANCE * (1 - chance)
+        classes = as_labels(np.array(labels, dtype=object if self.statistics.are_objects else None))
+        recall, self.model_predicts_labels = agreement.mean_recall(), agreement.finish()
+        own = Head(classes=None if recall is None or agreement.labels_are_columns else classes)
         if self._fit_head is False:
-            return own
+            return earlier if earlier is not None and recall is None else own
         if self.reads_states:
             path = PathClassifier(seed=self._seed).fit(self._sample.split()[0], progress=self._progress).fused
             return Head((path.final.weight, path.final.bias), classes, path)
+        if earlier is not None and earlier.fitted is not None:
+            return Head(self._fit(labels), classes)
         if self._fit_head:
             reason = "fit_head=True"
-        elif not self._logit_count:
+        elif not agreement.logit_count:
             reason = "the model has no head"
         elif lacks_weights:
             reason = "the model's own head is not linear"
-        elif not matches:
-            reason = f"the model's {self._logit_count} outputs are not these labels"
+        elif recall is None:
+            reason = f"the model's {agreement.logit_count} outputs are not these labels"
         elif self.model_predicts_labels:
             return own
         else:
-            reason = f"the model's own head gets {accuracy:.0%} of these labels right"
-        _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)
+            reason = f"the model's own head gets {recall:.0%} of these labels right"
+        if self.announces:
+            _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)
         return Head(self._fit(labels), classes)
 
-    def _mean_recall(self, labels: list[Any], columns: Sequence[int]) -> float:
-        recalls = (self._predictions[pair] / self._label_counts[pair[0]] for pair in zip(labels, columns, strict=True))
-        return sum(recalls) / len(labels)
+    @property
+    def _has_discriminant(self) -> bool:
+        return self._closed_form and self.statistics.moments is not None
 
     def _fit(self, labels: list[Any]) -> tuple[Tensor, Tensor]:
+        if self._has_discriminant:
+            return self.statistics.discriminant(labels)
+        if self._sample.rows_seen < self.statistics.agreement.label_counts.total():
+            raise NotUpdatableError(
+                f"a head on over {MAX_WIDTH:,} features cannot be fitted in parts: call fit once with all the rows, "
+                "or pass fit_head=False"
+            )
         with fitting_arithmetic():
             sample = self._sample.split()[0]
             assert sample.features is not None

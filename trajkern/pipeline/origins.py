@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations, Labels
+from trajkern.core.activations import Activations, Labels, as_labels
 from trajkern.core.labels import classes_of, columns_of, dump_labels, restore_labels
+from trajkern.core.tensors import as_array
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.framework.component import Component, ComponentType
 from trajkern.detectors.framework.graph import all_components
@@ -57,6 +58,30 @@ class ExplanationData:
             start, end = np.flatnonzero(text == 0)[row : row + 2]
             name = os.fsdecode(text[start + 1 : end].tobytes()) or None
         return int(self.tensors["positions"][row]), label, name
+
+    def with_surprise(self, surprise: list[Tensor]) -> "ExplanationData":
+        """Returns these origins with the surprise terms of another calibration set, if the detector has any."""
+        return replace(self, tensors=self.tensors | {"surprise": torch.cat(surprise)}) if surprise else self
+
+    def joined(self, later: "ExplanationData", first_position: int) -> "ExplanationData":
+        """Returns these origins and then those of `later`, whose positions count on from `first_position`."""
+        if "positions" not in later.tensors:
+            return self
+        later = replace(later, tensors=later.tensors | {"positions": later.tensors["positions"] + first_position})
+        if "positions" not in self.tensors:
+            return later
+        tensors = {"positions": torch.cat([self.tensors["positions"], later.tensors["positions"]])}
+        if "names" in self.tensors or "names" in later.tensors:
+            tensors["names"] = torch.cat([self._names()[:-1], later._names()])
+        if self.classes is None or later.classes is None:
+            return ExplanationData(tensors)
+        classes = classes_of(as_labels(np.concatenate([as_array(self.classes), as_array(later.classes)])))
+        numbers = [columns_of(labels, classes.tolist()) for labels in (self.classes, later.classes)]
+        columns = [numbers[0][self.tensors["columns"]], numbers[1][later.tensors["columns"]]]
+        return ExplanationData(tensors | {"columns": torch.cat(columns)}, classes)
+
+    def _names(self) -> Tensor:
+        return self.tensors.get("names", torch.zeros(len(self.tensors["positions"]) + 1, dtype=torch.uint8))
 
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         description = {"classes": None if self.classes is None else dump_labels(self.classes)}

@@ -64,10 +64,18 @@ class Recording:
         self._slots: dict[int, tuple[Inputs, list[Slot]]] = {}
         self._batch_size = 1
 
-    def read(self, batches: Iterable[Any], name: str, profiler: InputProfiler | None = None) -> Iterator[Activations]:
+    def read(
+        self,
+        batches: Iterable[Any],
+        name: str,
+        profiler: InputProfiler | None = None,
+        *,
+        may_be_empty: bool = False,
+        to_calibrate: bool = False,
+    ) -> Iterator[Activations]:
         """Yields checked chunks of "train" or "val". The model runs as they are read, and nothing is perturbed."""
         is_train = name == "train"
-        needs_labels = "val_labels" in self._inputs or (is_train and "labels" in self._inputs)
+        needs_labels = ("val_labels" in self._inputs and not to_calibrate) or (is_train and "labels" in self._inputs)
         keeps_names = is_train and self._keeps_names
         ids = count() if is_train else count(-1, -1)
         record = partial(self._record, ids=ids) if keeps_names or self._images else self._recorder
@@ -81,7 +89,7 @@ class Recording:
 
         recorded = record_batches(record, split, batches, title, self._add_names if keeps_names else None)
         needs = self._needs | ({"labels"} if needs_labels else set())
-        return checked_chunks(recorded, name, needs, self._optional)
+        return checked_chunks(recorded, name, needs, self._optional, may_be_empty=may_be_empty)
 
     def discard_images(self, rows: Activations) -> None:
         """Deletes the images of rows that will not be perturbed."""

@@ -3,25 +3,28 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
-
 from trajkern.core.activations import Activations
-from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector
+from trajkern.detectors.framework.fit_state import FitState, keeping_random, obstacle_to_updating
+from trajkern.detectors.framework.fitting import MAX_VAL_ROWS
+from trajkern.detectors.methods.closed_form import GatedRidge
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
 from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_trained_model
-from trajkern.pipeline.calibration import Calibration
-from trajkern.pipeline.head import FitHead, Head, HeadChooser
-from trajkern.pipeline.origins import ExplanationData, RowOrigins, find_transitions, surprise_terms
+from trajkern.pipeline.conclude import calibrated, check_has_logits
+from trajkern.pipeline.head import FitHead, HeadChooser
+from trajkern.pipeline.head_statistics import HeadStatistics
+from trajkern.pipeline.origins import RowOrigins
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.report import FitReport
-from trajkern.pipeline.rounding import calibration_scores, relative_error
-from trajkern.pipeline.split import Splits
+from trajkern.pipeline.split import Splits, most_calibration_rows
+from trajkern.pipeline.state import Fit, PipelineState, compacted_for, reads_head, sample_of
 
 
 def run_pipeline(
@@ -34,17 +37,19 @@ def run_pipeline(
     seed: int,
     progress: bool,
     profiler: InputProfiler | None = None,
-) -> tuple[Head, Calibration | None, ExplanationData | None, FitReport | None]:
+) -> Fit:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
-    It returns the head, the calibration, what explanations need, and the split's sizes. `rate` is the false-alarm
-    rate. If it is None, no rows are held out to calibrate, and the last three results are None. The other arguments
-    are those of `Scorer`.
+    `rate` is the false-alarm rate. If it is None, no rows are held out to calibrate, and nothing is kept for an update.
+    The other arguments are those of `Scorer`.
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
     splits = Splits(rate, "val" in detector.inputs, seed)
-    chooser = HeadChooser(fit_head, seed, progress)
+    may_go_on = rate is not None and fit_head != "path" and obstacle_to_updating(detector) is None
+    closed_form = isinstance(detector, GatedRidge)
+    statistics = HeadStatistics(with_moments=(may_go_on or closed_form) and fit_head not in (False, "path"))
+    chooser = HeadChooser(fit_head, seed, progress, closed_form=closed_form, statistics=statistics)
     origins = RowOrigins(detector)
     recording = Recording(recorder, detector, states=chooser.reads_states, names=origins.has_bank, progress=progress)
     with closing(recording):
@@ -61,35 +66,32 @@ def run_pipeline(
         rest = training_pass(recording.read(train, "train", profiler), splits, collectors)
         first = next(rest)
         options: dict[str, Any] = {"final_norm": recorder.final_norm, "seed": seed, "progress": progress}
-        needs_head = bool(detector.inputs & {"logits", "head"})
+        streams = detector.reads_all_of_train and not reads_head(detector)
 
         # Choose the head, and fit the detector.
-        if detector.reads_all_of_train and not needs_head:
+        if streams:
             # The detector need not wait for the head, so it learns as the model runs, and no rows are stored.
             # It reads `splits.val` only after the last training row, by when the list has been filled.
-            detector.fit(chain([first], rest), splits.val, **options)
+            # Logits that a fitted head will replace are hidden from it.
+            chunks = (rows.replace(logits=None) if fit_head else rows for rows in chain([first], rest))
+            detector.fit(chunks, splits.val, **options)
             head = chooser.choose()
         else:
             stored = finish_pass(first, rest, [detector], splits, chooser)
             head = chooser.choose(lacks_weights="head" in detector.inputs and recorder.head is None)
-            if needs_head and head.fitted is None and first.logits is None:
-                raise MissingInputError(
-                    f"{detector.name} needs logits, but the model has no head: pass labels and let Scorer fit one"
-                )
+            check_has_logits(detector, head, first)
             fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
             detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
+        # The scorer keeps this, with rows that a new head can be applied to. Its detector must not learn without it.
+        learned: FitState | None = vars(detector).pop("_fit_state")
         if rate is None:
-            return head.to(recorder.device), None, None, None
+            return Fit(head.to(recorder.device), detector)
 
         # Calibrate on rows that neither the head nor the detector has seen.
-        scores, surprise = [], []
-        dtypes = (weight.dtype for weight in recorder.model.parameters() if weight.is_floating_point())
-        error = relative_error(next(dtypes, torch.float32), recorder.device)
-        for chunk in head.apply_all(splits.calibration, recorder.device):
-            rows = recording.perturbed(chunk, head.fitted)
-            scores.append(calibration_scores(detector, rows, error))
-            if (transitions := find_transitions(detector)) is not None:
-                surprise.append(surprise_terms(transitions, rows))
+        with_logits = head.apply_all(splits.calibration, recorder.device)
+        calibration, surprise = calibrated(
+            recorder, detector, (recording.perturbed(rows, head.fitted) for rows in with_logits)
+        )
 
     # Say why the rate may not hold.
     has_head = first.logits is not None
@@ -100,7 +102,33 @@ def run_pipeline(
 
     fitted_rows = splits.train_rows if detector.reads_all_of_train else 0
     report = FitReport(fitted_rows, sum(map(len, splits.val)), val is not None, splits.duplicates_left_out, has_head)
-    return head.to(recorder.device), Calibration(torch.cat(scores)), origins.finish(recording.names, surprise), report
+    state = None
+    if may_go_on and learned is not None:
+        if not streams and head.classes is not None:  # the detector was given columns for labels
+            classes = head.classes.tolist()
+            learned = replace(learned, labels=[classes[column] for column in learned.labels])
+        compact = partial(compacted_for, detector, head, fit_head)
+        state = _kept(learned, statistics, splits, compact, len(calibration), most_calibration_rows(rate))
+    return Fit(
+        head.to(recorder.device), detector, calibration, origins.finish(recording.names, surprise), report, state
+    )
+
+
+def _kept(
+    learned: FitState,
+    head: HeadStatistics,
+    splits: Splits,
+    compact: Callable[[Activations], Activations],
+    count: int,
+    most: int,
+) -> PipelineState:
+    """Returns what an update needs, with at most `most` of the `count` calibration rows."""
+    val_count, random = sum(map(len, splits.val)), keeping_random(learned.seed)
+    total = splits.rows_read if splits.is_finished else count + val_count
+    val = sample_of(map(compact, splits.val), val_count, total, MAX_VAL_ROWS, random) if val_count else None
+    calibration = sample_of(map(compact, splits.calibration), count, total, most, random)
+    learned = replace(learned, val=val, by_val=not splits.is_finished)
+    return PipelineState(learned, head.state_dict(), calibration, splits.rows_read)
 
 
 def training_pass(

@@ -1,10 +1,13 @@
 """The split stage divides the data three ways, so that nothing fitted has seen a calibration sample."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 from trajkern.core.activations import Activations
-from trajkern.core.checks import warn_small_data
+from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, caution
+from trajkern.core.errors import SmallDataWarning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.io.store import ActivationStore
@@ -13,7 +16,7 @@ from trajkern.pipeline.calibration import check_sample_count, samples_needed
 from trajkern.splitting.hold_out import FEWEST_GROUPS, HoldOut
 from trajkern.splitting.overlap import Overlap
 
-_CALIBRATION_SHARE = 0.2
+CALIBRATION_SHARE = 0.2
 _MAX_CALIBRATION_ROWS = 2500
 _FEWEST_TO_STANDARDISE = 20
 _TOLERATED_EXCESS = 0.2
@@ -22,13 +25,13 @@ _TOLERATED_EXCESS = 0.2
 
 def calibration_rows(rows: int, rate: float) -> int:
     """Returns how many of the training rows to hold out for calibration."""
-    return min(max(samples_needed(rate), round(_CALIBRATION_SHARE * rows)), rows // 2, _most_rows(rate))
+    return min(max(samples_needed(rate), round(CALIBRATION_SHARE * rows)), rows // 2, most_calibration_rows(rate))
 
 
 def calibration_hold_out(rate: float, seed: int) -> HoldOut:
     """Returns the split that holds calibration rows out of the training rows."""
     size, fewest = partial(calibration_rows, rate=rate), max(FEWEST_GROUPS, 2 * samples_needed(rate))
-    return HoldOut(size, _most_rows(rate), (seed, SeedStream.CALIBRATION_FROM_TRAIN), fewest_groups=fewest)
+    return HoldOut(size, most_calibration_rows(rate), (seed, SeedStream.CALIBRATION_FROM_TRAIN), fewest_groups=fewest)
 
 
 def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
@@ -37,13 +40,22 @@ def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
     That share estimates the share of new inputs that no calibration row represents (Good–Turing).
     """
     if share > _TOLERATED_EXCESS * rate:
-        warn_small_data(
+        caution(
             f"{100 * share:.2g}% of train's samples are the only one of their class, and are never held out to "
-            f"calibrate, so false alarms may exceed {100 * rate:g}% by about that much: {advice}"
+            f"calibrate, so false alarms may exceed {100 * rate:g}% by about that much: {advice}",
+            SmallDataWarning,
+            until=[CALIBRATE, PARTIAL_FIT],
         )
 
 
-def _most_rows(rate: float) -> int:
+def warn_of_lone_classes(label_counts: Counter[Any], rate: float) -> None:
+    """Warns as `warn_of_lone_rows` does, given the number of rows that were learned of each class."""
+    if label_counts:
+        lone = sum(count == 1 for count in label_counts.values())
+        warn_of_lone_rows(lone / label_counts.total(), rate, "pass val=, drawn like the inputs to come")
+
+
+def most_calibration_rows(rate: float) -> int:
     return max(_MAX_CALIBRATION_ROWS, 5 * samples_needed(rate))
 
 
@@ -67,7 +79,8 @@ class Splits:
         self._val_from_train = val_hold_out(seed) if standardise else None
         self._calibration_from_train = None if rate is None else calibration_hold_out(rate, seed)
         self._overlap: Overlap | None = None
-        self.train_rows = 0
+        self.rows_read = self.train_rows = 0
+        self.is_finished = False
         self.duplicates_left_out = 0
 
     @property
@@ -101,12 +114,14 @@ class Splits:
 
     def add(self, chunk: Activations) -> list[Activations]:
         """Takes a training chunk, and returns the rows that are by now known not to be held out."""
+        self.rows_read += len(chunk)
         if self._overlap:
             self._overlap.add(chunk)
         return list(self._counted(_add_to(self._val_from_train, _add_to(self._calibration_from_train, [chunk]))))
 
     def finish(self) -> Iterator[Activations]:
         """Yields the last rows to fit on. Once they are read, `calibration` and `val` hold the other rows."""
+        self.is_finished = True
         if self._rate is not None and (hold_out := self._calibration_from_train):
             rest = hold_out.finish()
             advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from trajkern.core.activations import Labels
-from trajkern.core.cautions import collecting_cautions
 from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
 from trajkern.data.preprocessing import Preprocess, describe_preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
-from trajkern.input_checks import InputProfiler, compare_preprocessing
+from trajkern.input_checks import compare_preprocessing
 from trajkern.io import storage
 from trajkern.models import fingerprint
 from trajkern.models.batches import bind_call
@@ -22,9 +21,10 @@ from trajkern.models.legacy import checked_rules
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.record import recorder_for
-from trajkern.pipeline.run import run_pipeline
+from trajkern.pipeline.state import check_can_go_on
 from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_rank, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program, is_by_name
+from trajkern.scorer.learning import Learning
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import score_images, score_recorded, warn_if_fitted_without_masks
 from trajkern.scorer.state import State
@@ -94,7 +94,14 @@ class Scorer:
         """Shows the settings and what was fitted: the blocks, the head, the split's sizes and the fit's warnings."""
         return summary(self._model, self.detector, self._rate, self.layers, self._state)
 
-    def fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
+    def fit(
+        self,
+        train: Iterable[Any],
+        val: Iterable[Any] | None = None,
+        *,
+        progress: bool = True,
+        distributed: bool = False,
+    ) -> "Scorer":
         """Chooses the head, fits the detector and calibrates the threshold. A failed fit changes nothing.
 
         Args:
@@ -103,12 +110,16 @@ class Scorer:
             val: ID batches that the model was not trained on, to calibrate on. They are read once. Without them, rows
                 are held out of `train`, which keeps the rate only if the model was not trained on those.
             progress: Whether to show progress bars when standard error is a terminal.
+            distributed: Whether `train` and `val` are this process's shares, which may be empty. Every process of the
+                `torch.distributed` group makes the same call, and ends with the scorer of all the shares.
 
         Returns:
             This scorer.
 
         Raises:
             CalibrationError: There are too few calibration samples for the false-alarm rate.
+            DistributedFitError: Another process failed or died, or has another model or other settings.
+            NotUpdatableError: The fit is distributed, but what the detector or the head learns does not add up.
             MissingInputError: The detector needs labels or logits that the data or the model does not give.
             TooLittleDataError: There are too few rows for the detector.
             ValueError: The data is empty, or the model makes a NaN or an infinity of it.
@@ -117,17 +128,65 @@ class Scorer:
             CalibrationWarning: The rate may not hold: the model was probably trained on the calibration samples,
                 `val` overlaps `train`, or a loader augments at random. `print(scorer)` repeats the fit's warnings.
         """
-        detector = self._recipe.with_settings()
-        profiler = InputProfiler()
-        with collecting_cautions() as cautions:
-            head, calibration, explanation_data, report = run_pipeline(
-                self._recorder, detector, train, val, self._rate, self._fit_head, self._seed, progress, profiler
-            )
-            inputs = profiler.finish()
-        assert calibration is not None
-        self._state = State(
-            detector, head, calibration, fingerprint(self._model), explanation_data, tuple(cautions), report, inputs
-        )
+        if not distributed:
+            self._state = self._learning(progress).fit(self._recipe, train, val)
+            return self
+        state, layers = self._learning(progress).fit_distributed(self._recipe, train, val)
+        if self.layers is None:  # this process had no rows to find them with
+            self._recorder = recorder_for(self._model, [self._recipe], layers)
+        self._state = state
+        return self
+
+    def partial_fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
+        """Learns more rows and new classes, without the earlier rows. A failed call changes nothing.
+
+        The statistics are then those of one fit on the same rows, and the head and the threshold follow. A scorer that
+        is not fitted yet is simply fitted.
+
+        Args:
+            train: More batches of ID (inputs, labels), as for `fit`.
+            val: ID batches that are drawn like this `train`. Without them, rows are held out of `train`. Either kind
+                joins the earlier calibration samples in proportion to the training rows that it stands for.
+            progress: Whether to show progress bars when standard error is a terminal.
+
+        Returns:
+            This scorer.
+
+        Raises:
+            NotUpdatableError: What the detector or the head learns does not add up, or the file lacked the statistics.
+            CalibrationError: Too few calibration samples can stand for the old and the new data in proportion.
+            ModelMismatchError: The model's weights have changed since the fit.
+            ValueError: The data is empty, has another type of label, or gives a NaN or an infinity.
+
+        Warns:
+            CalibrationWarning: The rate may not hold, as for `fit`, or the calibration set had to shrink.
+        """
+        if self._state is None:
+            check_can_go_on(self._recipe, self._fit_head, "go on learning")
+            return self.fit(train, val, progress=progress)
+        self._state = self._learning(progress).update(self._state_on_model_device(), train, val)
+        return self
+
+    def calibrate(self, batches: Iterable[Any], *, progress: bool = True) -> "Scorer":
+        """Replaces the calibration set, and so the threshold. Scores stay as they are. A failed call changes nothing.
+
+        Args:
+            batches: ID batches that are drawn like the inputs to come, and that neither the model nor the scorer was
+                fitted on. They are read once, and need no labels.
+            progress: Whether to show a progress bar when standard error is a terminal.
+
+        Returns:
+            This scorer.
+
+        Raises:
+            CalibrationError: There are too few samples for the false-alarm rate.
+            NotFittedError: The scorer has not been fitted.
+            ValueError: The data is empty, or the model makes a NaN or an infinity of it.
+
+        Warns:
+            CalibrationWarning: The samples duplicate rows of the detector's bank, or a loader augments at random.
+        """
+        self._state = self._learning(progress).calibrate(self._state_on_model_device(), batches)
         return self
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> ScorerOutput:
@@ -198,7 +257,12 @@ class Scorer:
         )
 
     def save(
-        self, path: storage.FilePath, metadata: Mapping[str, str] | None = None, *, preprocess: Any = None
+        self,
+        path: storage.FilePath,
+        metadata: Mapping[str, str] | None = None,
+        *,
+        preprocess: Any = None,
+        updatable: bool = True,
     ) -> None:
         """Writes everything but the model to one safetensors file. If that fails, an earlier file stays whole.
 
@@ -207,6 +271,8 @@ class Scorer:
             metadata: Strings to keep in the file, which `storage.read_metadata` returns.
             preprocess: The timm or torchvision transform, or the Hugging Face image processor, that prepared the fit's
                 images. The file describes it, and the command line and a loaded scorer's `preprocess` rebuild it.
+            updatable: Whether to keep the statistics and the held-out rows that `partial_fit` needs. Without them the
+                file is smaller, and still scores, explains and can be calibrated.
 
         Raises:
             NotFittedError: The scorer has not been fitted.
@@ -219,7 +285,7 @@ class Scorer:
             described = describe_preprocessing(preprocess)
             compare_preprocessing(described, state.inputs.profiles if state.inputs else {})
             state = replace(state, preprocess=described)
-        description, tensors = state.dump()
+        description, tensors = (state if updatable else replace(state, pipeline=None)).dump()
         options = {
             "false_alarm_rate": self._rate,
             "layers": self.layers,
@@ -297,7 +363,7 @@ class Scorer:
             )
         scorer = cls(model, state.detector, **options)
         scorer._recorder._rules = rules
-        scorer._state = state.to(scorer._recorder.device)
+        scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.device)
         return scorer
 
     @property
@@ -351,6 +417,9 @@ class Scorer:
     def calibration_size(self) -> int:
         """Returns the number of calibration samples, n. The smallest possible p-value is 1 / (n + 1)."""
         return len(self._fitted_state().calibration)
+
+    def _learning(self, progress: bool) -> Learning:
+        return Learning(self._model, self._recorder, self._rate, self._fit_head, self._seed, progress)
 
     def _output(self, state: State, logits: torch.Tensor | None, score: torch.Tensor) -> ScorerOutput:
         p_value = state.calibration.p_value(score)

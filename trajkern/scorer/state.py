@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trajkern.core.cautions import Caution, caution
 from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.data.preprocessing import Preprocessing
 from trajkern.detectors import Detector
@@ -15,6 +16,7 @@ from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
 from trajkern.pipeline.report import FitReport
+from trajkern.pipeline.state import PipelineState
 from trajkern.probes.fused import FusedProbes
 
 
@@ -29,6 +31,9 @@ class State:
     report: FitReport | None = None
     inputs: InputCheck | None = None
     preprocess: Preprocessing | None = None
+    pipeline: PipelineState | None = None
+    checks_weights: bool = True
+    """This is False if the user has said that the model is the fit's, though its fingerprint differs."""
 
     @property
     def device(self) -> torch.device:
@@ -46,6 +51,7 @@ class State:
         detector, tensors = dump_detector(self.detector)
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
         description["cautions"] = list(self.cautions)
+        description["cautions_until"] = [list(getattr(message, "until", ())) for message in self.cautions]
         description["report"] = self.report and asdict(self.report)
         tensors["calibration.scores"] = self.calibration.scores
         if self.head.fitted is not None:
@@ -60,6 +66,12 @@ class State:
                 tensors |= extra_tensors
         description["inputs"] = self.inputs and self.inputs.dump()
         description["preprocess"] = self.preprocess and self.preprocess.steps
+        if self.pipeline is not None:
+            try:
+                description["update"], extra_tensors = self.pipeline.dump()
+                tensors |= extra_tensors
+            except TypeError as error:
+                caution(f"the file will score, but cannot go on learning: {error}")
         return description, tensors
 
     @staticmethod
@@ -72,14 +84,19 @@ class State:
             raise ValueError(f"its calibration scores are {scores.dtype}, of shape {tuple(scores.shape)}")
         if not isinstance(cautions := description.get("cautions", []), list):
             raise ValueError(f"its cautions are a {type(cautions).__name__}, not a list")
+        untils = description.get("cautions_until") or [()] * len(cautions)
+        detector, update = restore_detector(description["detector"], tensors), description.get("update")
+        if update and not (evidence and description.get("report")):
+            raise ValueError("it has statistics, but no record of its fit")
         return State(
-            restore_detector(description["detector"], tensors),
+            detector,
             Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
             Calibration(scores),
             description["model_fingerprint"],
             evidence and ExplanationData.restore(evidence, tensors),
             inputs=InputCheck.restore(description["inputs"]) if description.get("inputs") else None,
             preprocess=Preprocessing(description["preprocess"]) if description.get("preprocess") else None,
-            cautions=tuple(map(str, cautions)),
+            cautions=tuple(Caution.of(str(text), until) for text, until in zip(cautions, untils, strict=False)),
+            pipeline=PipelineState.restore(update, tensors, detector) if update else None,
             report=FitReport(**description["report"]) if description.get("report") else None,
         )

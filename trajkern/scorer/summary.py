@@ -53,10 +53,14 @@ def _split(state: State) -> list[tuple[str, str]]:
         return [("calibration", f"{calibration}; an earlier release made this fit, and did not record from where")]
     fitted = [f"{report.train_rows:,} samples of train"] if report.train_rows else []
     fitted += [f"{report.detector_val_rows:,} held-out samples"] if report.detector_val_rows else []
+    source = "val and train" if report.also_calibrated_on_train else "val" if report.calibrated_on_val else "train"
+    how = f", by {report.processes} processes" if report.processes > 1 else ""
     lines = [
-        ("fitted on", " and ".join(fitted) or "nothing, as this detector has nothing to learn"),
-        ("calibration", f"{calibration} of {'val' if report.calibrated_on_val else 'train'}"),
+        ("fitted on", " and ".join(fitted) + how if fitted else "nothing, as this detector has nothing to learn"),
+        ("calibration", f"{calibration} {'given to calibrate' if report.recalibrated else f'of {source}'}"),
     ]
+    if report.updates:
+        lines.append(("updates", f"{report.updates:,}, which the numbers above include"))
     if report.duplicates_left_out:
         lines.append(("left out", f"{report.duplicates_left_out:,} duplicates of held-out samples"))
     return lines

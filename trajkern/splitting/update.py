@@ -11,7 +11,7 @@ from torch import Tensor
 from trajkern.core.activations import Activations
 from trajkern.core.seeds import Seed
 from trajkern.splitting.held_rows import HeldRows, codes_of, labels_of, round_at_random
-from trajkern.splitting.hold_out import HoldOut
+from trajkern.splitting.hold_out import FEWEST_GROUPS, HoldOut
 from trajkern.splitting.reference import Reference
 
 _MOST_OF_THE_EARLIER = 0.9
@@ -60,7 +60,10 @@ class LateHoldOut:
             yield held[lone]
 
     def _size(self, distinct: int) -> int:
-        return self._wanted if distinct == self.label_counts.total() else min(self._wanted, (distinct + 1) // 2)
+        if distinct == self.label_counts.total():
+            return self._wanted
+        # A group that is held out takes all its rows from the fit.
+        return min(self._wanted, max((distinct + 2) // 3, min(distinct // 2, FEWEST_GROUPS)))
 
     def _noted(self, chunks: Iterable[Activations]) -> Iterator[Activations]:
         for rows in chunks:

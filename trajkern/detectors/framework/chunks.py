@@ -34,7 +34,7 @@ def peek(data: Data, name: str) -> tuple[Activations, Data]:
 
 
 def checked_chunks(
-    data: Data, name: str, needs: Collection[str], optional: Collection[str] = ()
+    data: Data, name: str, needs: Collection[str], optional: Collection[str] = (), *, may_be_empty: bool = False
 ) -> Iterator[Activations]:
     """Yields checked chunks that hold the labels, and the fields and readings in `needs` or `optional`."""
     row = 0
@@ -43,7 +43,7 @@ def checked_chunks(
         _check_finite(chunk, name, row)
         row += len(chunk)
         yield chunk
-    if row == 0:
+    if row == 0 and not may_be_empty:
         raise ValueError(f"{name} is empty")
 
 

@@ -75,10 +75,11 @@ def fitting_arithmetic() -> Iterator[None]:
         yield
 
 
+def val_rows(rows: int) -> int:
+    """Returns how many of the training rows to hold out when there is no `val`, before the limit."""
+    return max(round(VAL_SHARE * rows), min(10, rows // 3))
+
+
 def val_hold_out(seed: int) -> HoldOut:
     """Returns the split that holds rows out of the training data when there is no `val`."""
-
-    def size(rows: int) -> int:
-        return max(round(VAL_SHARE * rows), min(10, rows // 3))
-
-    return HoldOut(size, MAX_VAL_ROWS, (seed, SeedStream.VAL_FROM_TRAIN))
+    return HoldOut(val_rows, MAX_VAL_ROWS, (seed, SeedStream.VAL_FROM_TRAIN))

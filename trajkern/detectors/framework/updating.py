@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from trajkern.core.cautions import caution
+from trajkern.core.cautions import PARTIAL_FIT, caution
 from trajkern.core.errors import NotUpdatableError, UnsuitableDataWarning
 from trajkern.core.progress import progress_bar
 from trajkern.core.seeds import SeedStream
@@ -34,6 +34,7 @@ def warn_of_left_out(split: UpdateSplit) -> None:
             f"{split.left_out:,} of {split.rows_read:,} new samples were not learned, because they duplicate samples "
             "that are held out. If they were passed before, leave them out of the next update",
             UnsuitableDataWarning,
+            until=[PARTIAL_FIT],
         )
 
 

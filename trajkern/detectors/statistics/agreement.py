@@ -64,6 +64,8 @@ class HeadAgreement:
                 self.label_counts[labels[number]] = count
             else:
                 self._predictions[labels[number], column] = count
+        if any(count > self.label_counts[label] for (label, _), count in self._predictions.items()):
+            raise ValueError("the saved predictions count more rows than a class has")
 
     @property
     def labels_are_columns(self) -> bool:

@@ -1,0 +1,108 @@
+"""Makes a scorer's next `State`, by a fit, an update or a new calibration. The earlier state is never changed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, collecting_cautions, joined_cautions
+from trajkern.core.errors import ModelMismatchError, NotUpdatableError
+from trajkern.detectors import Detector
+from trajkern.input_checks import InputCheck, InputProfiler
+from trajkern.input_checks.profiler import combined
+from trajkern.models import Recorder, fingerprint
+from trajkern.pipeline.distributed import check_agreement, run_distributed
+from trajkern.pipeline.head import FitHead
+from trajkern.pipeline.processes import joined_processes
+from trajkern.pipeline.recalibrate import recalibrate
+from trajkern.pipeline.run import run_pipeline
+from trajkern.pipeline.state import Fit, check_can_go_on
+from trajkern.pipeline.update import run_update
+from trajkern.scorer.state import State
+
+
+@dataclass(frozen=True)
+class Learning:
+    """This holds the settings of a `Scorer` that each way of learning needs."""
+
+    model: nn.Module
+    recorder: Recorder
+    rate: float
+    fit_head: FitHead
+    seed: int
+    progress: bool
+
+    def fit(self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None) -> State:
+        detector, profiler = recipe.with_settings(), InputProfiler()
+        with collecting_cautions() as cautions:
+            fit = run_pipeline(
+                self.recorder, detector, train, val, self.rate, self.fit_head, self.seed, self.progress, profiler
+            )
+            inputs = profiler.finish()
+        return _state_of(fit, fingerprint(self.model), cautions, inputs)
+
+    def fit_distributed(
+        self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None
+    ) -> tuple[State, list[str] | None]:
+        """Returns the state, and the blocks, which a process with an empty share has not found for itself."""
+        profiler = InputProfiler()
+        with joined_processes() as processes:
+            weights = fingerprint(self.model)
+            settings = {
+                "the model's fingerprint": weights,
+                "the detector": (recipe.name, recipe.changed_settings),
+                "false_alarm_rate": self.rate,
+                "layers": self.recorder._requested,
+                "fit_head": self.fit_head,
+                "seed": self.seed,
+            }
+            check_agreement(processes, settings)
+            with collecting_cautions() as cautions:
+                options = self.rate, self.fit_head, self.seed, self.progress, profiler
+                fit, layers = run_distributed(processes, self.recorder, recipe, train, val, *options)
+                inputs = combined(processes.gather(profiler))
+            everyone = joined_cautions(*processes.gather(cautions))
+        return _state_of(fit, weights, everyone, inputs), layers
+
+    def update(self, state: State, train: Iterable[Any], val: Iterable[Any] | None) -> State:
+        check_can_go_on(state.detector, self.fit_head, "go on learning", state.head)
+        if state.pipeline is None:
+            raise NotUpdatableError(
+                "this scorer does not have the statistics of its fit, because an earlier release made it, or it was "
+                "saved with updatable=False: call fit once with all the rows"
+            )
+        if state.checks_weights and fingerprint(self.model) != state.model_fingerprint:
+            raise ModelMismatchError(
+                "the model's weights have changed since the fit, so new rows cannot be added to the old: fit again. "
+                "For the same model at another precision, save the scorer and load it with check_weights=False"
+            )
+        profiler = InputProfiler()
+        with collecting_cautions() as cautions:
+            options = self.rate, self.fit_head, self.progress, profiler
+            fit = run_update(self.recorder, _fit_of(state), train, val, *options)
+            inputs = combined([profiler], state.inputs)
+        return _next_state(state, fit, PARTIAL_FIT, cautions, inputs)
+
+    def calibrate(self, state: State, batches: Iterable[Any]) -> State:
+        profiler = InputProfiler()
+        with collecting_cautions() as cautions:
+            fit = recalibrate(self.recorder, _fit_of(state), batches, self.rate, self.fit_head, self.progress, profiler)
+            inputs = state.inputs and combined([profiler], state.inputs)
+        return _next_state(state, fit, CALIBRATE, cautions, inputs)
+
+
+def _fit_of(state: State) -> Fit:
+    return Fit(state.head, state.detector, state.calibration, state.evidence, state.report, state.pipeline)
+
+
+def _state_of(fit: Fit, weights: str, cautions: Iterable[str], inputs: InputCheck | None) -> State:
+    assert fit.calibration is not None
+    parts = fit.detector, fit.head, fit.calibration, weights, fit.evidence, tuple(cautions), fit.report, inputs
+    return State(*parts, pipeline=fit.state)
+
+
+def _next_state(earlier: State, fit: Fit, call: str, cautions: Iterable[str], inputs: InputCheck | None) -> State:
+    lasting = [message for message in earlier.cautions if call not in getattr(message, "until", ())]
+    state = _state_of(fit, earlier.model_fingerprint, joined_cautions(lasting, cautions), inputs)
+    return replace(state, preprocess=earlier.preprocess, checks_weights=earlier.checks_weights)
