@@ -91,7 +91,8 @@ def test_files_of_every_format_version_still_load(path):
 
 
 def test_the_file_is_plain_safetensors_without_the_model(path):
-    assert {name.partition(".")[0] for name in load_file(path)} == {"detector", "calibration", "head", "explanation"}
+    parts = {"detector", "calibration", "head", "explanation", "update"}
+    assert {name.partition(".")[0] for name in load_file(path)} == parts
     assert storage.read_metadata(path) == {"model": "tiny"}
     (plain := path.with_name("plain")).touch()
     assert path.stat().st_mode == plain.stat().st_mode
