@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from trajkern.core.activations import Activations, as_head
-from trajkern.core.errors import SmallDataWarning
+from trajkern.core.checks import warn_small_data
+from trajkern.core.errors import SmallDataWarning, TooLittleDataError
 from trajkern.core.optional import import_optional
 from trajkern.core.sampling import Reservoir
+from trajkern.core.tensors import as_tensor
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.pipeline.assumptions import warn_of_few_distinct_rows
@@ -18,6 +20,7 @@ from trajkern.pipeline.calibration import Calibration, checked_rate, samples_nee
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.rounding import calibration_scores
 from trajkern.pipeline.split import calibration_hold_out, calibration_rows, warn_of_lone_rows
+from trajkern.pipeline.vector_checks import VectorRanges
 
 if not TYPE_CHECKING:
     import_optional("sklearn", "scikit-learn")
@@ -40,13 +43,13 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
     Example:
         >>> rows = np.random.default_rng(0).normal([5, 0, 0], 0.5, (300, 3))
-        >>> OutlierDetector("knn", settings={"k": 5}).fit(rows).predict([[5, 0, 0], [-5, 0, 0]]).tolist()
+        >>> OutlierDetector().fit(rows).predict([[5, 0, 0], [50, 0, 0]]).tolist()
         [1, -1]
     """
 
     def __init__(
         self,
-        detector: str | Detector = "knn",
+        detector: str | Detector = "default",
         false_alarm_rate: float = 0.05,
         *,
         settings: Mapping[str, Any] | None = None,
@@ -72,10 +75,16 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         Raises:
             MissingInputError: The detector needs something that features and `head` do not give.
             ValueError: The data or a parameter is not valid.
+
+        Warns:
+            UnsuitableDataWarning: The detector sees only directions and there are at most three columns, or float32
+                would blur a column.
         """
         rate, detector = checked_rate(self.false_alarm_rate), as_detector(self.detector, **self.settings or {})
         checks = {"dtype": _FLOATS, "ensure_min_samples": 2}
         X, y = (validate_data(self, X, **checks), None) if y is None else validate_data(self, X, y, **checks)
+        if detector.name == "default" and y is not None and y.dtype.kind == "f" and (y != y.round()).any():
+            y = None  # a pipeline passes on the targets of a regression, which are no classes
         if y is None and "logits" not in detector.inputs:
             y = np.zeros(len(X), np.int64)
         head = Head(None if self.head is None else as_head(self.head))
@@ -83,13 +92,24 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
 
         rows = Reservoir(len(X), seed, cover=True)
         rows.add(acts := head.apply(Activations(X, labels=y)))
+        ranges = VectorRanges()
+        ranges.add(as_tensor(X, "X"))
+        ranges.warn_of_rounding(list(getattr(self, "feature_names_in_", ())))
         hold_out = calibration_hold_out(rate, seed)
         train, held_out = hold_out.split_if_grouped(acts) or rows.split(len(X) - calibration_rows(len(X), rate))
         if hold_out.too_few_groups:
             warn_of_few_distinct_rows(rate, "fit on more distinct rows")
         warn_of_lone_rows(rows.lone_rows / len(X), rate, "merge the rarest classes")
-        detector.fit(train, head=head.fitted, seed=seed, progress=False)
-        calibration = Calibration(calibration_scores(detector, held_out))
+        try:
+            detector.fit(train, head=head.fitted, seed=seed, progress=False)
+        except TooLittleDataError:
+            if detector.name != "default":
+                raise
+            # It holds rows out to standardise its terms, and an estimator must fit even on two.
+            detector.fit(train, acts, head=head.fitted, seed=seed, progress=False)
+            warn_small_data("there are too few rows to hold some out twice, so expect more false alarms: fit on more")
+        ranges.warn_of_lost_length(detector, head)
+        calibration = Calibration(calibration_scores(detector, held_out, None))
         if len(calibration) < samples_needed(rate):
             warnings.warn(
                 f"a false-alarm rate of {100 * rate:g}% needs at least {samples_needed(rate)} calibration samples, "

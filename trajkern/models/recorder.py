@@ -50,6 +50,8 @@ class Recorder:
         (['0', '1'], [(6, 4), (6, 8)], (6, 2))
     """
 
+    _has_model = True
+
     def __init__(self, model: nn.Module, layers: Sequence[str] | None = None, readings: Iterable[Reading] = ()) -> None:
         readings = list(dict.fromkeys(readings))
         if unknown := [reading for reading in readings if not isinstance(reading, Reading)]:

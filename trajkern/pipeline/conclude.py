@@ -24,7 +24,7 @@ def calibrated(
     """Scores calibration rows that have the head's logits, and returns their surprise terms too."""
     scores, surprise = [], []
     dtypes = (weight.dtype for weight in recorder.model.parameters() if weight.is_floating_point())
-    error = relative_error(next(dtypes, torch.float32), recorder.device)
+    error = relative_error(next(dtypes, torch.float32), recorder.device) if recorder._has_model else None
     for rows in chunks:
         scores.append(calibration_scores(detector, rows, error))
         if (transitions := find_transitions(detector)) is not None:
@@ -57,6 +57,7 @@ def conclude(
     calibration and for the detector. `earlier` is the head before an update.
     """
     detector, device = learner.root, recorder.device
+    chooser.has_model = recorder._has_model
     head = chooser.choose(lacks_weights="head" in detector.inputs and fitting.head is None, earlier=earlier).to(device)
     check_can_go_on(detector, fit_head, "be fitted in parts", head)
     check_has_logits(detector, head, first)

@@ -123,6 +123,7 @@ class HeadChooser:
         capacity = _MAX_PATH_ROWS if self.reads_states else _MAX_ROWS
         self._sample = Reservoir(capacity, (seed, SeedStream.HEAD_SAMPLE), cover=True)
         self._labels_are_columns = True
+        self.has_model = True
         self.announces = True
         """This says whether to log that a head is fitted, which an update has often said before."""
         self.model_predicts_labels = False
@@ -178,14 +179,14 @@ class HeadChooser:
         elif not agreement.logit_count:
             reason = "the model has no head"
         elif lacks_weights:
-            reason = "the model's own head is not linear"
+            reason = "the model's own head is not linear" if self.has_model else "the logits came without weights"
         elif recall is None:
             reason = f"the model's {agreement.logit_count} outputs are not these labels"
         elif self.model_predicts_labels:
             return own
         else:
             reason = f"the model's own head gets {recall:.0%} of these labels right"
-        if self.announces:
+        if self.announces and (self.has_model or agreement.logit_count):  # bare vectors leave no other choice
             _log.warning("Fitting a linear head for %d classes: %s.", len(labels), reason)
         return Head(self._fit(labels), classes)
 

@@ -21,6 +21,7 @@ _REPEAT_TOLERANCE = 1e-5
 _COMPARED_COLUMNS = 64
 _FLOAT32_ERROR = 1e-4
 """This is well above what the sums of a deep network lose in float32."""
+_FLOAT64_NOISE = 1e-13
 _DRAWS = 4
 
 
@@ -33,17 +34,28 @@ def relative_error(dtype: torch.dtype, device: torch.device) -> float:
     return max(_FLOAT32_ERROR, 2 * torch.finfo(dtype).eps)
 
 
-def calibration_scores(detector: Detector, rows: Activations, error: float = _FLOAT32_ERROR) -> Tensor:
-    """Scores calibration rows. A repeated row gets the lowest score that a relative `error` could give it."""
+def calibration_scores(detector: Detector, rows: Activations, error: float | None = _FLOAT32_ERROR) -> Tensor:
+    """Scores calibration rows. A repeated row gets the lowest score that a relative `error` could give it.
+
+    For a user's own vectors, `error` is None.
+    """
     scores = detector.score(rows)
     if len(rows) < _FEWEST_REPEATS or not (repeated := _repeated(rows)).any():
         return scores
+    error = _error_of_vectors(rows) if error is None else error
     generator, index = torch.Generator().manual_seed(0), repeated.to(scores.device)
     moved = [detector.score(_disturbed(rows[repeated], error, generator)) - scores[index] for _ in range(_DRAWS)]
     margins = torch.zeros_like(scores).index_put((index,), torch.stack(moved).abs().amax(0).nan_to_num(0, 0, 0))
     # A saturated score, such as a softmax of 1, may not move at all in these draws.
     last_bits = 4 * torch.finfo(scores.dtype).eps * scores.abs()
     return scores.where(~index, scores - 2 * margins - last_bits)
+
+
+def _error_of_vectors(rows: Activations) -> float:
+    """Scales the error to the columns' spread, since measurements such as 100,000 ± 1 are not noisy for being large."""
+    values = compared_fields(rows)[0].double()
+    shares = values.std(0) / _sizes(values).amax(0)
+    return _FLOAT32_ERROR * float(shares.where(shares > _FLOAT64_NOISE, math.nan).nanmedian().nan_to_num(1))
 
 
 def _repeated(rows: Activations) -> Tensor:

@@ -50,6 +50,7 @@ def run_pipeline(
     closed_form = isinstance(detector, GatedRidge)
     statistics = HeadStatistics(with_moments=(may_go_on or closed_form) and fit_head not in (False, "path"))
     chooser = HeadChooser(fit_head, seed, progress, closed_form=closed_form, statistics=statistics)
+    chooser.has_model = recorder._has_model
     origins = RowOrigins(detector)
     recording = Recording(recorder, detector, states=chooser.reads_states, names=origins.has_bank, progress=progress)
     with closing(recording):

@@ -1,7 +1,7 @@
 """Explains why one image scored as it did."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ class Neighbour(NamedTuple):
         position: Its place among the images that `train` gave to `fit`, from 0.
         label: Its label, if `train` had labels.
         name: Its name, if `train` gave batches of (inputs, labels, names).
-        distance: The squared distance between the two images' features, at unit length.
+        distance: The squared distance between the two images' features, at unit length unless they are narrow.
     """
 
     position: int
@@ -67,6 +67,7 @@ class Explanation:
         is_ood: Whether the image is flagged.
         transitions: The surprise at each step between blocks. It is empty for a detector without a trajectory.
         neighbours: The nearest training images, nearest first. It is empty for a detector without a bank.
+        rows_are: What the table calls the training rows.
 
     Example:
         >>> print(Explanation("oak", -0.4, 0.01, True, [], [Neighbour(17, "elm", "elm/3.png", 0.25)]))
@@ -82,6 +83,7 @@ class Explanation:
     is_ood: bool
     transitions: list[Transition]
     neighbours: list[Neighbour]
+    rows_are: str = field(default="images", repr=False)
 
     def __str__(self) -> str:
         lines = [self._verdict()]
@@ -93,7 +95,7 @@ class Explanation:
                 for t in self.transitions
             ]
         if self.neighbours:
-            lines += ["", "Nearest training images, by distance"]
+            lines += ["", f"Nearest training {self.rows_are}, by distance"]
             lines += [
                 f"{n.distance:.3f}  {n.name or f'number {n.position}'}" + (n.label is not None) * f" ({n.label})"
                 for n in self.neighbours

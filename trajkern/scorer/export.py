@@ -72,7 +72,7 @@ def export_program(
             # Lengths stay free wherever the model allows it.
             lengths = () if is_images and (main.is_floating_point() or main.ndim > 2) else range(1, tensor.ndim)
             shapes[tensor] = {0: Dim.DYNAMIC, **dict.fromkeys(lengths, Dim.AUTO)}
-    graph = _Graph(recorder, state, rate, example, ["images"] if is_images else list(tensors))
+    graph = _Graph(recorder, state, rate, example, ["images"] if is_images and not state.vectors else list(tensors))
     with torch.no_grad():
         return torch.export.export(graph, args, kwargs, dynamic_shapes=shapes, strict=False)
 
@@ -82,8 +82,9 @@ def export_onnx(program: ExportedProgram, state: State, path: FilePath) -> None:
         raise ExportError(f"ONNX export needs torch 2.8 or newer, not {torch.__version__}: upgrade, or use export")
     import_optional("onnxscript", "onnx onnxscript")
     names = program.call_spec.out_spec.context
-    images: dict[str, Any] = {"input_names": ["images"], "dynamic_shapes": [{0: "batch"}]}
-    options = images if program.graph_signature.user_inputs == ("images",) else {}
+    inputs = program.graph_signature.user_inputs
+    single: dict[str, Any] = {"input_names": list(inputs), "dynamic_shapes": [{0: "batch"}]}
+    options = single if inputs in (("images",), ("vectors",)) else {}
     onnx = torch.onnx.export(program, output_names=names, dynamo=True, verbose=False, **options)
     assert onnx is not None
     if state.head.classes is not None:

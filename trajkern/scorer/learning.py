@@ -20,13 +20,14 @@ from trajkern.pipeline.run import run_pipeline
 from trajkern.pipeline.state import Fit, check_can_go_on
 from trajkern.pipeline.update import run_update
 from trajkern.scorer.state import State
+from trajkern.scorer.vectors import VectorReader, agreed_layout
 
 
 @dataclass(frozen=True)
 class Learning:
     """This holds the settings of a `Scorer` that each way of learning needs."""
 
-    model: nn.Module
+    model: nn.Module | None
     recorder: Recorder
     rate: float
     fit_head: FitHead
@@ -35,20 +36,23 @@ class Learning:
 
     def fit(self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None) -> State:
         detector, profiler = recipe.with_settings(), InputProfiler()
+        reader, train, val = self._reading(None, train, val)
         with collecting_cautions() as cautions:
             fit = run_pipeline(
                 self.recorder, detector, train, val, self.rate, self.fit_head, self.seed, self.progress, profiler
             )
             inputs = profiler.finish()
-        return _state_of(fit, fingerprint(self.model), cautions, inputs)
+            reader.ranges.warn_of_lost_length(detector, fit.head)
+        return replace(_state_of(fit, fingerprint(self.recorder.model), cautions, inputs), vectors=reader.layout)
 
     def fit_distributed(
         self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None
     ) -> tuple[State, list[str] | None]:
         """Returns the state, and the blocks, which a process with an empty share has not found for itself."""
         profiler = InputProfiler()
+        reader, train, val = self._reading(None, train, val)
         with joined_processes() as processes:
-            weights = fingerprint(self.model)
+            weights = fingerprint(self.recorder.model)
             settings = {
                 "the model's fingerprint": weights,
                 "the detector": (recipe.name, recipe.changed_settings),
@@ -62,8 +66,10 @@ class Learning:
                 options = self.rate, self.fit_head, self.seed, self.progress, profiler
                 fit, layers = run_distributed(processes, self.recorder, recipe, train, val, *options)
                 inputs = combined(processes.gather(profiler))
+                reader.ranges.warn_of_lost_length(fit.detector, fit.head)
+            vectors = agreed_layout(processes.gather(reader.layout))
             everyone = joined_cautions(*processes.gather(cautions))
-        return _state_of(fit, weights, everyone, inputs), layers
+        return replace(_state_of(fit, weights, everyone, inputs), vectors=vectors), layers
 
     def update(self, state: State, train: Iterable[Any], val: Iterable[Any] | None) -> State:
         check_can_go_on(state.detector, self.fit_head, "go on learning", state.head)
@@ -72,12 +78,13 @@ class Learning:
                 "this scorer does not have the statistics of its fit, because an earlier release made it, or it was "
                 "saved with updatable=False: call fit once with all the rows"
             )
-        if state.checks_weights and fingerprint(self.model) != state.model_fingerprint:
+        if state.checks_weights and fingerprint(self.recorder.model) != state.model_fingerprint:
             raise ModelMismatchError(
                 "the model's weights have changed since the fit, so new rows cannot be added to the old: fit again. "
                 "For the same model at another precision, save the scorer and load it with check_weights=False"
             )
         profiler = InputProfiler()
+        _, train, val = self._reading(state, train, val)
         with collecting_cautions() as cautions:
             options = self.rate, self.fit_head, self.progress, profiler
             fit = run_update(self.recorder, _fit_of(state), train, val, *options)
@@ -86,10 +93,18 @@ class Learning:
 
     def calibrate(self, state: State, batches: Iterable[Any]) -> State:
         profiler = InputProfiler()
+        *_, batches = self._reading(state, (), batches)
         with collecting_cautions() as cautions:
             fit = recalibrate(self.recorder, _fit_of(state), batches, self.rate, self.fit_head, self.progress, profiler)
             inputs = state.inputs and combined([profiler], state.inputs)
         return _next_state(state, fit, CALIBRATE, cautions, inputs)
+
+    def _reading(self, state: State | None, train: Any, val: Any) -> tuple[VectorReader, Any, Any]:
+        """Returns a reader, and the data as the pipeline takes it. Only vectors pass through the reader."""
+        reader = VectorReader(state.vectors if state else None)
+        if self.model is not None:
+            return reader, train, val
+        return reader, reader.read(train, "train"), None if val is None else reader.read(val, "val")
 
 
 def _fit_of(state: State) -> Fit:
@@ -105,4 +120,4 @@ def _state_of(fit: Fit, weights: str, cautions: Iterable[str], inputs: InputChec
 def _next_state(earlier: State, fit: Fit, call: str, cautions: Iterable[str], inputs: InputCheck | None) -> State:
     lasting = [message for message in earlier.cautions if call not in getattr(message, "until", ())]
     state = _state_of(fit, earlier.model_fingerprint, joined_cautions(lasting, cautions), inputs)
-    return replace(state, preprocess=earlier.preprocess, checks_weights=earlier.checks_weights)
+    return replace(state, preprocess=earlier.preprocess, checks_weights=earlier.checks_weights, vectors=earlier.vectors)

@@ -1,6 +1,6 @@
 """Defines `Scorer`, which scores images with a model and a calibrated detector."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from trajkern.input_checks import compare_preprocessing
 from trajkern.io import storage
 from trajkern.models import fingerprint
 from trajkern.models.batches import bind_call
+from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import checked_rules
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
@@ -37,7 +38,8 @@ class Scorer:
     It follows the model from one device to another.
 
     Args:
-        model: Any module that takes a batch of images, text, sound or other tensors.
+        model: Any module that takes a batch of images, text, sound or other tensors. With None, the inputs
+            are vectors: (N, D) tensors, arrays or frames, or `Activations`.
         detector: A name from `list_detectors`, or a detector, whose settings are copied.
         false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
@@ -70,7 +72,7 @@ class Scorer:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | None,
         detector: str | Detector = "default",
         false_alarm_rate: float = 0.05,
         *,
@@ -79,8 +81,8 @@ class Scorer:
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, or None for vectors, not a {type(model).__name__}")
         check_seed(seed)
         self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
@@ -96,8 +98,8 @@ class Scorer:
 
     def fit(
         self,
-        train: Iterable[Any],
-        val: Iterable[Any] | None = None,
+        train: Any,
+        val: Any = None,
         *,
         progress: bool = True,
         distributed: bool = False,
@@ -106,7 +108,7 @@ class Scorer:
 
         Args:
             train: Batches of ID (inputs, labels), which are read once. Some detectors need no labels. A third item in
-                a batch gives the names that explanations show.
+                a batch gives the names that explanations show. Without a model, one bare batch will do.
             val: ID batches that the model was not trained on, to calibrate on. They are read once. Without them, rows
                 are held out of `train`, which keeps the rate only if the model was not trained on those.
             progress: Whether to show progress bars when standard error is a terminal.
@@ -137,7 +139,7 @@ class Scorer:
         self._state = state
         return self
 
-    def partial_fit(self, train: Iterable[Any], val: Iterable[Any] | None = None, *, progress: bool = True) -> "Scorer":
+    def partial_fit(self, train: Any, val: Any = None, *, progress: bool = True) -> "Scorer":
         """Learns more rows and new classes, without the earlier rows. A failed call changes nothing.
 
         The statistics are then those of one fit on the same rows, and the head and the threshold follow. A scorer that
@@ -167,7 +169,7 @@ class Scorer:
         self._state = self._learning(progress).update(self._state_on_model_device(), train, val)
         return self
 
-    def calibrate(self, batches: Iterable[Any], *, progress: bool = True) -> "Scorer":
+    def calibrate(self, batches: Any, *, progress: bool = True) -> "Scorer":
         """Replaces the calibration set, and so the threshold. Scores stay as they are. A failed call changes nothing.
 
         Args:
@@ -205,7 +207,7 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
         """
         state = self._state_on_model_device()
-        call = bind_call(self._recorder, inputs, *args, **kwargs)
+        call = self._bind(inputs, args, kwargs)
         state.check_inputs(call.tensors)
         results = score_images(self._recorder, state.detector, state.head, call)
         warn_if_fitted_without_masks(self._recorder, state, call)
@@ -239,7 +241,7 @@ class Scorer:
                 f"{state.detector.name} keeps neither a trajectory nor the training features: "
                 f"use the default detector, or {state.detector.name}+trajectory"
             )
-        call = bind_call(self._recorder, image, *args, **kwargs)
+        call = self._bind(image, args, kwargs, one=True)
         call = as_batch_of_one(call, self._recorder._input_rank or fitted_rank(state, call))
         state.check_inputs(call.tensors)
         acts = self._recorder(call, state.head.fitted)
@@ -252,8 +254,11 @@ class Scorer:
             float(out.score),
             float(out.p_value),
             bool(out.is_ood),
-            transitions_of(state.detector, state.evidence, acts, self.layers or []),
+            transitions_of(
+                state.detector, state.evidence, acts, state.vectors.blocks if state.vectors else self.layers or []
+            ),
             neighbours_of(state.detector, state.evidence, acts, neighbours),
+            "vectors" if state.vectors else "images",
         )
 
     def save(
@@ -314,11 +319,11 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
             ValueError: `example` is not a batch of at least one image.
         """
-        state, call = self._state_on_model_device(), bind_call(self._recorder, example, *args, **kwargs)
+        state, call = self._state_on_model_device(), self._bind(example, args, kwargs)
         return export_program(self._recorder, state, self._rate, call, by_name=is_by_name(example, call))
 
     def export_onnx(self, example: Any, path: storage.FilePath) -> None:
-        """Writes the program of `export` as an ONNX file, whose input is named `images`.
+        """Writes the program of `export` as an ONNX file, whose input is named `images`, or `vectors`.
 
         Args:
             example: A batch of images. The file takes any number of images of that shape. For a model with several
@@ -334,13 +339,13 @@ class Scorer:
 
     @classmethod
     def load(
-        cls, path: storage.FilePath, model: nn.Module, *, check_weights: bool = True, verify: bool = False
+        cls, path: storage.FilePath, model: nn.Module | None = None, *, check_weights: bool = True, verify: bool = False
     ) -> "Scorer":
         """Opens a saved scorer, and checks the file against its checksums.
 
         Args:
             path: The file that `save` wrote.
-            model: The model that the scorer was fitted on.
+            model: The model that the scorer was fitted on, or None if it was fitted on vectors.
             check_weights: Whether to refuse a model with other weights.
             verify: Whether also to check a bank's rows of 1 GiB or more, which means reading them.
 
@@ -350,13 +355,19 @@ class Scorer:
         Raises:
             FileFormatError: The file is damaged, is not a scorer, or comes from a newer release.
             FileNotFoundError: There is no such file.
-            ModelMismatchError: The model's weights are not those of the fit.
+            ModelMismatchError: The model's weights are not those of the fit, or only one of the two has a model.
         """
         with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
             options = _checked_options(**description["options"])
             rules = checked_rules(description["options"].get("recording_rules", 1))
-        if check_weights and fingerprint(model) != state.model_fingerprint:
+        if (model is None) != (state.vectors is not None):
+            raise ModelMismatchError(
+                f"{path} was fitted with a model, which it does not hold: pass it, as in Scorer.load(path, model)"
+                if model is None
+                else f"{path} was fitted on vectors, with no model: load it with Scorer.load(path)"
+            )
+        if model is not None and check_weights and fingerprint(model) != state.model_fingerprint:
             raise ModelMismatchError(
                 f"{path} was fitted on a model with other weights: load those, or fit again. "
                 "For the same model at another precision, pass check_weights=False"
@@ -365,6 +376,20 @@ class Scorer:
         scorer._recorder._rules = rules
         scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.device)
         return scorer
+
+    def to(self, device: torch.device | str) -> "Scorer":
+        """Moves the scorer, and its model if it has one. Inputs are copied to that device, and results stay on it.
+
+        Args:
+            device: Where to fit and to score.
+
+        Returns:
+            This scorer.
+        """
+        self._recorder.model.to(device)
+        if self._state is not None:
+            self._state_on_model_device()
+        return self
 
     @property
     def false_alarm_rate(self) -> float:
@@ -379,9 +404,15 @@ class Scorer:
         self._rate = rate
 
     @property
-    def model(self) -> nn.Module:
+    def model(self) -> nn.Module | None:
         """Returns the model that was passed in, not a copy."""
         return self._model
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """Returns the names of the vectors' columns, if the scorer was fitted on a frame."""
+        vectors = self._fitted_state().vectors
+        return vectors.columns if vectors else None
 
     @property
     def detector(self) -> Detector:
@@ -420,6 +451,11 @@ class Scorer:
 
     def _learning(self, progress: bool) -> Learning:
         return Learning(self._model, self._recorder, self._rate, self._fit_head, self._seed, progress)
+
+    def _bind(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any], one: bool = False) -> Inputs:
+        if vectors := self._fitted_state().vectors:
+            return vectors.bind(inputs, *args, one=one, **kwargs)
+        return bind_call(self._recorder, inputs, *args, **kwargs)
 
     def _output(self, state: State, logits: torch.Tensor | None, score: torch.Tensor) -> ScorerOutput:
         p_value = state.calibration.p_value(score)

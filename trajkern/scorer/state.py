@@ -18,6 +18,7 @@ from trajkern.pipeline.origins import ExplanationData
 from trajkern.pipeline.report import FitReport
 from trajkern.pipeline.state import PipelineState
 from trajkern.probes.fused import FusedProbes
+from trajkern.scorer.vectors import VectorLayout
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class State:
     pipeline: PipelineState | None = None
     checks_weights: bool = True
     """This is False if the user has said that the model is the fit's, though its fingerprint differs."""
+    vectors: VectorLayout | None = None
+    """This is what a scorer without a model takes, and None for one with a model."""
 
     @property
     def device(self) -> torch.device:
@@ -72,6 +75,8 @@ class State:
                 tensors |= extra_tensors
             except TypeError as error:
                 caution(f"the file will score, but cannot go on learning: {error}")
+        if self.vectors:
+            description["vectors"] = asdict(self.vectors)
         return description, tensors
 
     @staticmethod
@@ -98,5 +103,6 @@ class State:
             preprocess=Preprocessing(description["preprocess"]) if description.get("preprocess") else None,
             cautions=tuple(Caution.of(str(text), until) for text, until in zip(cautions, untils, strict=False)),
             pipeline=PipelineState.restore(update, tensors, detector) if update else None,
+            vectors=VectorLayout.restore(description["vectors"]) if description.get("vectors") else None,
             report=FitReport(**description["report"]) if description.get("report") else None,
         )

@@ -17,10 +17,12 @@ _MOST_BLOCKS_NAMED = 4
 def summary(model: object, detector: Detector, rate: float, layers: Sequence[str] | None, state: State | None) -> str:
     """Returns the settings and, after a fit, the blocks, the head, the split and the cautions."""
     settings = "".join(f", {name}={value!r}" for name, value in detector.changed_settings.items())
-    title = f"Scorer({type(model).__name__}, {detector.name!r}, false_alarm_rate={rate:g}{settings})"
+    kind = None if model is None else type(model).__name__
+    title = f"Scorer({kind}, {detector.name!r}, false_alarm_rate={rate:g}{settings})"
     if state is None:
         return f"{title}, not fitted"
-    lines = [("blocks", _blocks(layers, detector)), ("head", _head(state)), *_split(state)]
+    inputs = ("vectors", str(state.vectors)) if state.vectors else ("blocks", _blocks(layers, detector))
+    lines = [inputs, ("head", _head(state)), *_split(state)]
     lines += [("beware", message) for message in state.cautions]
     return plain_text("\n".join([title, *(_line(*line) for line in lines)]))
 
@@ -44,7 +46,8 @@ def _head(state: State) -> str:
         return f"{kind}, fitted for {len(state.head.fitted[0]):,} classes"
     if state.report is None:
         return "the model's own, if it has one"
-    return "the model's own" if state.report.model_has_head else "none"
+    own = "the given logits" if state.vectors else "the model's own"
+    return own if state.report.model_has_head else "none"
 
 
 def _split(state: State) -> list[tuple[str, str]]:

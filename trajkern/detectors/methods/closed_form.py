@@ -75,6 +75,11 @@ class GatedRidge(Detector, kind="gated-ridge"):
     def name(self) -> str:
         return "default"
 
+    @property
+    def neighbour(self) -> int:
+        """Returns the rank of the neighbour whose distance counts, as `knn` and the MLP's recipes do."""
+        return self.neighbours[0]
+
     def check_settings(self) -> None:
         check_finite("gate", self.gate)
         check_count("k", self.k, allow_none=True)
