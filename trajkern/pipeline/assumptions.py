@@ -44,5 +44,5 @@ def warn_of_augmentation(train: Any, val: Any, rate: float) -> None:
                 f"{name}'s data set gives two answers for one index, as random augmentation such as crop and flip "
                 f"does, so {effect}: fit with the preprocessing that new inputs will get",
                 CalibrationWarning,
-                until=None if name == "val" else (),
+                until=None if calibrates else (),
             )

@@ -84,7 +84,7 @@ def run_pipeline(
             fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
             detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
         # The scorer keeps this, with rows that a new head can be applied to. Its detector must not learn without it.
-        learned: FitState | None = vars(detector).pop("_fit_state")
+        learned: FitState | None = vars(detector).pop("_fit_state", None)
         if rate is None:
             return Fit(head.to(recorder.device), detector)
 
