@@ -1,4 +1,4 @@
-"""A scorer that is fitted on five CIFAR-10 classes, saved, loaded and taught the other five, against one fit on all ten.
+"""A scorer fitted on five CIFAR-10 classes, saved, loaded and taught the other five, against one fit on all ten.
 
     python bench/updating.py DATA --cache CACHE --models resnet18 --seeds 0 1 2
 

@@ -56,6 +56,12 @@ def test_choosing(run):
     assert run("choosing.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
 
 
+def test_updating(run):
+    new = {"new_train": batches(150, 2, names=[3, 4, 5]), "new_val": batches(90, 3, names=[3, 4, 5])}
+    scorer = run("updating.md", deployed=batches(40, 4), **new)["scorer"]
+    assert (scorer.classes.tolist(), scorer.calibration_size) == (list(range(6)), 40)
+
+
 def test_on_activations(run):
     inside, outside = (trajkern.extract(TinyNet(), data) for data in (batches(60, seed=1), [outliers(30)]))
     names = run("integrations.md", 1, id_acts=inside, ood_acts=outside)
@@ -109,13 +115,17 @@ def test_kernels(run):
 
 def test_adding_a_detector(run, monkeypatch):
     for table in (component_base.KINDS, registry._DETECTORS):  # so that they are gone afterwards
-        for name in ("feature-norm", "root-mahalanobis"):
+        for name in ("feature-norm", "growing-norm", "root-mahalanobis"):
             monkeypatch.setitem(table, name, None)
             del table[name]
     run("extending.md")
     assert trajkern.Scorer(TinyNet(), "root-mahalanobis").fit(batches(300))(10 * outliers(4)).is_ood.all()
     trajkern.Scorer(TinyNet(), "feature-norm", order=1).fit(batches(300)).save("file")
     assert trajkern.Scorer.load("file", TinyNet())(10 * outliers(4)).is_ood.all()
+    trajkern.Scorer(TinyNet(), "growing-norm").fit(batches(90), batches(40, 2)).save("file")
+    grown = trajkern.Scorer.load("file", TinyNet()).partial_fit([(outliers(30), [0] * 30)], [outliers(20, 1)])
+    norms = trajkern.extract(TinyNet(), [images(90)[0], outliers(30)]).features.norm(dim=1)
+    assert grown.detector.typical == pytest.approx(float(norms.mean()))
 
 
 @pytest.fixture

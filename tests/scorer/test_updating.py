@@ -11,9 +11,12 @@ import pytest
 import torch
 from blobs import NAMES, PROBES, BlobNet, assert_alike, bank_of, blobs
 from editing import rewrite
+from resnet20 import ResNet20
+from safetensors.torch import load_file
+from shared_data import DATA, needs_data
 from tiny_net import TinyNet, batches
 
-from trajkern import Scorer
+from trajkern import Scorer, metrics
 from trajkern.errors import (
     CalibrationError,
     CalibrationWarning,
@@ -301,3 +304,47 @@ def test_an_update_on_a_gpu_matches_the_cpu(monkeypatch):
     assert on_gpu.is_cuda
     assert len(scorers[1].detector.bank.op.segments) == 2
     torch.testing.assert_close(on_gpu.cpu(), scorers[0](PROBES[:6]).score, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_the_rate_holds_over_many_mixed_updates():
+    """Each new class is looser than those before, so too few of its calibration rows would raise the rate."""
+    rates = []
+    for trial in range(40):
+        random, seeds = np.random.default_rng(trial), iter(range(1000 * trial, 1000 * (trial + 1)))
+        scorer, sizes = Scorer(BlobNet(False), seed=trial), [300, *random.choice([60, 200, 500], 3)]
+        for label, size in enumerate(sizes):
+            for _ in range(calls := 1 if size > 60 else 12):
+                data = [
+                    blobs([label], count // calls, next(seeds), spread=1 + label / 5) for count in (size, size // 2)
+                ]
+                scorer.partial_fit(data[0], data[1] if random.random() < 0.5 and calls == 1 else None)
+        new = [blobs([label], 4 * size, next(seeds), spread=1 + label / 5)[0][0] for label, size in enumerate(sizes)]
+        rates.append(flagged(scorer, [torch.cat(new)]))
+    assert 0.035 < np.mean(rates) < 0.056
+
+
+@pytest.mark.slow
+@needs_data
+def test_five_cifar_classes_and_five_more_match_ten(tmp_path):
+    def read(name):
+        with np.load(DATA / f"{name}.npz") as arrays:
+            pixels, labels = torch.from_numpy(arrays["images"]), torch.from_numpy(arrays["labels"])
+        scaled = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+        return scaled.permute(0, 3, 1, 2), labels
+
+    def of_classes(data, classes):
+        chosen = torch.isin(data[1], torch.tensor(list(classes)))
+        return zip(*(part[chosen].split(100) for part in data), strict=True)
+
+    model = ResNet20().eval()
+    model.load_state_dict(load_file(DATA / "cifar10_resnet20.safetensors"))
+    train, unseen, other = read("cifar10_train"), read("cifar10_test"), read("cifar100_test")[0]
+    val, inside = [part[::2] for part in unseen], unseen[0][1::2]
+    taught = reloaded(Scorer(model).fit(of_classes(train, range(5)), of_classes(val, range(5))), tmp_path)
+    taught.partial_fit(of_classes(train, range(5, 10)), of_classes(val, range(5, 10)))
+    whole = Scorer(model).fit(of_classes(train, range(10)), of_classes(val, range(10)))
+    ours, theirs = (100 * metrics.auroc(each(inside).score, each(other).score) for each in (taught, whole))
+    print(f"AUROC {ours:.2f} in two parts, and {theirs:.2f} at once")
+    assert theirs > 85
+    assert abs(ours - theirs) < 0.5
