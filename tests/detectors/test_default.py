@@ -15,7 +15,6 @@ import trajkern
 from trajkern import Activations, create_detector
 from trajkern.core.activations import FittedHead
 from trajkern.core.sampling import ClassIndex
-from trajkern.detectors.methods import closed_form
 from trajkern.detectors.statistics.columns import ColumnMoments
 from trajkern.detectors.statistics.linear_transitions import PathMoments
 from trajkern.errors import UnsuitableDataWarning
@@ -55,19 +54,17 @@ def definition(train, val, test, width):
     distance, nearest = form(x[:, None] - means, within, x[:, None] - means).min(1)
     axis, offset = means[nearest] - centre, x - centre
     length, neighbours = form(axis, within, axis), torch.cdist(x, rows).square().sort().values
+    first, second = acts.logits.double().topk(2).values.T
     signals = [
         distance,
-        neighbours[:, 0],
-        neighbours[:, 0] / neighbours[:, 4],
         distance - form(offset, overall, offset),
         form(means[nearest] - x, within, axis) / length,
         -form(offset, within, axis) / (length * form(offset, within, offset)).sqrt(),
+        -first,
+        second - first,
     ]
-    last_layer = z(z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor(closed_form._WEIGHTS).double())
-    first, second = acts.logits.double().topk(2).values.T
-    last_layer = z(
-        last_layer + closed_form._HEAD_WEIGHT * z(torch.stack([-first, second - first], 1)).clamp_min(-4).sum(1)
-    )
+    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 6, 2, 2]).double()
+    total += 5 * neighbours[:, 0] / neighbours[:, 4]
 
     def folded(state):
         roots = normalize(state.double().abs().sqrt() * state.sign())
@@ -83,14 +80,15 @@ def definition(train, val, test, width):
         terms.append(
             ((new[block + 1] - new[block] @ weight).square() / (after - before @ weight).square().mean(0)).sum(1)
         )
-    path = z(z(torch.stack(terms, 1).log()).mean(1))
+    steps = z(torch.stack(terms, 1).log())
+    path, late = z(steps.mean(1)), z(steps[:, len(terms) // 2 :].mean(1))
 
     raw, features = train.features.double(), acts.features.double()
     deviation = ((features - raw.mean(0)) / raw.std(0, correction=0)).square().mean(1).log1p()
     magnitude = z(torch.stack([deviation, features.norm(dim=1).log()], 1), 0.05).abs().amax(1)
     assert (path > 1).any()
     assert (magnitude > 3).any()
-    return -(last_layer + closed_form._PATH_WEIGHT * path + (path - 1).relu() + (magnitude - 3).relu())[len(val) :]
+    return -(z(total + 0.4 * late) + (path - 1).relu() + (magnitude - 3).relu())[len(val) :]
 
 
 @pytest.mark.parametrize(("classes", "width"), [(4, 256), (4, 16), (8, 7)])

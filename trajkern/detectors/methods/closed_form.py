@@ -31,11 +31,13 @@ _MAGNITUDE_GATE = 3.0
 _LEAST_MAGNITUDE_SPREAD = 0.05
 """Vectors that come at one length differ only by rounding, which must not look like a change."""
 
-# The weights of the distance, the neighbour's distance, their ratio, and then the three `Contrasts`.
-_ONE_CLASS_WEIGHTS = (1.0, 0.5, 0.0)
-_WEIGHTS = (0.5, 0.25, 0.4, 1.0, 0.4, 0.5)
-_HEAD_WEIGHT = 0.5
-_PATH_WEIGHT = 0.2
+_SHORTFALL_WEIGHT = 1.25
+_RATIO_WEIGHT = 5.0
+"""The ratio of two neighbours' distances is not standardised, so it counts only where rows have close neighbours."""
+_NARROW_WEIGHT = 4.0
+_LATE_WEIGHT = 0.4
+_DOUBT_WEIGHT, _ANGLE_WEIGHT = 2.0, 6.0
+"""These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
 @register("default")
@@ -100,8 +102,11 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     def finish(self, fitting: Fitting) -> None:
         near = self.bank.neighbour(self.k, default=1 if self.distances.unit else min(_FARTHER, len(self.bank.op)))
-        self.neighbours = [near, min(_FARTHER * near, len(self.bank.op))] if self.distances.unit else [near]
-        self.weights = torch.tensor(_WEIGHTS if fitting.class_count > 1 else _ONE_CLASS_WEIGHTS, device=fitting.device)
+        self.neighbours, weights = [near], [1.0, 1.0]
+        if self.distances.unit and fitting.class_count > 1:
+            self.neighbours.append(min(_FARTHER * near, len(self.bank.op)))
+            weights += [_SHORTFALL_WEIGHT, _ANGLE_WEIGHT * bool(self.doubt.logit_count)]
+        self.weights = torch.tensor(weights, dtype=torch.float32, device=fitting.device)
         self.moments = {}
         self.announce(fitting.val)
         self._score(fitting.val, self._fit_moments)
@@ -123,23 +128,24 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     def _score(self, batch: Batch, z: Standardise) -> Tensor:
         """Computes the score, with `z(name, values)` standardising each column of its values."""
-        total = z("features", self._unusual_features(batch, z))
+        total, far = self._unusual_features(batch, z), []
         if (doubt := batch[self.doubt]) is not None:
-            total = total.add(z("doubt", doubt).clamp_min(_LOWEST).sum(1), alpha=_HEAD_WEIGHT)
-        total = z("last layer", total) if "doubt" in self.moments else total
-        if (terms := batch[self.transitions]).shape[1]:
-            path = z("path", z("transitions", terms.clamp_min(1e-12).log()).mean(1))
-            total = total.add(path, alpha=_PATH_WEIGHT) + (path - self.gate).relu()
-        # A raw vector's length is heavy-tailed towards 0, and its distances already count it.
+            total = total.add(z("doubt", doubt).clamp_min(_LOWEST).sum(1), alpha=_DOUBT_WEIGHT)
+        if count := (terms := batch[self.transitions]).shape[1]:
+            steps = z("transitions", terms.clamp_min(1e-12).log())
+            whole, late = z("path", torch.stack([steps.mean(1), steps[:, count // 2 :].mean(1)], 1)).unbind(1)
+            total = total.add(late, alpha=_LATE_WEIGHT)
+            far.append(whole - self.gate)
+        # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
         magnitudes = z("magnitudes", batch[self.magnitudes])[:, : 1 + self.distances.unit]
-        return -(total + (magnitudes.abs().amax(1) - _MAGNITUDE_GATE).relu())
+        far.append(magnitudes.abs().amax(1) - _MAGNITUDE_GATE)
+        return -sum((excess.relu() for excess in far), z("total", total))
 
     def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
         distance = batch[self.distances].distance
         near, *farther = (self.bank.kth_distance(batch, k) for k in self.neighbours)
-        if not farther:
-            return z("signals", torch.stack([distance, near], 1).sqrt()).logsumexp(1)
-        signals = [distance, near, near / farther[0].clamp_min(1e-12)]
-        if len(self.weights) > len(signals):
-            signals += batch[self.contrasts]
-        return (z("signals", torch.stack(signals, 1)).clamp_min(_LOWEST) * self.weights).sum(1)
+        if not self.distances.unit:
+            return _NARROW_WEIGHT * z("signals", torch.stack([distance, near], 1).sqrt()).logsumexp(1)
+        signals = torch.stack([distance, *batch[self.contrasts]] if farther else [distance, near], 1)
+        total = (z("signals", signals).clamp_min(_LOWEST) * self.weights).sum(1)
+        return total.addcdiv(near, farther[0].clamp_min(1e-8), value=_RATIO_WEIGHT) if farther else total
