@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from sequence_models import bert, padded, sentences, text_batches
 from synthetic_paths import assert_close, classified, head
 from tiny_net import TinyNet, batches, images, outliers
 from torch.utils.data import DataLoader, TensorDataset
@@ -76,3 +77,13 @@ def test_the_first_batch_may_be_empty_or_an_array():
 def test_a_negative_label_marks_an_outlier_as_a_float_too():
     train = [(pixels, labels.float() - 1) for pixels, labels in batches(150)]
     assert len(PytorchOodDetector(TinyNet(), "knn").fit(train).detector.bank.op) == 100
+
+
+@pytest.mark.parametrize("name", ["knn", "msp"])
+def test_dict_batches_of_text(name):
+    train = text_batches()
+    train[0]["labels"][:10] = -1
+    adapter, rows = PytorchOodDetector(bert(), name), sentences([3, 9, 6])
+    if name == "knn":
+        assert len(adapter.fit(train).detector.bank.op) == 110
+    torch.testing.assert_close(adapter(padded(rows, 10)), adapter(padded(rows)), atol=1e-4, rtol=1e-4)

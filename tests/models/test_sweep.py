@@ -194,7 +194,7 @@ TEXTS = {
     "mpnet": (TEXT, "MPNetLayer", "mean"),
     "roberta": (TEXT, "RobertaLayer", "mean"),
     "xlm-roberta": (TEXT, "XLMRobertaLayer", "mean"),
-    "bloom": (TEXT, "BloomBlock", "mean"),  # it does not mark its attention as causal
+    "bloom": (TEXT, "BloomBlock", "last_token"),  # it does not mark its attention as causal
     "gemma2": (CAUSAL, "Gemma2DecoderLayer", "last_token"),
     "gpt2": (TEXT, "GPT2Block", "last_token"),
     "gpt_neox": (TEXT, "GPTNeoXLayer", "last_token"),
@@ -233,7 +233,7 @@ def test_transformers_text(name):
     settings, blocks, pool = TEXTS[name]
     model = from_config(hf.AutoModelForSequenceClassification, name, settings)
     inputs = {"input_ids": torch.randint(3, 50, (3, 9)), "attention_mask": torch.ones(3, 9, dtype=torch.long)}
-    check_classifier(model, inputs, blocks, pool, linear=name != "bloom")
+    check_classifier(model, inputs, blocks, pool)
 
 
 def test_transformers_t5_encoder():

@@ -308,3 +308,15 @@ def test_an_old_file_that_was_read_rightly_gives_no_warning(tmp_path):
     model, x = Tokens(lambda m, t: m.head(t[:, 0])), sequences(60)
     scores = saved_by_the_first_release(model, x, tmp_path / "old")
     assert torch.equal(trajkern.Scorer.load(tmp_path / "old", model)(x).score, scores)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [nn.BatchNorm1d(5, track_running_stats=False), nn.TransformerEncoderLayer(8, 2, 8, batch_first=False)],
+    ids=["batch statistics", "batch taken for the sequence"],
+)
+def test_rows_that_depend_on_their_batch_are_named(mixing):
+    torch.manual_seed(0)
+    with pytest.warns(UserWarning, match="depends on the others in its batch") as caught:
+        Recorder(nn.Sequential(mixing, nn.Flatten(), nn.Linear(40, 3)), layers=[])(torch.randn(4, 5, 8))
+    assert len(caught) == 1

@@ -201,3 +201,35 @@ def test_default_on_a_network_of_one_hidden_layer_has_no_trajectory_term(tmp_pat
     assert torch.equal(loaded(rows).score, scorer(rows).score)
     assert loaded(-rows).is_ood.all()
     assert len(loaded.explain(rows[:1]).neighbours) == 5
+
+
+@pytest.mark.parametrize(
+    ("clips", "frames", "noise", "drifts", "labelled"),
+    [(150, 5, 0.2, False, True), (150, 5, 0.2, False, False), (40, 20, 0.2, True, True), (9, 80, 0.1, False, True)],
+)
+def test_frames_that_are_too_unlike_to_be_duplicates_are_named(clips, frames, noise, drifts, labelled):
+    pixels, labels = video(clips, frames, 0, 0)
+    steps = noise * torch.randn(clips, frames, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+    pixels = pixels + (steps.cumsum(1) if drifts else steps).flatten(0, 1)
+    train, scorer = [(pixels, labels) if labelled else pixels], Scorer(TinyNet(0), "knn", fit_head=False, k=2)
+    (message,) = cautions_of(scorer, train)
+    assert "as frames of a video are" in message
+    assert not cautions_of(scorer, train, [images(60, seed=1)[0]])
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_rows_in_the_order_of_their_classes_are_no_video(labelled):
+    pixels, labels = images(300)
+    order = labels.argsort(stable=True)
+    pixels = (pixels + 3 * torch.eye(3)[labels][:, :, None, None])[order]
+    assert not cautions_of(Scorer(TinyNet(0), "knn", fit_head=False), [(pixels, labels[order]) if labelled else pixels])
+
+
+@pytest.mark.parametrize("fit_head", [None, False])
+def test_a_model_with_one_logit_gives_both_labels_and_says_to_pass_val(fit_head):
+    torch.manual_seed(0)
+    model, rows = nn.Sequential(nn.Linear(4, 1, bias=False)), torch.randn(200, 4)
+    labels, scorer = (model(rows)[:, 0] > 0).long(), Scorer(model, "knn", fit_head=fit_head)
+    (message,) = cautions_of(scorer, [(rows, labels)])
+    assert "pass val (--val" in message
+    assert (scorer(rows).label == labels).float().mean() > 0.95

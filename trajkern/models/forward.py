@@ -61,8 +61,8 @@ class Forward:
             raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}")
         if not may_be_padded(inputs):
             return self._run(inputs, None, gradients=gradients, summarise=summarise)
-        padding = self.padding = self.padding or Padding(self.model)
-        padding.learn_masks(inputs, lambda call, masks: self._run(call, masks).features)
+        padding = self.padding = self.padding or Padding(self.model, self.structure)
+        padding.learn(inputs, lambda call, masks: self._run(call, masks).path)
         masks = padding.masks_for(inputs)
         outputs = self._run(inputs, masks, gradients=gradients, summarise=summarise)
         if (real := masks.of_input) is not None and summarise:

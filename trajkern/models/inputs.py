@@ -24,6 +24,8 @@ class Inputs:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """This gives each tensor under its parameter's name, whether it was passed by position or by keyword."""
+        if len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor):
+            return {self.names[0] if self.names else "0": self.args[0]}
         names = (*self.names, *map(str, range(len(self.names), len(self.args))))
         return dict(_named_tensors({**dict(zip(names, self.args, strict=False)), **self.kwargs}))
 
@@ -34,7 +36,7 @@ class Inputs:
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> Inputs:
         """Returns the same call with each tensor converted."""
-        return Inputs(_mapped(convert, self.args), _mapped(convert, self.kwargs), self.names)
+        return Inputs(_mapped(convert, self.args), _mapped(convert, self.kwargs) if self.kwargs else {}, self.names)
 
     def map_rows(self, convert: Callable[[Tensor], Tensor]) -> Inputs:
         """Converts only the tensors that have a row for each input."""
@@ -69,8 +71,8 @@ def _named_tensors(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tupl
 def _mapped(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(convert, item) for item in value])
     if isinstance(value, Mapping):
         return {key: _mapped(convert, item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(convert, item) for item in value)
     return value

@@ -1,6 +1,6 @@
 """Finds the padding masks of a forward pass, and brings them to the positions of a block's output."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
 from trajkern.models.inputs import Inputs
+from trajkern.models.mask_forms import KNOWN_MASKS, masked_axes
 from trajkern.models.signature import parameter_names
-
-# Hugging Face's masks are nonzero at real positions, and torch's at padding. Each has its number of axes.
-_KNOWN_MASKS = {
-    "attention_mask": (True, 2),
-    "pixel_attention_mask": (True, 2),
-    "pixel_mask": (True, 3),
-    "src_key_padding_mask": (False, 2),
-    "key_padding_mask": (False, 2),
-}
 
 
 class Mask(NamedTuple):
@@ -42,18 +34,13 @@ class MaskedModules:
 
 
 class Masks:
-    """Collects the masks of one pass through its `hooks`. `own` says how to read the model's other mask inputs."""
+    """Collects the masks of one pass through its `hooks`. Those that were `tried` on the model come first."""
 
-    def __init__(self, modules: MaskedModules, inputs: Inputs, own: Mapping[str, bool | None]) -> None:
-        self._modules, self._main = modules, inputs.main
+    def __init__(self, modules: MaskedModules, inputs: Inputs, tried: Sequence[Tensor]) -> None:
+        self._modules, self._main, self._tried = modules, inputs.main, tried
         self._passed: list[Mask] = []
-        tensors = inputs.tensors
-        self._implied = [
-            Mask((tensors[name] != 0) == nonzero, modules.model)
-            for name, nonzero in own.items()
-            if nonzero is not None and name in tensors
-        ]
-        for name, lengths in tensors.items():
+        self._implied: list[Mask] = []
+        for name, lengths in inputs.tensors.items():
             if name.endswith(("lengths", "lens")) and lengths.shape == self._main.shape[:-1] == lengths.shape[:1]:
                 positions = torch.arange(self._main.shape[1], device=lengths.device)
                 if not lengths.is_floating_point():
@@ -66,7 +53,7 @@ class Masks:
     @property
     def of_input(self) -> Tensor | None:
         """This is the mask of the main input's own positions, if there is one."""
-        masks = (mask.real for mask in self._passed + self._implied)
+        masks = (*self._tried, *(mask.real for mask in self._passed + self._implied))
         return next((mask for mask in masks if masked_axes(self._main, mask)), None)
 
     def at(self, module: nn.Module | None, positions: tuple[int, ...]) -> Tensor | None:
@@ -76,7 +63,7 @@ class Masks:
         if module is None and self._main.ndim > 3 and len(positions) == 1:
             return None  # an image model returns a sequence of objects, not of positions
         masks = [mask.real for mask in self._passed if module is None or self._is_nested(module, mask.owner)]
-        masks = [*reversed(masks), *(mask.real for mask in self._implied)]
+        masks = [*self._tried, *reversed(masks), *(mask.real for mask in self._implied)]
         masks = [mask for mask in masks if mask.ndim == len(positions) + 1]
         if (exact := next((mask for mask in masks if mask.shape[1:] == positions), None)) is not None or not masks:
             return exact
@@ -95,10 +82,10 @@ class Masks:
 
     def _note_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(self._modules.parameters[module], args, strict=False)) | kwargs
-        for name, (nonzero, axes) in _KNOWN_MASKS.items():
+        for name, (form, axes) in KNOWN_MASKS.items():
             mask = arguments.get(name)
             if isinstance(mask, Tensor) and mask.ndim == axes and mask.shape[0] == self._main.shape[0]:
-                self._passed.append(Mask(mask != 0 if nonzero else mask == 0, module))
+                self._passed.append(Mask(mask != 0 if form == "nonzero" else mask == 0, module))
 
     def _note_token_ids(self, module: nn.Embedding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A model that is given no mask says by `padding_idx` which token is padding.
@@ -106,29 +93,11 @@ class Masks:
             self._implied.append(Mask(args[0] != module.padding_idx, self._modules.model))
 
 
-def unnamed_masks(inputs: Inputs) -> Iterator[str]:
-    """Yields the inputs that could be a padding mask, although their names do not say how to read them."""
-    for name, tensor in inputs.tensors.items():
-        may_be_mask = "mask" in name or not (tensor.is_floating_point() or name.endswith("ids"))
-        if may_be_mask and name not in _KNOWN_MASKS and tensor is not inputs.main and masked_axes(inputs.main, tensor):
-            yield name
-
-
-def masked_axes(tensor: Tensor, mask: Tensor) -> tuple[int, ...]:
-    """Returns the axes of `tensor` that the mask's positions lie along, which are its first or its last ones."""
-    count = mask.ndim - 1
-    if 0 < count < tensor.ndim and tensor.shape[0] == mask.shape[0]:
-        for start in (1, tensor.ndim - count) if count == 1 else (tensor.ndim - count, 1):
-            if tensor.shape[start : start + count] == mask.shape[1:]:
-                return tuple(range(start, start + count))
-    return ()
-
-
 def _mask_takers(module: nn.Module, *, is_root: bool = True) -> Iterator[tuple[nn.Module, list[str]]]:
     if isinstance(module, torch.jit.ScriptModule):
         return
     names = parameter_names(module)
-    if is_root or not _KNOWN_MASKS.keys().isdisjoint(names):
+    if is_root or not KNOWN_MASKS.keys().isdisjoint(names):
         yield module, names
     if "src_key_padding_mask" not in names:  # a hook inside torch's encoder would switch off its fast path
         for child in module.children():

@@ -1,6 +1,7 @@
-"""Tries a model on altered padding, to learn how it reads a mask and whether padding changes its answer."""
+"""Runs padded rows again without their padding, to learn whether it changes a model's answer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -8,45 +9,17 @@ from torch import Tensor
 from trajkern.core.cautions import caution
 from trajkern.core.errors import PaddingWarning
 from trajkern.models.inputs import Inputs
-from trajkern.models.masks import masked_axes
+from trajkern.models.mask_forms import masked_axes
 
 # A pass returns its features and states.
 Pass = Callable[[Inputs], list[Tensor]]
 
 # What a model raises for a length or a mask that it does not take.
-_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
+REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
 _ADVICE = {
     "left": "pad on the right, or pass position_ids that count only the real tokens",
     "right": "give the model its mask if it has none, or else pad the calibration data as you will pad new inputs",
 }
-
-
-def nonzero_is_real(run: Callable[[Inputs, bool], Tensor], inputs: Inputs, name: str) -> bool | None:
-    """Tells how the model reads its input `name`: by which half of a row it then ignores. None means neither."""
-    rows = inputs.repeat_first(2)
-    mask, main = rows.tensors[name], rows.main
-    axis, length = masked_axes(main, mask)[-1], mask.shape[-1]
-    real = (torch.arange(length, device=mask.device) < length // 2).expand(mask.shape)
-    # Token ids must stay within the vocabulary.
-    other = main + 1 + main.abs().flip(axis) if main.is_floating_point() else (main - 1).abs()
-    quarter = max(1, length // 4)
-
-    def leak(nonzero: bool) -> float:
-        results = []
-        for start, count in ((0, 0), (0, quarter), (length - quarter, quarter)):
-            altered = main.clone()
-            altered.narrow(axis, start, count).copy_(other.narrow(axis, start, count))
-            call = rows.map(lambda each: (real == nonzero).to(mask.dtype) if each is mask else each)
-            results.append(run(call.with_main(altered), nonzero))
-        by_real, by_padding = ((result - results[0]).norm() for result in results[1:])
-        return float((by_padding / by_real).nan_to_num(1.0))
-
-    try:
-        leaks = {nonzero: leak(nonzero) for nonzero in ("pad" not in name, "pad" in name)}
-    except _REFUSALS:
-        return None
-    best = min(leaks, key=leaks.__getitem__)
-    return best if leaks[best] < 0.1 else None
 
 
 class _HostCopy:
@@ -113,13 +86,14 @@ class PaddingCheck:
             if share <= 2 * self._checked[side]:
                 continue
             self._checked[side] = share
-            try:
-                alone = run(_without_padding(inputs, real, int(row)))
-            except _REFUSALS:  # the model takes one length only, as Whisper does
-                self._finished = True
-                return
-            changes = [(a[int(row)] - b[0]).norm() / b[0].norm() for a, b in zip(results, alone, strict=True)]
-            self._changes.append((_HostCopy(torch.stack(changes).max()), side))
+            # A model may have a least length, as a convolution has, or take only one, as Whisper does.
+            padded = ((shares * is_side) > 0).nonzero()[:, 0]
+            for tried in dict.fromkeys([int(row), int(padded[shares[padded].argmin()])]):
+                with suppress(*REFUSALS):
+                    alone = run(_without_padding(inputs, real, tried))
+                    changes = [(a[tried] - b[0]).norm() / b[0].norm() for a, b in zip(results, alone, strict=True)]
+                    self._changes.append((_HostCopy(torch.stack(changes).max()), side))
+                    break
 
 
 def _without_padding(inputs: Inputs, real: Tensor, row: int) -> Inputs:

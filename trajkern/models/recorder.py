@@ -1,6 +1,5 @@
 """Records features, logits and block states in one forward pass."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -148,8 +147,10 @@ class Recorder:
         return bool(self._pass and self._pass.padding and self._pass.padding.changes_pooling)
 
     def _first_weight(self) -> Tensor:
-        weights = itertools.chain(self.model.parameters(), self.model.buffers())
-        weight = next((weight for weight in weights if weight.is_floating_point()), None)
+        # Every call comes here several times, and `parameters()` is slow to start.
+        if (first := _first_floating_parameter(self.model)) is not None:
+            return first
+        weight = next((weight for weight in self.model.buffers() if weight.is_floating_point()), None)
         return torch.empty(0) if weight is None else weight
 
     def _to_model(self, inputs: Inputs) -> Inputs:
@@ -191,6 +192,16 @@ class Recorder:
                 build = partial(Forward, self.model, input_rank=images.ndim, maps=self._maps)
                 self._pass = verified_forward(traced, self._requested, inputs, build, legacy=self._rules < RULES)
             return self._pass
+
+
+def _first_floating_parameter(module: nn.Module) -> Tensor | None:
+    for weight in module._parameters.values():
+        if weight is not None and weight.is_floating_point():
+            return weight
+    for child in module._modules.values():
+        if child is not None and (found := _first_floating_parameter(child)) is not None:
+            return found
+    return None
 
 
 def _check_recordable(model: nn.Module) -> None:

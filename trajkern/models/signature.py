@@ -44,11 +44,16 @@ class Signature:
         """Returns the call with arrays as tensors. A dict that is the first argument stands for its entries."""
         if args and isinstance(args[0], Inputs):
             return args[0]
+        if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # the usual call costs little
+            return Inputs(args, {}, self._positional)
         if len(args) == 1 and isinstance(args[0], Mapping):
             args, kwargs = self._from_dict({**args[0], **kwargs}, explicit=kwargs)
         kwargs = {key: value for key, value in kwargs.items() if key not in LABEL_KEYS or key in self._required}
         if not args and self._positional and self._positional[0] in kwargs:
             args = (kwargs.pop(self._positional[0]),)
+        if len(args) > 1:
+            args = (*map(_lengths_as_tensor, self._positional, args), *args[len(self._positional) :])
+        kwargs = {key: _lengths_as_tensor(key, value) for key, value in kwargs.items()}
         inputs = Inputs(tuple(map(_as_argument, args)), self._in_order(kwargs), self._positional)
         if not (args and isinstance(args[0], Tensor)) and not inputs.tensors:
             given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values())) or "nothing"
@@ -142,3 +147,9 @@ def _accepted_keys(module: nn.Module) -> list[str]:
 
 def _as_argument(value: Any) -> Any:
     return as_tensor(value, "inputs") if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else value
+
+
+def _lengths_as_tensor(name: Any, value: Any) -> Any:
+    """Converts a list of lengths, so that it is cut along with the rows."""
+    is_lengths = type(value) is list and "len" in str(name) and all(isinstance(each, int) for each in value)
+    return as_tensor(value, name) if is_lengths and value else value

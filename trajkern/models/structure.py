@@ -59,6 +59,7 @@ class Structure:
     is_linear: bool = True  # logits = features @ W.T + b
     noise: NoiseCache | None = None  # for a model that is random in eval mode
     is_corrected: bool = False  # the first releases recorded something else from the same layers
+    compared_ids: tuple[int, ...] = ()  # the tokens that the model looks for in its input, one of which may be padding
 
     def fixing_noise(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.noise is None else FixedNoise(cache=self.noise)
@@ -82,7 +83,21 @@ def find_structure(trace: Trace, layers: Sequence[str] | None, head: FoundHead |
         output,
         own_logits=trace.output.operation not in SQUASHES,
         is_linear=head.is_linear,
+        compared_ids=_compared_ids(trace),
     )
+
+
+def _compared_ids(trace: Trace) -> tuple[int, ...]:
+    found = set()
+    for step in trace.values:
+        if step.sources and len(step.shape) > 1 and not step.sources[0].dtype.is_floating_point:
+            if step.operation in ("eq", "ne", "gt"):
+                found.update(each for each in step.arguments if isinstance(each, int))
+            elif step.operation == "bool":
+                found.add(0)
+    tables = [module.num_embeddings for module in trace.root.module.modules() if isinstance(module, nn.Embedding)]
+    words = max(tables, default=0)
+    return tuple(sorted(token for token in found if 0 <= token < words and words > 2))
 
 
 def named_module(model: nn.Module, name: str) -> nn.Module:

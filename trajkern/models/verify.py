@@ -19,6 +19,7 @@ from trajkern.models.structure import Structure, find_structure
 from trajkern.models.trace import Trace
 
 _CHECKED_ROWS = 2
+_NOTABLE_CHANGE = 0.02  # above what dynamic quantisation, with its one scale for a batch, gives
 _LEAST_TOLERANCE = 2e-3  # a few roundings of TensorFloat-32, which GPUs use for float32 convolutions
 
 
@@ -43,7 +44,17 @@ def verified_forward(
     first, output = _run(run, rows, noise)
     tolerance = max(_LEAST_TOLERANCE, 4 * torch.finfo(trace.output.dtype).eps if output.is_floating_point() else 0)
 
-    is_repeated = _agree(first, _run(run, rows, FixedNoise(seed=1))[0], tolerance)
+    # One more pass shows that the first row's answer depends neither on chance nor on the row beside it.
+    alone = _first_row(_run(run, rows.repeat_first(len(rows.main)), FixedNoise(seed=1))[0])
+    is_repeated = _agree(_first_row(first), alone, tolerance)
+    if not is_repeated:
+        is_repeated = _agree(first, _run(run, rows, FixedNoise(seed=1))[0], tolerance)
+        if is_repeated and not _agree(_first_row(first), alone, max(tolerance, _NOTABLE_CHANGE)):
+            caution(
+                f"{model_name}'s answer for an input depends on the others in its batch, and so does the score, so "
+                "the false-alarm rate may not hold. Look for a batch norm without running statistics, a transformer "
+                "or recurrent layer that lacks batch_first=True, or a mean or maximum over the whole batch"
+            )
     is_random = noise.skipped_dropout or not is_repeated
     if legacy:
         if is_random:
@@ -79,6 +90,11 @@ def _run(run: Forward, rows: Inputs, noise: FixedNoise) -> tuple[Outputs, Tensor
     with eval_with_hooks(run.modules, after={run.model: lambda *arguments: returned.append(arguments[-1])}), noise:
         recorded = run(rows, summarise=False)
     return recorded, run.structure.output(returned[-1])
+
+
+def _first_row(outputs: Outputs) -> Outputs:
+    logits = None if outputs.logits is None else outputs.logits[:1]
+    return Outputs(outputs.features[:1], logits, [state[:1] for state in outputs.states], {})
 
 
 def _agree(first: Outputs, second: Outputs, tolerance: float) -> bool:

@@ -35,6 +35,14 @@ def warn_of_few_distinct_rows(rate: float, advice: str) -> None:
     )
 
 
+def warn_of_runs(rate: float) -> None:
+    caution(
+        "samples that follow each other in train are alike, as frames of a video are, and some of them set the "
+        f"threshold. On other videos or sources, false alarms may be far above {100 * rate:g}%: {PASS_VAL} from those",
+        CalibrationWarning,
+    )
+
+
 def warn_of_augmentation(train: Any, val: Any, rate: float) -> None:
     """Checks the two loaders. Call it after the fit, which a data set with a generator of its own would else feel."""
     for name, batches, calibrates in (("train", train, val is None), ("val", val, True)):

@@ -166,6 +166,7 @@ class HeadChooser:
             return Head()
         classes = as_labels(np.array(labels, dtype=object if self.statistics.are_objects else None))
         recall, self.model_predicts_labels = agreement.mean_recall(), agreement.finish()
+        self.model_predicts_labels |= agreement.logit_count == 1 and len(labels) == 2  # a binary classifier
         own = Head(classes=None if recall is None or agreement.labels_are_columns else classes)
         if self._fit_head is False:
             return earlier if earlier is not None and recall is None else own

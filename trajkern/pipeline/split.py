@@ -11,7 +11,7 @@ from trajkern.core.errors import SmallDataWarning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.io.store import ActivationStore
-from trajkern.pipeline.assumptions import PASS_VAL, warn_of_few_distinct_rows, warn_of_overlap
+from trajkern.pipeline.assumptions import PASS_VAL, warn_of_few_distinct_rows, warn_of_overlap, warn_of_runs
 from trajkern.pipeline.calibration import check_sample_count, samples_needed
 from trajkern.splitting.hold_out import FEWEST_GROUPS, HoldOut
 from trajkern.splitting.overlap import Overlap
@@ -129,6 +129,8 @@ class Splits:
             warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
             if hold_out.too_few_groups:
                 warn_of_few_distinct_rows(self._rate, f"{PASS_VAL}, drawn like the inputs to come")
+            elif hold_out.has_runs:
+                warn_of_runs(self._rate)
             self.calibration = [hold_out.held]
             yield from self._counted(_add_to(self._val_from_train, rest))
             self.duplicates_left_out += hold_out.left_out

@@ -39,8 +39,11 @@ class ScorerOutput:
         """Returns the predicted labels, or None if there are no logits.
 
         Integer labels come as a tensor. Others come as a NumPy array, which makes the host wait for a GPU.
+        A model's single logit gives 1 where it is positive, and 0 elsewhere.
         """
         if self.logits is None:
             return None
+        if self.classes is None and self.logits.shape[1] == 1:
+            return (self.logits[:, 0] > 0).long()
         columns = self.logits.argmax(1)
         return columns if self.classes is None else labels_at(self.classes, columns)

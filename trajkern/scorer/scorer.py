@@ -370,7 +370,8 @@ class Scorer:
         if model is not None and check_weights and fingerprint(model) != state.model_fingerprint:
             raise ModelMismatchError(
                 f"{path} was fitted on a model with other weights: load those, or fit again. "
-                "For the same model at another precision, pass check_weights=False"
+                "For the same model at another precision, pass check_weights=False. If load_model took a "
+                "checkpoint's moving average, which earlier releases never did, pass it ema=False"
             )
         scorer = cls(model, state.detector, **options)
         scorer._recorder._rules = rules

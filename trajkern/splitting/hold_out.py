@@ -14,6 +14,7 @@ from trajkern.core.seeds import Seed
 from trajkern.io.store import ActivationStore, Slot, TensorStore
 from trajkern.ops import KnnBank
 from trajkern.splitting.duplicates import MOST_ROWS, NOTABLE_SHARE, Groups, Sketcher, find_groups, nearest_distances
+from trajkern.splitting.runs import has_runs
 
 FEWEST_GROUPS = 38
 """Fewer groups than this are not split as groups. Half of them just calibrate a rate of 5%."""
@@ -67,6 +68,7 @@ class HoldOut:
         self._passed = TensorStore(_SKETCH_BYTES_IN_MEMORY)
         self._passed_slots: list[Slot] = []
         self._waiting = _RowStore()
+        self._start: tuple[Tensor, np.ndarray, np.ndarray] | None = None
         self.held: Activations
         self.left_out = 0
         self.too_few_groups = False
@@ -75,6 +77,11 @@ class HoldOut:
     def lone_share(self) -> float:
         """Returns the share of the stream's distinct rows that are the only one of their class."""
         return self._reservoir.lone_rows / self._reservoir.rows_seen
+
+    @property
+    def has_runs(self) -> bool:
+        """Returns whether the stream starts with runs of alike rows that were not kept together as duplicates."""
+        return self._start is not None and has_runs(*self._start)
 
     def add(self, chunk: Activations) -> list[Activations]:
         """Takes a chunk, and returns the chunks of rows that are by now known not to be held out."""
@@ -124,6 +131,9 @@ class HoldOut:
             # The marks last, so that duplicates which are far apart in the stream add up.
             marks[first[_is_later(first)]] = True
             self._has_duplicates |= bool(marks.sum() >= fewest and (marks | _is_later(first)).mean() >= share)
+        if self._start is None:  # only now does the reservoir hold an unbroken part of the stream
+            first = groups.first if self._has_duplicates else np.arange(len(groups.first))
+            self._start = self._sketches, self._reservoir.classes.copy(), first
         return groups
 
     def _trim(self, groups: Groups, *, final: bool) -> list[Activations]:
