@@ -150,7 +150,7 @@ def test_only_the_augmented_loader_is_named():
 @pytest.mark.parametrize("name", ["default", "knn", "mds", "ebo", "msp", "trajectory"])
 def test_without_spread_rounding_does_not_flag_the_very_same_input(name):
     image = images(1)[0]
-    scorer = Scorer(TinyNet(), name, fit_head=False, **(QUICK if name in ("default", "trajectory") else {}))
+    scorer = Scorer(TinyNet(), name, fit_head=False, **{"default": QUICK, "trajectory": {"epochs": 1}}.get(name, {}))
     scorer.fit([(image.expand(size, -1, -1, -1), size * [0]) for size in (64, 64, 7)])
     last_bits = 1 + 1e-7 * torch.randn(20, 3, 6, 6, generator=torch.Generator().manual_seed(0))
     for batch in (image, image.expand(3, -1, -1, -1), image * last_bits):
