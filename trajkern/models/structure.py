@@ -88,7 +88,7 @@ def find_structure(trace: Trace, layers: Sequence[str] | None, head: FoundHead |
 
 
 def _compared_ids(trace: Trace) -> tuple[int, ...]:
-    found = set()
+    found: set[int] = set()
     for step in trace.values:
         if step.sources and len(step.shape) > 1 and not step.sources[0].dtype.is_floating_point:
             if step.operation in ("eq", "ne", "gt"):
