@@ -54,16 +54,15 @@ def definition(train, val, test, width):
     distance, nearest = form(x[:, None] - means, within, x[:, None] - means).min(1)
     axis, offset = means[nearest] - centre, x - centre
     length, neighbours = form(axis, within, axis), torch.cdist(x, rows).square().sort().values
-    first, second = acts.logits.double().topk(2).values.T
+    odds = acts.logits.double().softmax(1)
     signals = [
         distance,
         distance - form(offset, overall, offset),
         form(means[nearest] - x, within, axis) / length,
         -form(offset, within, axis) / (length * form(offset, within, offset)).sqrt(),
-        -first,
-        second - first,
+        (odds / odds.amax(1, keepdim=True)).pow(0.1).sum(1),
     ]
-    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 6, 2, 2]).double()
+    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 8, 6]).double()
     total += 5 * neighbours[:, 0] / neighbours[:, 4]
 
     def folded(state):
@@ -88,7 +87,7 @@ def definition(train, val, test, width):
     magnitude = z(torch.stack([deviation, features.norm(dim=1).log()], 1), 0.05).abs().amax(1)
     assert (path > 1).any()
     assert (magnitude > 3).any()
-    return -(z(total + 0.4 * late) + (path - 1).relu() + (magnitude - 3).relu())[len(val) :]
+    return -(z(total + 0.4 * late) + 0.6 * (path - 1).relu() + (magnitude - 3).relu())[len(val) :]
 
 
 @pytest.mark.parametrize(("classes", "width"), [(4, 256), (4, 16), (8, 7)])

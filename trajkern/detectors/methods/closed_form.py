@@ -36,7 +36,7 @@ _RATIO_WEIGHT = 5.0
 """The ratio of two neighbours' distances is not standardised, so it counts only where rows have close neighbours."""
 _NARROW_WEIGHT = 4.0
 _LATE_WEIGHT = 0.4
-_DOUBT_WEIGHT, _ANGLE_WEIGHT = 2.0, 6.0
+_DOUBT_WEIGHT, _ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
 """These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
@@ -130,12 +130,12 @@ class GatedRidge(Detector, kind="gated-ridge"):
         """Computes the score, with `z(name, values)` standardising each column of its values."""
         total, far = self._unusual_features(batch, z), []
         if (doubt := batch[self.doubt]) is not None:
-            total = total.add(z("doubt", doubt).clamp_min(_LOWEST).sum(1), alpha=_DOUBT_WEIGHT)
+            total = total.add(z("doubt", doubt).clamp_min(_LOWEST), alpha=_DOUBT_WEIGHT)
         if count := (terms := batch[self.transitions]).shape[1]:
             steps = z("transitions", terms.clamp_min(1e-12).log())
             whole, late = z("path", torch.stack([steps.mean(1), steps[:, count // 2 :].mean(1)], 1)).unbind(1)
             total = total.add(late, alpha=_LATE_WEIGHT)
-            far.append(whole - self.gate)
+            far.append((whole - self.gate) * _TRAINED_GATE_SLOPE if self.doubt.logit_count else whole - self.gate)
         # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
         magnitudes = z("magnitudes", batch[self.magnitudes])[:, : 1 + self.distances.unit]
         far.append(magnitudes.abs().amax(1) - _MAGNITUDE_GATE)

@@ -1,6 +1,5 @@
 """Reads how sure a model's own head is, where that head predicts the labels."""
 
-import torch
 from torch import Tensor
 
 from trajkern.core.checks import warn_unsuitable
@@ -8,10 +7,11 @@ from trajkern.detectors.framework import Batch, Component, Fitting, accumulated,
 from trajkern.detectors.statistics.agreement import HeadAgreement
 
 _FEW_LOGITS = 256
+_EXPONENT, _MOST_RIVALS = 0.1, 100
 
 
 class HeadDoubt(Component, kind="head-doubt"):
-    """This component evaluates to two columns: minus the largest logit, and minus its lead over the second.
+    """This component evaluates to Σ (q / max q)^0.1 over the largest softmax probabilities q, much as GEN does.
 
     It evaluates to None if the fit found no use for the logits, or if a batch comes without them.
     """
@@ -44,5 +44,5 @@ class HeadDoubt(Component, kind="head-doubt"):
                 "leave out the head's confidence, and a threshold may not hold: pass the logits, or fit without them"
             )
             return None
-        first, second = batch.logits.float().topk(2).values.unbind(1)
-        return torch.stack([-first, second - first], 1)
+        top = batch.logits.float().topk(min(_MOST_RIVALS, self.logit_count)).values
+        return (top[:, 1:] - top[:, :1]).mul(_EXPONENT).exp().sum(1)
