@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tiny_net import TinyNet, batches, images, outliers
@@ -66,6 +67,19 @@ def test_on_activations(run):
     inside, outside = (trajkern.extract(TinyNet(), data) for data in (batches(60, seed=1), [outliers(30)]))
     names = run("integrations.md", 1, id_acts=inside, ood_acts=outside)
     assert (names["result"].auroc > 0.9, len(names["scores"])) == (True, 3)
+
+
+def test_vectors(run):
+    pandas = pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    vectors, new, more = np.random.default_rng(0).normal(size=(3, 200, 4))
+    labels = np.arange(200) % 2
+    assert run("vectors.md", vectors=vectors, labels=labels, new_vectors=new + 50)["out"].is_ood.all()
+    np.save("vectors", vectors)
+    np.save("labels", labels)
+    np.savez("more", vectors=more, labels=labels + 2)
+    pandas.DataFrame({"embedding": list(new)}).to_parquet("new.parquet")
+    assert [main(line.split()[1:]) for line in blocks("vectors.md", "sh")[0].splitlines()] == [0] * 4
 
 
 def test_models(run):

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
 from typing import Any, TextIO
@@ -37,6 +38,10 @@ def plain_output() -> Iterator[None]:
             yield
     finally:
         log.removeHandler(handler)
+
+
+def print_classes(title: str, classes: Sequence[object]) -> None:
+    print(textwrap.shorten(f"{title} ({len(classes)}): {', '.join(map(str, classes))}", 100, placeholder=" ..."))
 
 
 def report_failures(failures: list[dict[str, str]]) -> None:

@@ -16,11 +16,11 @@ def add_labelled_data_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=description)
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Adds the options of a command that is told which model to load."""
     parser.add_argument(
         "--model",
-        required=True,
+        required=required,
         metavar="NAME_OR_FILE",
         help="a timm name (resnet18.a1_in1k), a Hugging Face repository (facebook/dinov2-small), torchvision/NAME, "
         "a saved model's folder, or a file of weights",

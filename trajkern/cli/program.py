@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="trajkern", description="Tell when an image is out of distribution (OOD) for a model."
+        prog="trajkern", description="Tell when an image or a vector is out of distribution (OOD)."
     )
     parser.add_argument("--version", action="version", version=f"trajkern {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

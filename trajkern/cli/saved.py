@@ -1,5 +1,6 @@
 """Saves and loads scorer files that name their model, so that one path is enough to use them."""
 
+import argparse
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trajkern.cli.options import model_choices
 from trajkern.core.errors import ModelMismatchError
 from trajkern.data.preprocessing import describe_preprocessing
 from trajkern.io import storage
@@ -30,6 +32,23 @@ def save_scorer(scorer: Scorer, loaded: LoadedModel, path: Path) -> None:
     scorer.save(path, metadata, preprocess=preprocess)
 
 
+def open_for_vectors(options: argparse.Namespace) -> Scorer:
+    """Loads FILE, which must have been fitted without a model."""
+    try:
+        return Scorer.load(options.scorer, verify=options.verify).to(options.device)
+    except ModelMismatchError as error:
+        raise ModelMismatchError(
+            f"{options.scorer} was fitted with a model, so it takes images, and {options.data} is read as vectors"
+        ) from error
+
+
+def open_for_images(options: argparse.Namespace) -> tuple[Scorer, LoadedModel]:
+    """Loads FILE with its model, as the options of `add_saved_model_options` say."""
+    return open_scorer(
+        options.scorer, options.device, options.model, options.architecture, options.verify, **model_choices(options)
+    )
+
+
 def open_scorer(
     path: Path,
     device: torch.device,
@@ -43,6 +62,8 @@ def open_scorer(
     """Loads a scorer with the model that it names, or with `source` in its place."""
     metadata = storage.read_metadata(path)
     source = source or metadata.get("model")
+    if "model" not in metadata and _is_for_vectors(path):
+        raise ModelMismatchError(f"{path} was fitted on vectors, so it takes an .npy, .npz or Parquet file, not images")
     if not source:
         raise ValueError(f"{path} was not saved by `trajkern fit`, so it does not name its model: pass --model")
     if architecture is None and Path(source).expanduser().is_file():
@@ -81,6 +102,11 @@ def open_scorer(
             "scorer.save(path, preprocess=transform)"
         )
     return scorer, loaded
+
+
+def _is_for_vectors(path: Path) -> bool:
+    with storage.read(path) as (description, _):
+        return bool(description.get("vectors"))
 
 
 def _recorded_arguments(metadata: Mapping[str, str]) -> dict[str, Any]:

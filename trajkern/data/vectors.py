@@ -1,6 +1,7 @@
 """Turns the forms in which vectors come, such as arrays, frames and pairs, into batches of `Activations`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -21,6 +22,24 @@ class VectorBatch(NamedTuple):
     acts: Activations
     names: Any = None
     columns: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """This is as much of a frame as a scorer reads, so that a Parquet file needs no pandas."""
+
+    values: np.ndarray
+    columns: tuple[str, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __getitem__(self, rows: slice) -> "NamedColumns":
+        return NamedColumns(self.values[rows], self.columns)
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self.values
 
 
 def split_batches(data: Any, name: str) -> Iterator[tuple[Any, ...]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from PIL.Image import Image
 
 from trajkern.cli.console import Status, print_notice
-from trajkern.cli.options import add_device_option, add_saved_model_options, model_choices, positive
+from trajkern.cli.options import add_device_option, add_saved_model_options, positive
 from trajkern.cli.outputs import check_output, write_figure
-from trajkern.cli.saved import open_scorer
+from trajkern.cli.saved import open_for_images
 from trajkern.core.optional import import_optional
 from trajkern.data import UnreadableImageError, read_image
 
@@ -27,9 +27,7 @@ def run(options: argparse.Namespace) -> Status:
     if options.out:
         import_optional("matplotlib")
         check_output(options.out, [options.scorer, options.image, options.model and Path(options.model)])
-    scorer, loaded = open_scorer(
-        options.scorer, options.device, options.model, options.architecture, options.verify, **model_choices(options)
-    )
+    scorer, loaded = open_for_images(options)
     explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
     print(explanation)
     if options.out:

@@ -1,35 +1,38 @@
-"""Fit and calibrate a scorer on images that are in distribution."""
+"""Fit and calibrate a scorer on images or vectors that are in distribution."""
 
 import argparse
-import textwrap
 from pathlib import Path
 
-from trajkern.cli.console import SkippedImages, Status
+from torch import nn
+
+from trajkern.cli.columns import Columns
+from trajkern.cli.console import Status, print_classes
+from trajkern.cli.images import TrainingImages
 from trajkern.cli.options import add_model_options, add_run_options, model_of, setting
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
-from trajkern.data import ImageBatches, find_images
-from trajkern.data.files import check_disjoint, match_spelling
-from trajkern.detectors import create_detector, list_detectors
+from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
+from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.scorer import Scorer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="DATA", help="a folder with a subfolder per class, or a .txt list")
-    add_model_options(parser)
+    data = "a folder with a subfolder per class, a .txt list of images, or vectors in an .npy, .npz or Parquet file"
+    parser.add_argument("data", type=Path, metavar="DATA", help=data)
+    add_model_options(parser, required=False)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the scorer, as a safetensors file")
     parser.add_argument(
         "--val",
         type=Path,
         metavar="DATA",
-        help="images to calibrate on, which the model was not trained on (default: part of DATA)",
+        help="data to calibrate on, which the model was not trained on (default: part of DATA)",
     )
     parser.add_argument(
         "--false-alarm-rate",
         type=float,
         default=0.05,
         metavar="RATE",
-        help="the share of in-distribution images that may be flagged (default: %(default)s)",
+        help="the share of in-distribution inputs that may be flagged (default: %(default)s)",
     )
     parser.add_argument(
         "--detector", default="default", metavar="NAME", help=f"{', '.join(list_detectors())}, or NAME+trajectory"
@@ -54,46 +57,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     add_run_options(parser)
+    add_vector_options(parser, labels=True)
+    parser.set_defaults(usage_error=parser.error)
 
 
 def run(options: argparse.Namespace) -> Status:
+    if not (is_vectors := takes_vectors(options)) and options.model is None:
+        options.usage_error(
+            "the following arguments are required: --model, unless DATA is an .npy, .npz or Parquet file"
+        )
     detector = create_detector(options.detector, **dict(options.settings))
-    train = find_images(options.data)
-    val = None if options.val is None else find_images(options.val)
-    classes = train.classes()
-    if classes is None and "labels" in detector.inputs:
+    return _fit_vectors(options, detector) if is_vectors else _fit_images(options, detector)
+
+
+def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
+    images = TrainingImages(options)
+    if images.classes is None and "labels" in detector.inputs:
         raise ValueError(
             f"the {options.detector} detector needs classes, but {options.data} has no subfolders of images: "
             "make one per class, or use the default detector"
         )
-    if val is not None:
-        # Calibrating on fitted images would raise the false-alarm rate far above the one asked for.
-        check_disjoint(train.paths, val.paths, "--val must be apart from DATA")
-    val_classes = match_spelling(val.folders, classes) if val and classes and val.classes() else None
-    paths = train.paths + (val.paths if val else [])
-    check_output(options.out, [options.data, options.val, Path(options.model), *paths])
-
+    check_output(options.out, [options.data, options.val, Path(options.model), *images.paths])
     loaded = model_of(options)
-    scorer = Scorer(
-        loaded.model.to(options.device),
-        detector,
-        options.false_alarm_rate,
-        layers=options.layers,
-        fit_head=options.fit_head,
-        seed=options.seed,
-    )
-    skipped = SkippedImages()
-    scorer.fit(
-        ImageBatches(train.paths, loaded.preprocess, classes, options.batch_size, skipped),
-        None if val is None else ImageBatches(val.paths, loaded.preprocess, val_classes, options.batch_size, skipped),
-    )
+    scorer = _new_scorer(options, loaded.model, detector).fit(*images.batches(loaded.preprocess))
     save_scorer(scorer, loaded, options.out)
 
-    if classes is not None:
-        names = sorted(set(classes))
-        print(textwrap.shorten(f"Classes ({len(names)}): {', '.join(names)}", 100, placeholder=" ..."))
+    if images.classes is not None:
+        print_classes("Classes", sorted(set(images.classes)))
+    _report(options, scorer, f"{len(images.paths) - images.skipped.count} images")
+    return images.skipped.finish()
+
+
+def _fit_vectors(options: argparse.Namespace, detector: Detector) -> Status:
+    train = VectorFile.of(options, Columns())
+    val = train.val_of(options)
+    if not train.has_labels and detector.inputs & {"labels", "logits", "head"}:
+        raise ValueError(
+            f"the {options.detector} detector needs classes: pass --labels or --label-column, "
+            "or use the default detector"
+        )
+    check_output(options.out, [options.data, options.val, options.labels, options.val_labels])
+    scorer = _new_scorer(options, None, detector).fit(train, val)
+    scorer.save(options.out, train.metadata)
+
+    if scorer.classes is not None:
+        print_classes("Classes", scorer.classes.tolist())
+    _report(options, scorer, f"{train.rows + (val.rows if val else 0)} vectors")
+    return Status.OK
+
+
+def _new_scorer(options: argparse.Namespace, model: nn.Module | None, detector: Detector) -> Scorer:
+    settings = {"layers": options.layers, "fit_head": options.fit_head, "seed": options.seed}
+    return Scorer(model, detector, options.false_alarm_rate, **settings).to(options.device)
+
+
+def _report(options: argparse.Namespace, scorer: Scorer, count: str) -> None:
     print(
-        f"Fitted {options.detector} on {len(paths) - skipped.count} images, of which {scorer.calibration_size} "
+        f"Fitted {options.detector} on {count}, of which {scorer.calibration_size} "
         f"calibrate a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
     )
-    return skipped.finish()

@@ -11,7 +11,7 @@ from trajkern.cli.console import Status
 from trajkern.core.version import __version__
 from trajkern.detectors import list_detectors
 
-_OPTIONAL_PACKAGES = ("timm", "torchvision", "transformers", "scikit-learn")
+_OPTIONAL_PACKAGES = ("timm", "torchvision", "transformers", "scikit-learn", "pyarrow")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
