@@ -83,6 +83,8 @@ def test_a_frame_is_read_by_its_columns_names(scorer, tmp_path):
     nearest = loaded.explain(new.iloc[0][::-1]).neighbours[0]
     assert (nearest.name, nearest.label) == (f"row {nearest.position}", "0")
     assert nearest.distance == pytest.approx(((X[nearest.position] - NEW[0]) ** 2).sum(), rel=1e-4)
+    for val in (new[list("fedcba")].assign(extra=1.0), NEW):
+        assert Scorer(None).fit(fitted, val).columns == tuple("abcdef")
     with pytest.raises(ValueError, match="lacks 1 of the fitted columns, such as 'c'"):
         loaded(new.rename(columns={"c": "g"}))
     with pytest.raises(TypeError, match="column 'note' of train does not hold numbers"):

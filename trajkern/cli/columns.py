@@ -33,10 +33,10 @@ def choose_columns(table: Table, asked: Columns, ignored: Sequence[str] | None, 
     free = [column for column in table.kinds if column not in {*vectors, asked.label, asked.name, *(ignored or ())}]
 
     label = asked.label or (fitted.label if fitted.label in free else None)
-    if label is None:
-        label, *others = [column for column in free if column.lower() in _LABELS] or [None]
-        if others:
-            raise ValueError(f"{table.path} has both {label!r} and {others[0]!r}: choose one with --label-column")
+    if label is None and (labels := [column for column in free if column.lower() in _LABELS]):
+        if len(labels) > 1:
+            raise ValueError(f"{table.path} has labels in {listed(labels)}: choose one with --label-column")
+        label = labels[0]
     names = [fitted.name, *(column for word in _NAMES for column in free if column.lower() == word), *table.index]
     name = asked.name or next((column for column in names if column in free and column != label), None)
 

@@ -32,4 +32,5 @@ class TrainingImages:
             labels = classes and match_spelling(classes, spellings)
             return ImageBatches(paths, preprocess, labels, self._batch_size, self.skipped)
 
-        return of(self._train.paths, self.classes), self._val and of(self._val.paths, self._val_classes)
+        val = None if self._val is None else of(self._val.paths, self._val_classes)
+        return of(self._train.paths, self.classes), val

@@ -65,6 +65,7 @@ class VectorFile:
         labelled: bool = True,
     ) -> None:
         self._table = table = open_table(path)
+        self._fitted = fitted
         self._is_bare = path.suffix.lower() == ".npy"
         if self._is_bare and (any(asked) or ignored):
             raise ValueError(f"{path} is one array, with no columns to name: its labels come from --labels")
@@ -96,9 +97,10 @@ class VectorFile:
             return None
         if options.val.exists() and options.val.samefile(options.data):
             raise ValueError("--val must be apart from DATA, but is the same file")
-        if self._is_bare and options.val.suffix.lower() != ".npy":
-            return VectorFile(options.val, Columns(), None, Columns(), options.val_labels)
-        return VectorFile(options.val, Columns(), None, self.columns, options.val_labels)
+        like = self._fitted if self._is_bare else self.columns
+        val = VectorFile(options.val, Columns(), None, like, options.val_labels)
+        val._is_named &= self._is_named or self._is_bare
+        return val
 
     @property
     def metadata(self) -> dict[str, str]:

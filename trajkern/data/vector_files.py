@@ -68,7 +68,7 @@ def _reading(path: Path) -> Iterator[None]:
 class _Arrays:
     """This is an .npz, or an .npy as its only array."""
 
-    index = ()
+    index: Sequence[str] = ()
 
     def __init__(self, path: Path) -> None:
         self.path, self._is_archive = path, path.suffix.lower() == ".npz"
@@ -124,7 +124,8 @@ class _Parquet:
         self.kinds = {field.name: _arrow_kind(field.type) for field in schema}
         if len(self.kinds) < len(schema):
             raise ValueError("two of its columns have one name")
-        self.index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.index: Sequence[str] = [name for name in index if isinstance(name, str)]
         self._widths: dict[str, int] = {}
 
     def rows(self, column: str) -> int:

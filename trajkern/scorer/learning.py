@@ -104,7 +104,7 @@ class Learning:
         reader = VectorReader(state.vectors if state else None)
         if self.model is not None:
             return reader, train, val
-        return reader, reader.read(train, "train"), None if val is None else reader.read(val, "val")
+        return reader, *reader.read(train, val)
 
 
 def _fit_of(state: State) -> Fit:

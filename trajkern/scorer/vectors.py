@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from trajkern.detectors.framework.batch import first_bad_row
 from trajkern.models.inputs import Inputs
 from trajkern.models.vectors import LOGITS, STATE, VECTORS, inputs_of
 from trajkern.pipeline.vector_checks import VectorRanges
+
+_Batch = tuple[Inputs, Any, Any]
+"""This is the inputs, the labels and the names."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,18 @@ class VectorReader:
         self.ranges = VectorRanges()
         self._is_first_fit = layout is None
 
-    def read(self, data: Any, name: str) -> Iterator[tuple[Inputs, Any, Any]]:
-        """Yields (inputs, labels, names) for "train" or "val"."""
+    def read(self, train: Any, val: Any) -> tuple[Iterator[_Batch], Iterator[_Batch] | None]:
+        """Returns the batches of the two. `train` sets the layout, even though `val` may be read first."""
+        batches = self._batches(train, "train")
+        first: list[_Batch] = []
+
+        def val_batches() -> Iterator[_Batch]:
+            first.extend(islice(batches, int(self.layout is None)))
+            yield from self._batches(val, "val")
+
+        return chain(first, batches), None if val is None else val_batches()
+
+    def _batches(self, data: Any, name: str) -> Iterator[_Batch]:
         for parts in split_batches(data, name):
             batch = as_vector_batch(parts, self._columns, name)
             if self.layout is None:

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status, print_notice
 from trajkern.cli.options import add_run_options, add_saved_model_options
@@ -19,7 +19,18 @@ from trajkern.io.storage import read_metadata
 from trajkern.io.tables import write_csv
 from trajkern.scorer import Scorer, ScorerOutput
 
-_RESULTS = ("label", "score", "p_value", "is_ood")
+
+class Row(NamedTuple):
+    """This is an image's row. A vector's has its index, and any name, in place of the path."""
+
+    path: Path
+    label: object
+    score: float
+    p_value: float
+    is_ood: bool
+
+
+_RESULTS = Row._fields[1:]
 
 _Scored = tuple[Sequence[Iterable[Any]], ScorerOutput]
 """This holds the columns that identify a batch's rows, and their results."""
