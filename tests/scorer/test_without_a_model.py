@@ -207,3 +207,13 @@ def test_it_goes_on_learning_after_load(scorer, tmp_path, dtype):
     assert loaded(both).is_ood.float().mean() < 0.12
     assert loaded.calibrate(both).calibration_size == 600
     assert loaded(both).is_ood.sum() in (29, 30)
+
+
+@pytest.mark.parametrize("width", [3, 64])
+def test_a_column_in_small_units_counts(width):
+    fitted, new = np.random.default_rng(0).normal(size=(2, 300, width))
+    units = np.r_[np.logspace(-3, 4, width - 1), 0]
+    fitted, new = (((rows + 8 * Y[:, None] * np.eye(width)[0]) * units + 1) for rows in (fitted, new))
+    scorer = Scorer(None).fit((fitted, Y))
+    assert (scorer(new).label.numpy() == Y).mean() > 0.95
+    assert scorer(new + np.eye(width)[0]).is_ood.all()

@@ -197,7 +197,7 @@ class HeadChooser:
 
     def _fit(self, labels: list[Any]) -> tuple[Tensor, Tensor]:
         if self._has_discriminant:
-            return self.statistics.discriminant(labels)
+            return self.statistics.discriminant(labels, any_units=not self.has_model)
         if self._sample.rows_seen < self.statistics.agreement.label_counts.total():
             raise NotUpdatableError(
                 f"a head on over {MAX_WIDTH:,} features cannot be fitted in parts: call fit once with all the rows, "

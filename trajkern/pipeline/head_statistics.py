@@ -56,12 +56,12 @@ class HeadStatistics:
                 self.moments = self.moments or ClassMoments(means.shape[1], means.device, self._class_index)
                 self.moments.merge(other.moments)
 
-    def discriminant(self, labels: list[Any]) -> tuple[Tensor, Tensor]:
+    def discriminant(self, labels: list[Any], any_units: bool = False) -> tuple[Tensor, Tensor]:
         """Returns the closed-form (W, b), with a row for each of `labels`."""
         assert self.moments is not None
         order = [self._class_index.numbers[label] for label in labels]
         with fitting_arithmetic():
-            weight, bias = fit_discriminant(self.moments)
+            weight, bias = fit_discriminant(self.moments, any_units=any_units)
             return weight[order], bias[order]
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,17 +22,14 @@ from trajkern.models.batches import bind_batch, record_batches
 from trajkern.models.forward import check_perturbable
 from trajkern.models.inputs import Inputs
 from trajkern.models.readings import MapReading
-from trajkern.models.vectors import VectorRecorder
 
 _MAX_PERTURBED_BATCH = 32
 
 
 def recorder_for(
-    model: nn.Module | None, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
+    model: nn.Module, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
 ) -> Recorder:
     """Returns a recorder of what the detectors read. It looks for blocks only if they read them, or with `states`."""
-    if model is None:
-        return VectorRecorder(layers, readings_of(detectors))
     reads_blocks = states or map_keys(detectors) or any("states" in detector.inputs for detector in detectors)
     return Recorder(model, layers if layers or reads_blocks else [], readings_of(detectors))
 

@@ -18,9 +18,11 @@ _LEAST_SIGNAL = 0.01
 _DISTANCE_PER_TEMPERATURE = 17.0
 """The temperature is 1, plus the squared distance between neighbouring classes divided by this."""
 _SAMPLED_CLASSES = 128
+_FEWEST_FOR_ONE_UNIT = 32
+_DOMINATED = 0.01
 
 
-def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE) -> tuple[Tensor, Tensor]:
+def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE, *, any_units: bool = False) -> tuple[Tensor, Tensor]:
     """Returns the float32 (W, b) of a linear discriminant, with a row for each class number of `moments`.
 
     The classes are Gaussians with one covariance, and their priors are their shares of the rows. The result does not
@@ -30,6 +32,7 @@ def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE) -> tuple[Tenso
     Args:
         moments: The moments of the raw features.
         ridge: This many times the covariance's trace, over its degrees of freedom, is added to its diagonal.
+        any_units: Whether the columns may be in different units, so that one ridge could hide the small ones.
 
     Raises:
         TooLittleDataError: If `moments` has no rows.
@@ -39,7 +42,8 @@ def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE) -> tuple[Tenso
         raise TooLittleDataError("a head needs labelled rows, but there are none")
     counts = moments.counts[seen]
     centre, overall = moments.background()
-    whitening, scatter = _whitening(moments, ridge, _LEAST_RIDGE * float(overall.diagonal().mean()))
+    units = _units(overall.diagonal(), centre) if any_units else torch.ones_like(centre)
+    whitening, scatter = _whitening(moments, units, ridge, _LEAST_RIDGE * float((overall.diagonal() / units**2).mean()))
     means, errors = _shrunk((moments.means[seen] - centre) @ whitening, scatter / counts)
     # Real classes have heavier tails than Gaussians, so the further apart they are, the more a Gaussian is too sure.
     temperature = 1 + _neighbour_distance(means) / _DISTANCE_PER_TEMPERATURE
@@ -54,15 +58,23 @@ def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE) -> tuple[Tenso
     return weight, (bias - bias.mean() - weight.double() @ centre).float()
 
 
-def _whitening(moments: ClassMoments, ridge: float, floor: float) -> tuple[Tensor, Tensor]:
+def _units(variances: Tensor, centre: Tensor) -> Tensor:
+    """Returns each column's spread, or ones for wide features that no few columns dominate, as in an embedding."""
+    if len(variances) >= _FEWEST_FOR_ONE_UNIT and variances.median() > _DOMINATED * variances.mean():
+        return torch.ones_like(centre)
+    spreads = variances.sqrt()
+    return spreads.where(spreads > 1e-12 * centre.abs(), math.inf)  # a constant column is not read
+
+
+def _whitening(moments: ClassMoments, units: Tensor, ridge: float, floor: float) -> tuple[Tensor, Tensor]:
     """Returns the matrix that whitens the regularised covariance, and a whitened row's mean squared deviation."""
     rows = int(moments.counts.sum())
     freedom = max(rows - int(moments.counts.count_nonzero()), 1)
-    covariance = moments.covariance * (rows / freedom)
+    covariance = moments.covariance * (rows / freedom) / units / units[:, None]
     variances, directions = torch.linalg.eigh(covariance)
     variances = variances.lerp(variances.mean(), oracle_shrinkage(covariance, freedom))
     padded = variances + (max(ridge * float(covariance.trace()) / freedom, floor) or 1)
-    return directions * padded.rsqrt(), (variances / padded).sum()
+    return directions * padded.rsqrt() / units[:, None], (variances / padded).sum()
 
 
 def _shrunk(means: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:

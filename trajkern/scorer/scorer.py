@@ -19,6 +19,7 @@ from trajkern.models import fingerprint
 from trajkern.models.batches import bind_call
 from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import checked_rules
+from trajkern.models.vectors import VectorRecorder
 from trajkern.pipeline.calibration import check_sample_count, checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.record import recorder_for
@@ -89,7 +90,11 @@ class Scorer:
         self._fit_head = checked_fit_head(fit_head)
         self._seed = int(seed)
         self._model = model
-        self._recorder = recorder_for(model, [self._recipe], layers, states=self._fit_head == "path")
+        self._recorder = (
+            VectorRecorder(layers, self._recipe.readings)
+            if model is None
+            else recorder_for(model, [self._recipe], layers, states=self._fit_head == "path")
+        )
         self._state: State | None = None
 
     def __repr__(self) -> str:
@@ -134,7 +139,7 @@ class Scorer:
             self._state = self._learning(progress).fit(self._recipe, train, val)
             return self
         state, layers = self._learning(progress).fit_distributed(self._recipe, train, val)
-        if self.layers is None:  # this process had no rows to find them with
+        if self._model is not None and self.layers is None:  # this process had no rows to find them with
             self._recorder = recorder_for(self._model, [self._recipe], layers)
         self._state = state
         return self
