@@ -42,7 +42,8 @@ def fit_discriminant(moments: ClassMoments, ridge: float = RIDGE, *, any_units: 
         raise TooLittleDataError("a head needs labelled rows, but there are none")
     counts = moments.counts[seen]
     centre, overall = moments.background()
-    units = _units(overall.diagonal(), centre) if any_units else torch.ones_like(centre)
+    variances = moments.covariance.diagonal() + _LEAST_RIDGE * overall.diagonal()
+    units = _units(variances, centre) if any_units else torch.ones_like(centre)
     whitening, scatter = _whitening(moments, units, ridge, _LEAST_RIDGE * float((overall.diagonal() / units**2).mean()))
     means, errors = _shrunk((moments.means[seen] - centre) @ whitening, scatter / counts)
     # Real classes have heavier tails than Gaussians, so the further apart they are, the more a Gaussian is too sure.
