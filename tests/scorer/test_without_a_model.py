@@ -186,6 +186,7 @@ def test_a_detector_that_sees_only_directions_says_so_on_few_columns():
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_on_a_gpu(scorer):
     moved = Scorer(None).to("cuda").fit((X, Y))
     out = moved(NEW[:8])

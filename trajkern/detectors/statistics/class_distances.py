@@ -16,6 +16,7 @@ _PRIOR = 2.0
 """This many times a covariance's trace, over the number of rows, is added to its diagonal."""
 _ROUNDING = 1e-10
 """Unit vectors whose variances sum to less than this differ only by rounding."""
+_LARGEST_EXPONENT = 15
 _SHORTEST_AXIS = 0.25
 """Squared lengths are floored at this share of their median, as a class near the centre would give only noise."""
 
@@ -55,6 +56,8 @@ class ClassDistances(Component, kind="class-distances"):
             spreads = variances.where(varies, float(variances[varies].mean().nan_to_num(1))).sqrt()
             correlations = with_ridge(covariance / spreads / spreads[:, None], fitting.rows, len(spreads))
             factor = inverse_cholesky(correlations) / spreads
+            if (spreads.log10().abs() < _LARGEST_EXPONENT).all():  # the kernels take no float64 factor
+                factor = factor.float()
         self.op = Mahalanobis.from_state_dict({"means": means, "factor": factor})
 
     def evaluate(self, batch: Batch) -> Nearest:
