@@ -80,7 +80,9 @@ if __name__ == "__main__":
         rank = int(os.environ["RANK"])
         Scorer(BlobNet(False)).fit(shares(2)[rank], val_shares(2)[rank], distributed=True).save(root / str(rank))
         sys.exit()
-    Scorer(BlobNet()).fit(*2 * [blobs(range(5), 100, 5)])  # imports what is imported late, once for all
+    Scorer(BlobNet()).fit(
+        blobs(range(5), 100, 5), blobs(range(5), 50, 6)
+    )  # imports what is imported late, once for all
     for count in map(int, sys.argv[2:]):
         (folder := root / str(count)).mkdir()
         context = torch.multiprocessing.get_context("fork")

@@ -1,4 +1,4 @@
-"""`Scorer.fit(distributed=True)`, with two and three processes that one launch forks for all the cases."""
+"""`Scorer.fit(distributed=True)`, with processes that one launch forks for all the cases."""
 
 import os
 import pickle
@@ -25,13 +25,13 @@ ENVIRONMENT = os.environ | {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, count):
     folder = tmp_path_factory.mktemp("distributed")
-    subprocess.run([sys.executable, distributed_cases.__file__, folder, "2", "3"], env=ENVIRONMENT, check=True)
+    subprocess.run([sys.executable, distributed_cases.__file__, folder, str(count)], env=ENVIRONMENT, check=True)
     return folder
 
 
-@pytest.fixture(params=[2, 3])
+@pytest.fixture(scope="module", params=[3, pytest.param(2, marks=pytest.mark.slow)])
 def count(request):
     return request.param
 

@@ -73,7 +73,7 @@ def test_new_classes_after_a_load_give_the_scorer_of_one_fit(name, has_head, nam
 
 
 @pytest.mark.parametrize("name", ["default", "knn", "msp", "nci", "default+ebo"])
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_head_follows_classes_that_the_model_lacks(name, named, tmp_path):
     def data(classes, count, seed):
         return blobs(classes, count, seed, named=named)
@@ -281,6 +281,7 @@ def test_inputs_that_were_prepared_otherwise_are_remarked_on():
     assert "in part of train" in scorer.calibrate(batches(30, 2)).cautions[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda x: x[1:], lambda x: x * torch.nan if x.is_floating_point() else x[None]])
 def test_every_damaged_statistic_is_refused_despite_the_checksums(damage, tmp_path):
     scorer, path = Scorer(BlobNet()).fit(blobs(OLD, 90, 0), blobs(OLD, 60, 1)), tmp_path / "scorer"
