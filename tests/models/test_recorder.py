@@ -226,7 +226,7 @@ def test_five_detectors_take_one_forward_pass_per_image():
     probe, checked, again, *passes = seen
     assert not probe.any()
     assert torch.equal(checked, x[:2])
-    assert torch.equal(again, x[:2])
+    assert torch.equal(again, x[[0, 0]])
     assert torch.equal(torch.cat(passes), x)
 
 
