@@ -349,3 +349,21 @@ def test_five_cifar_classes_and_five_more_match_ten(tmp_path):
     print(f"AUROC {ours:.2f} in two parts, and {theirs:.2f} at once")
     assert theirs > 85
     assert abs(ours - theirs) < 0.5
+
+
+@pytest.mark.parametrize("is_earlier_val", [True, False])
+def test_a_val_without_the_new_data_warns_even_without_labels(is_earlier_val):
+    def rows(classes, seed):
+        return blobs(classes, 150, seed)[0][0]
+
+    scorer = Scorer(None).fit(rows(OLD, 0), rows(OLD, 1))
+    copy.deepcopy(scorer).partial_fit(rows(NEW, 2), rows(NEW, 3))
+    with pytest.warns(CalibrationWarning, match="val is not drawn like the new train"):
+        scorer.partial_fit(rows(NEW, 2), rows(OLD, 1 if is_earlier_val else 3))
+    assert not scorer.calibrate(rows(OLD + NEW, 4)).cautions
+
+
+def test_a_recipe_with_an_mlp_is_named_as_the_obstacle_on_vectors_too():
+    scorer = Scorer(None, epochs=1).fit(blobs(OLD, 150, 0))
+    with pytest.raises(NotUpdatableError, match="gated-shortfall cannot go on learning"):
+        scorer.partial_fit(blobs(NEW, 30, 1))

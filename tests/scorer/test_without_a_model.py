@@ -218,3 +218,11 @@ def test_a_column_in_small_units_counts(width):
     scorer = Scorer(None).fit((fitted, Y))
     assert (scorer(new).label.numpy() == Y).mean() > 0.95
     assert scorer(new + np.eye(width)[0]).is_ood.all()
+
+
+def test_columns_whose_names_are_not_all_text_are_taken_by_name():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(np.random.default_rng(0).normal([0, 10, 20], size=(150, 3)), columns=["age", 2020, 2021])
+    scorer = Scorer(None).fit(frame)
+    assert scorer.columns == ("age", "2020", "2021")
+    assert torch.equal(scorer(frame[[2021, "age", 2020]]).score, scorer(frame).score)

@@ -80,12 +80,12 @@ def as_vector_batch(parts: tuple[Any, ...], columns: Sequence[str] | None, name:
     vectors, labels, names = parts
     if isinstance(vectors, Activations):
         return VectorBatch(vectors if labels is None else vectors.replace(labels=labels), names)
-    found = tuple(getattr(vectors, "columns", ()))
-    is_named = bool(found) and all(isinstance(column, str) for column in found)
+    keys = tuple(getattr(vectors, "columns", ()))
+    found, is_named = tuple(map(str, keys)), keys != tuple(range(len(keys)))  # pandas numbers columns without names
     if is_named and columns is not None and found != tuple(columns):
         if missing := [column for column in columns if column not in found]:
             raise ValueError(f"{name} lacks {len(missing)} of the fitted columns, such as {missing[0]!r}")
-        vectors, found = vectors[list(columns)], tuple(columns)
+        vectors, found = vectors[[keys[found.index(column)] for column in columns]], tuple(columns)
     return VectorBatch(Activations(as_vectors(vectors, name), labels=labels), names, found if is_named else None)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from trajkern.core.cautions import caution
 from trajkern.core.errors import CalibrationError, CalibrationWarning, NotUpdatableError
+from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors import Fitting
 from trajkern.detectors.framework.batch import check_layout
@@ -23,6 +24,7 @@ from trajkern.models import Recorder
 from trajkern.pipeline.assumptions import PASS_VAL, warn_of_augmentation, warn_of_overlap, warn_of_trained_model
 from trajkern.pipeline.calibration import check_sample_count, samples_needed
 from trajkern.pipeline.conclude import conclude
+from trajkern.pipeline.coverage import COMPARED_ROWS, warn_if_val_lacks_new_data
 from trajkern.pipeline.head import FitHead, HeadChooser
 from trajkern.pipeline.head_statistics import MAX_WIDTH, HeadStatistics
 from trajkern.pipeline.leaks import share_learned
@@ -90,8 +92,11 @@ def run_update(
             known,
             (seed, SeedStream.UPDATE, state.rows_read),
         )
+        sample = (
+            Reservoir(COMPARED_ROWS, (seed, SeedStream.UPDATE), take_lone=True) if val_rows and not by_val else None
+        )
         for rows in split.rest(chain([first], chunks), by_val=by_val):
-            for collector in filter(None, [chooser, origins, learner, overlap]):
+            for collector in filter(None, [chooser, origins, learner, overlap, sample]):
                 collector.add(rows)
 
     held = split.held[0], split.held[1] if state.detector.val else None
@@ -114,6 +119,8 @@ def run_update(
     # Say why the rate may not hold.
     warn_of_left_out(split)
     _warn_of_unrepresented(split, rate)
+    if sample and sample.rows_seen and split.used_val is not None and not split.uncovered_share:
+        warn_if_val_lacks_new_data(earlier, sample.split()[0], split.used_val, split.weight_in_val, rate)
     if split.held_from_train and report.model_has_head and (fit.head.fitted is None or chooser.model_predicts_labels):
         warn_of_trained_model(rate)
     if val is None or not report.calibrated_on_val or report.also_calibrated_on_train:

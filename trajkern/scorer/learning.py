@@ -74,6 +74,8 @@ class Learning:
     def update(self, state: State, train: Iterable[Any], val: Iterable[Any] | None) -> State:
         check_can_go_on(state.detector, self.fit_head, "go on learning", state.head)
         if state.pipeline is None:
+            # A fit judges by the settings, and so keeps nothing even where the data left the MLP unused.
+            check_can_go_on(state.detector.with_settings(), self.fit_head, "go on learning")
             raise NotUpdatableError(
                 "this scorer does not have the statistics of its fit, because an earlier release made it, or it was "
                 "saved with updatable=False: call fit once with all the rows"

@@ -124,6 +124,8 @@ class UpdateSplit:
         left_out: How many were left out, as duplicates of held rows.
         repeated_share: The share of them that is estimated to duplicate learned rows.
         uncovered_share: The share of them whose classes `val` lacks, or 0 if chance explains that.
+        used_val: The rows of `val` that stand for them.
+        weight_in_val: Their share among the training rows that `used_val` stands for.
     """
 
     def __init__(
@@ -143,7 +145,8 @@ class UpdateSplit:
         self._hold_out = LateHoldOut(sum(purpose.most for purpose in purposes) if val is None else 0, (*seed, 2))
         self.held: list[HeldRows] = []
         self.rows_read = self.held_from_train = self.left_out = 0
-        self.repeated_share = self.uncovered_share = 0.0
+        self.repeated_share = self.uncovered_share = self.weight_in_val = 0.0
+        self.used_val: Activations | None = None
 
     def rest(self, train: Iterable[Activations], *, by_val: bool = False) -> Iterator[Activations]:
         """Yields the rows to learn. With `by_val`, a `val` stands for as many rows as it has, whatever `train` has."""
@@ -193,7 +196,9 @@ class UpdateSplit:
         absent = np.setdiff1d(codes_of(self._known), codes_of(self._hold_out.label_counts))
         fresh = val[~is_copy & (by_val or repeated[0] or ~np.isin(np.asarray(val.labels), absent))]
         first = self._purposes[0].held
-        self._check_coverage(val if repeated[0] else fresh, count + first.total * repeated[0])
+        self.used_val, stands_for = (val, count + first.total) if repeated[0] else (fresh, count)
+        self.weight_in_val = count / max(stands_for, 1)
+        self._check_coverage(self.used_val, stands_for)
 
         weights = [min(purpose.held.share, first.share) for purpose in self._purposes]
         owners = (twins >= len(first.rows)).astype(int)

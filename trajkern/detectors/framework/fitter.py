@@ -23,6 +23,7 @@ from trajkern.detectors.framework.fit_state import (
 )
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, Fitting, fitting_arithmetic, val_hold_out
 from trajkern.detectors.framework.graph import all_components, deduplicate, dependency_depth
+from trajkern.detectors.framework.optional_logits import OptionalLogits
 from trajkern.models.readings import Perturbation
 from trajkern.splitting.held_rows import HeldRows
 
@@ -45,24 +46,27 @@ def fit_components(
     if "head" in needs and fitting.head is None:
         raise MissingInputError(_NO_HEAD)
 
+    logits = OptionalLogits("logits" in optional - needs)
+    train, val = logits.mended(train), None if val is None else logits.mended(val)
+
     has_val = val is not None
     val_needs = needs - {"labels"} | ({"labels"} if "val_labels" in needs else set())
     if "val" in needs and val is None:
         hold_out = val_hold_out(fitting.seed)
         chunks = checked_chunks(train, "train", needs | val_needs, optional)
-        _update_all(components, hold_out.rest(chunks), needs, fitting)
+        _update_all(components, map(logits.if_usable, hold_out.rest(chunks)), needs, fitting)
         val = hold_out.held
     else:
         # A perturbation costs further passes, so no detector asks for it on every training row.
         readings = (reading for component in components for reading in component.own_readings())
         perturbed = {reading.key for reading in readings if isinstance(reading, Perturbation)}
-        chunks = checked_chunks(train, "train", needs - perturbed, optional)
+        chunks = map(logits.if_usable, checked_chunks(train, "train", needs - perturbed, optional))
         _update_all(
             components, chunks if any(each.learns for each in components) else islice(chunks, 1), needs, fitting
         )
     if "val" in needs:
         try:
-            fitting.val = Batch(_read_val(val, val_needs, optional, fitting))
+            fitting.val = Batch(logits.if_usable(_read_val(val, val_needs, optional, fitting)))
         except TooLittleDataError as error:
             if not fitting.may_skip:
                 raise

@@ -15,6 +15,7 @@ from trajkern.detectors.framework.fit_state import FitState, obstacle_to_updatin
 from trajkern.detectors.framework.fitting import Fitting
 from trajkern.detectors.framework.graph import all_components
 from trajkern.detectors.framework.learner import Learner, check_label_types, compacted_like, nearest_learned
+from trajkern.detectors.framework.optional_logits import OptionalLogits
 from trajkern.splitting.duplicates import NOTABLE_SHARE
 from trajkern.splitting.held_rows import labels_of
 from trajkern.splitting.update import UpdateSplit
@@ -45,6 +46,8 @@ def updated(
     components = all_components([detector])
     needs = {need for component in components for need in component.requirements()}
     optional = {field for component in components for field in component.optional}
+    logits = OptionalLogits("logits" in optional - needs, may_drop=False)
+    train, val = logits.mended(train), None if val is None else logits.mended(val)
     held = earlier.val
     compact = partial(compacted_like, detector, held.rows) if held else lambda rows: rows
 
