@@ -226,3 +226,10 @@ def test_columns_whose_names_are_not_all_text_are_taken_by_name():
     scorer = Scorer(None).fit(frame)
     assert scorer.columns == ("age", "2020", "2021")
     assert torch.equal(scorer(frame[[2021, "age", 2020]]).score, scorer(frame).score)
+
+
+def test_an_infinite_logit_is_not_said_to_be_flagged():
+    features = torch.randn(150, 4, generator=torch.Generator().manual_seed(0))
+    scorer = Scorer(None).fit(Activations(features[:100], features[:100]), Activations(features[100:], features[100:]))
+    with pytest.warns(InputMismatchWarning, match="in its logits or states, so do not trust"):
+        scorer(Activations(features[:1], torch.tensor([[torch.inf, 0, 0, 0]])))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from trajkern.core.cautions import caution
 from trajkern.core.errors import DistributedFitError, InputMismatchWarning
@@ -55,7 +54,7 @@ class VectorLayout:
         batch = as_vector_batch(split_batch(inputs, "the input"), self.columns, "the input")
         call = self.checked(batch, "the input")
         if not one and call.main.is_cpu and not torch.compiler.is_compiling():  # a GPU is not waited for
-            _warn_of_bad_rows(list(call.tensors.values()))
+            _warn_of_bad_rows(call)
         return call
 
     def checked(self, batch: VectorBatch, name: str) -> Inputs:
@@ -123,8 +122,15 @@ def _layout_of(batch: VectorBatch) -> VectorLayout | None:
     return VectorLayout(widths, batch.columns) if widths else None
 
 
-def _warn_of_bad_rows(tensors: list[Tensor]) -> None:
-    if (row := first_bad_row(tensors)) is not None:
+def _warn_of_bad_rows(call: Inputs) -> None:
+    if (row := first_bad_row(list(call.tensors.values()))) is None:
+        return
+    if first_bad_row([call.main]) is None:  # a detector may not read the other fields, or only part of them
+        caution(
+            f"row {row} of the input has a NaN or an infinity in its logits or states, so do not trust its score",
+            InputMismatchWarning,
+        )
+    else:
         caution(
             f"row {row} of the input has a NaN or an infinity. Every such row is flagged, with a score of -inf",
             InputMismatchWarning,
