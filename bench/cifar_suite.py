@@ -21,7 +21,7 @@ from trajkern.probes.logistic import fit_linear
 NEAR = {"cifar10": "cifar100_test", "cifar100": "cifar10_test"}
 FAR = ("mnist_test", "fashion_mnist_test", "textures32_test")
 BASES = ("mdspp", "rmds", "xmds", "knn")
-RECIPES = ("mdspp+trajectory", "gated-shortfall", "default")
+RECIPES = ("mdspp+trajectory", "gated-surprise", "gated-shortfall", "default")
 LISTED = ("msp", "mds", "rmdspp", *BASES, "trajectory", *RECIPES)
 
 # (base, complement): the paper's mean reduction of FPR95, and its count of improved cases.

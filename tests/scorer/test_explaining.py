@@ -40,7 +40,8 @@ def test_the_range_holds_most_id_images(scorer):
 @pytest.mark.parametrize("detector", ["default", "knn", "knn+ebo"])
 def test_neighbours_are_the_training_images_that_they_name(detector):
     scorer = Scorer(TinyNet(), detector, **({} if detector == "default" else {"k": 5})).fit(named_batches())
-    features = torch.nn.functional.normalize(trajkern.extract(scorer.model, [PIXELS]).features)
+    features = trajkern.extract(scorer.model, [PIXELS]).features
+    features = features if detector == "default" else torch.nn.functional.normalize(features)  # these are narrow
     found_themselves = 0
     for row in range(20):
         neighbours = scorer.explain(PIXELS[row], neighbours=3).neighbours

@@ -138,7 +138,7 @@ def test_the_head_and_the_predictor_see_every_class_of_sorted_data(monkeypatch):
     watch(routes, "fit_surprise")
     labels = torch.repeat_interleave(torch.tensor([250, 40, 9, 1]))
     train = zip(images(300)[0].split(32), labels.split(32), strict=True)
-    assert Scorer(TinyNet(outputs=0)).fit(train).classes.tolist() == [0, 1, 2, 3]
+    assert Scorer(TinyNet(outputs=0), hidden=4, epochs=1).fit(train).classes.tolist() == [0, 1, 2, 3]
     assert [(len(classes), len(classes.unique())) for classes in seen] == [(12, 4)] * 2
 
 

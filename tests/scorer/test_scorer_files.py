@@ -123,8 +123,11 @@ def in_description(old, new):
         (lambda header, _: header.update(format="pt"), "not a saved trajkern scorer"),
         (lambda header, _: header.update(scorer="{"), "damaged"),
         (lambda _, tensors: tensors.pop("calibration.scores"), "damaged"),
-        (lambda _, tensors: tensors.update({n: t[1:] for n, t in tensors.items() if n.endswith("w1")}), "damaged"),
-        (in_description('"kind": "feature-bank"', '"kind": "future"'), "'future'.*upgrade"),
+        (
+            lambda _, tensors: tensors.update({n: t[1:] for n, t in tensors.items() if n.endswith("op.weights")}),
+            "damaged",
+        ),
+        (in_description('"kind": "raw-feature-bank"', '"kind": "future"'), "'future'.*upgrade"),
         (in_description('"gate"', '"future"'), "future"),
         (in_description('"is_whole"', '"low": NaN, "is_whole"'), "range is from nan"),
         (in_description('"preprocess": null', '"preprocess": [{"class": "print", "settings": {}}]'), "step 'print'"),
