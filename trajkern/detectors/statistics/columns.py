@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trajkern.core.tensors import checked_count, restored_like
 from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored
+from trajkern.detectors.statistics.moments import cached_blocks
 
 _FEWEST_NONZERO = 10
 _ROUNDING = 1e-5
@@ -20,9 +21,10 @@ class ColumnMoments:
         self._mean, self._scatter, self._nonzero = torch.zeros(3, width, dtype=torch.float64, device=device)
 
     def add(self, rows: Tensor) -> None:
-        rows = rows.double()
-        mean = rows.mean(0)
-        self._combine(len(rows), mean, (rows - mean).square_().sum(0), rows.count_nonzero(0))
+        for block in cached_blocks(rows):
+            wide = block.to(torch.float64, copy=True)
+            mean = wide.mean(0)
+            self._combine(len(block), mean, wide.sub_(mean).square_().sum(0), block.sign().abs_().sum(0))
 
     def merge(self, other: "ColumnMoments") -> None:
         if other._count:

@@ -13,7 +13,7 @@ from trajkern.core.tensors import restored_like
 from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored, uses
 from trajkern.detectors.framework.batch import KEPT_PREFIX
 from trajkern.detectors.statistics.class_distances import ClassDistances, with_ridge
-from trajkern.detectors.statistics.moments import ClassMeans
+from trajkern.detectors.statistics.moments import ClassMeans, cached_blocks
 from trajkern.ops import LinearSurprise, fold_roots
 
 
@@ -32,9 +32,11 @@ class PathMoments:
         ]
 
     def add(self, paths: Tensor, classes: Tensor) -> None:
-        place, centres = self._routes.add(paths, classes)
-        # Float32 products of centred rows err by far less than the ridge, and take half the time.
-        self._add_scatter(centres.to(paths.dtype)[place].sub_(paths))
+        blocks = cached_blocks(paths)
+        for block, own in zip(blocks, classes.split(len(blocks[0])), strict=True):
+            place, centres = self._routes.add(block, own)
+            # Float32 products of centred rows err by far less than the ridge, and take half the time.
+            self._add_scatter(centres.to(block.dtype).index_select(0, place).sub_(block))
 
     def merge(self, other: "PathMoments") -> None:
         self._add_scatter(self._routes.merge(other._routes))

@@ -9,6 +9,12 @@ from trajkern.core.sampling import ClassIndex
 from trajkern.core.tensors import checked_count, restored_like
 
 _BAND = 256
+_BLOCK_ROWS = 512
+
+
+def cached_blocks(rows: Tensor) -> tuple[Tensor, ...]:
+    """Cuts rows on the CPU into blocks whose float64 copies reuse memory, as mapping more costs more than using it."""
+    return rows.split(_BLOCK_ROWS) if rows.is_cpu else (rows,)
 
 
 def sum_by_class(sums: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
