@@ -41,7 +41,7 @@ def form(left, covariance, right):
 
 
 def definition(train, val, test, width):
-    """The formula of docs/trajectory.md, for wide features with labels, logits and states."""
+    """The formula of docs/default.md, for wide features with labels, logits and states."""
     acts, labels, count = Activations.concatenate([val, test]), train.labels, len(train)
 
     def z(values, least=0):

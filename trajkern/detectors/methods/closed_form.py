@@ -44,7 +44,7 @@ _DOUBT_WEIGHT, _ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
 class GatedRidge(Detector, kind="gated-ridge"):
     """Scores the features' distances, the head's confidence and the path's surprise, as far as the data has them.
 
-    Nothing is trained by gradient descent. docs/trajectory.md has the formula.
+    Nothing is trained by gradient descent. docs/default.md has the formula.
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
