@@ -2,7 +2,8 @@
 
     python bench/default_suite.py DATA --cache CACHE --seeds 0 1 2
 
-A fit's time includes its split and the packing of its bank. Scoring alternates between the two detectors.
+A fit's time includes its split and its search for duplicates, and is less the time to pack its bank once more. Scoring
+alternates between the two detectors.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,6 +30,8 @@ def run(backbone: Backbone, inside: str, seed: int) -> Iterator[Row]:
     train, test = backbone[f"{inside}_train"], backbone[f"{inside}_test"]
     detectors = [trajkern.create_detector(name) for name in NAMES]
     times = {"fit": [seconds(detector.fit, train, seed=seed, progress=False) for detector in detectors]}
+    packing = seconds(trajkern.ops.KnnBank, detectors[0].bank.op.rows)
+    times["fit"] = [time - packing for time in times["fit"]]
     for size, calls in ((1, 100), (256, 3)):
         batches = [test[call * size : (call + 1) * size] for call in range(calls)]
         rounds = [[seconds(detector.score, batch) for detector in detectors] for batch in batches]

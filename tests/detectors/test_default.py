@@ -188,6 +188,8 @@ def test_huge_logits_do_not_hide_huge_features():
     train, test = classified(400, 0, widths=WIDE), classified(100, 1, widths=WIDE)
     detector, huge = create_detector("default").fit(train), test.replace(features=1e3 * test.features)
     assert detector.score(huge.replace(logits=1e3 * test.logits)).max() < detector.score(test).min()
+    test.logits[0, 1], test.logits[1, 2], test.logits[2, 3] = torch.inf, torch.nan, -torch.inf
+    assert detector.score(test[:3]).isneginf().tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("width", [2, 40])
@@ -246,4 +248,4 @@ def test_the_inverse_cholesky_factor(width):
     covariance = ridged(randn(width, 2 * width).cov().view(width, width), 100)
     factor = inverse_cholesky(covariance)
     assert torch.equal(factor, factor.triu())
-    torch.testing.assert_close(factor.T @ factor, covariance.inverse())
+    torch.testing.assert_close(factor.T @ factor, covariance.inverse().float())

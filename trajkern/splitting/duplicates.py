@@ -17,6 +17,7 @@ MOST_ROWS = 0.5
 
 _SKETCH_WIDTH = 64
 _NARROWED_COLUMNS = 512
+_MOST_FIELDS = 5
 _LARGEST_GROUP_SHARE = 1 / 40
 """Alike rows that make up more of the data than this are a cluster, in which new inputs will fall too."""
 _SMALLEST_RANK = 8
@@ -33,7 +34,7 @@ _LINKS = 8
 class Sketcher:
     """A sketcher maps activations to at most 64 numbers a row, with about the same distances between the rows.
 
-    The features and each state count equally. `first` gives their centres and scales.
+    The features and up to four evenly spaced states count equally. `first` gives their centres and scales.
     """
 
     def __init__(self, first: Activations) -> None:
@@ -57,6 +58,7 @@ class Sketcher:
 def _narrowed_fields(rows: Activations) -> list[Tensor]:
     """Returns the compared fields in float64 on the CPU, with wide ones hashed to fewer columns in one cheap pass."""
     fields = compared_fields(rows)
+    fields = fields[:: math.ceil(len(fields) / _MOST_FIELDS)]
     width = max(_SKETCH_WIDTH, _NARROWED_COLUMNS // len(fields))
     return [(field if field.shape[1] <= width else _hashed(field, width)).cpu().double() for field in fields]
 

@@ -36,7 +36,8 @@ _RATIO_WEIGHT = 5.0
 """The ratio of two neighbours' distances is not standardised, so it counts only where rows have close neighbours."""
 _NARROW_WEIGHT = 4.0
 _LATE_WEIGHT = 0.4
-_DOUBT_WEIGHT, _ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
+_GATE_SLOPE = 0.6
+_DOUBT_WEIGHT, _ANGLE_WEIGHT = 6.0, 8.0
 """These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
@@ -48,7 +49,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
-        gate: The standardised surprise above which it counts in full.
+        gate: The standardised surprise above which it counts.
         width: The most columns that a block's state keeps.
         hidden: A value selects `gated-shortfall` instead, whose MLP has this many hidden units.
         epochs: A value selects `gated-shortfall` instead, whose MLP is trained for this many passes.
@@ -128,18 +129,18 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     def _score(self, batch: Batch, z: Standardise) -> Tensor:
         """Computes the score, with `z(name, values)` standardising each column of its values."""
-        total, far = self._unusual_features(batch, z), []
+        total, excess = self._unusual_features(batch, z), None
         if (doubt := batch[self.doubt]) is not None:
-            total = total.add(z("doubt", doubt).clamp_min(_LOWEST), alpha=_DOUBT_WEIGHT)
+            total = total.add(z("doubt", doubt).clamp_min_(_LOWEST), alpha=_DOUBT_WEIGHT)
         if count := (terms := batch[self.transitions]).shape[1]:
-            steps = z("transitions", terms.clamp_min(1e-12).log())
+            steps = z("transitions", terms.clamp_min(1e-12).log_())
             whole, late = z("path", torch.stack([steps.mean(1), steps[:, count // 2 :].mean(1)], 1)).unbind(1)
-            total = total.add(late, alpha=_LATE_WEIGHT)
-            far.append((whole - self.gate) * _TRAINED_GATE_SLOPE if self.doubt.logit_count else whole - self.gate)
+            total, excess = total.add(late, alpha=_LATE_WEIGHT), (whole - self.gate).relu_()
         # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
-        magnitudes = z("magnitudes", batch[self.magnitudes])[:, : 1 + self.distances.unit]
-        far.append(magnitudes.abs().amax(1) - _MAGNITUDE_GATE)
-        return -sum((excess.relu() for excess in far), z("total", total))
+        magnitudes = z("magnitudes", batch[self.magnitudes]).abs_()
+        magnitude = magnitudes.amax(1) if self.distances.unit else magnitudes[:, 0]
+        score = (_MAGNITUDE_GATE - magnitude).clamp_max_(0) - z("total", total)
+        return score if excess is None else score.sub(excess, alpha=_GATE_SLOPE)
 
     def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
         distance = batch[self.distances].distance

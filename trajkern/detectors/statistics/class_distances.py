@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trajkern.detectors.framework import Batch, Component, Fitting, stored, uses
+from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored, uses
 from trajkern.detectors.statistics.gaussians import FeatureMoments
+from trajkern.detectors.statistics.moments import ClassMoments, RoundedClassMoments
 from trajkern.ops import Mahalanobis
 from trajkern.ops.mahalanobis.whitening import inverse_cholesky
 from trajkern.ops.paths import PathProjector
@@ -35,12 +36,20 @@ class Nearest(NamedTuple):
     classes: Tensor
 
 
+class RoundedMoments(FeatureMoments, kind="rounded-moments"):
+    """This component accumulates moments that are exact enough for a covariance with a ridge."""
+
+    sums: ClassMoments = accumulated(
+        lambda _, fitting: RoundedClassMoments(fitting.layout["features"][0], fitting.device, fitting.class_index)
+    )
+
+
 class ClassDistances(Component, kind="class-distances"):
     """This component evaluates to the `Nearest` class mean, among the features or their unit vectors."""
 
     unit: bool
 
-    moments: FeatureMoments = uses(lambda self: FeatureMoments(unit=self.unit))
+    moments: FeatureMoments = uses(lambda self: (RoundedMoments if self.unit else FeatureMoments)(unit=self.unit))
     op: Mahalanobis = stored()
 
     def finish(self, fitting: Fitting) -> None:
@@ -49,7 +58,7 @@ class ClassDistances(Component, kind="class-distances"):
         variances = covariance.diagonal() if covariance.trace() > 0 else means.var(0, correction=0)
         if self.unit:
             trace = max(float(variances.sum()), _ROUNDING)
-            factor = inverse_cholesky(with_ridge(covariance, fitting.rows, trace)).float()
+            factor = inverse_cholesky(with_ridge(covariance, fitting.rows, trace))
         else:
             # Raw columns may be in any units, so each gets a ridge of its own size.
             varies = variances.sqrt() > 1e-12 * means.abs().amax(0)
@@ -112,12 +121,12 @@ class ClassContrasts(Component, kind="class-contrasts"):
     def evaluate(self, batch: Batch) -> Contrasts:
         distance, classes = batch[self.distances]
         offsets = batch.unit_features.float() - self.centre
-        length, floored = self.lengths[classes].unbind(1)
-        along = (offsets * self.axes[classes]).sum(1)
-        nearer = 2 * along - length  # by how much μ_c is nearer than μ, under a class's covariance
-        between = self._project([offsets], [self.between], unit_states=False)[:, 0].square().sum(1)
-        angle = -along * ((distance + nearer).clamp_min(1e-6) * floored).rsqrt()
-        return Contrasts(between - nearer, (length - along) / floored, angle)
+        length, floored = self.lengths.index_select(0, classes).unbind(1)
+        along = self.axes.index_select(0, classes).mul_(offsets).sum(1)
+        farther = length.sub(along, alpha=2)  # by how much μ_c is farther than μ, under a class's covariance
+        between = self._project([offsets], [self.between], unit_states=False).square_().sum((1, 2))
+        angle = (distance - farther).clamp_min_(1e-6).mul_(floored).rsqrt_().mul_(along).neg_()
+        return Contrasts(between.add_(farther), (length - along) / floored, angle)
 
     @cached_property
     def _project(self) -> PathProjector:

@@ -73,5 +73,6 @@ class Magnitudes(Component, kind="magnitudes"):
 
     def evaluate(self, batch: Batch) -> Tensor:
         features = batch.features.double()  # so that no square overflows
-        deviation = ((features - self.mean) / self.spread).square().mean(1).log1p()
-        return torch.stack([deviation, features.square().sum(1).clamp_min(1e-300).log() / 2], 1).float()
+        deviation = (features - self.mean).div_(self.spread).square_().mean(1).log1p_()
+        length = torch.linalg.vector_norm(features, dim=1).clamp_min_(1e-150).log_()
+        return torch.stack([deviation, length], 1).float()

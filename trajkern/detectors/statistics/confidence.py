@@ -1,5 +1,6 @@
 """Reads how sure a model's own head is, where that head predicts the labels."""
 
+import torch
 from torch import Tensor
 
 from trajkern.core.checks import warn_unsuitable
@@ -45,4 +46,5 @@ class HeadDoubt(Component, kind="head-doubt"):
             )
             return None
         top = batch.logits.float().topk(min(_MOST_RIVALS, self.logit_count)).values
-        return (top[:, 1:] - top[:, :1]).mul(_EXPONENT).exp().sum(1)
+        # The first term is 1, or NaN for a logit of +∞, which gets the row rejected.
+        return (top - top[:, :1]).mul(_EXPONENT).exp().sum(1, dtype=torch.float64).sub(1).float()

@@ -150,7 +150,8 @@ class ClassMoments:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the class means and counts, and the upper triangle of the scatter, row by row."""
-        return self._classes.state_dict() | {"scatter": self._scatter.cpu().masked_select(self._upper_triangle())}
+        rows = [row[first:] for first, row in enumerate(self._scatter.cpu())]
+        return self._classes.state_dict() | {"scatter": torch.cat(rows)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._classes.load_state_dict(state)
@@ -178,7 +179,12 @@ class ClassMoments:
     @property
     def covariance(self) -> Tensor:
         """Returns the covariance about each row's class mean, with divisor N."""
-        return (self._scatter.triu() + self._scatter.triu(1).T) / self._classes.counts.sum()
+        covariance = self._scatter / self._classes.counts.sum()
+        for first in range(0, len(covariance), _BAND):  # a band at a time, as a whole transpose misses the cache
+            band, later = slice(first, first + _BAND), slice(first + _BAND, None)
+            covariance[band, band] = covariance[band, band].triu() + covariance[band, band].triu(1).T
+            covariance[later, band] = covariance[band, later].T
+        return covariance
 
     def background(self) -> tuple[Tensor, Tensor]:
         """Returns the mean and covariance of all rows, whatever their class."""
@@ -191,3 +197,14 @@ class ClassMoments:
         for first in range(0, deviations.shape[1], _BAND):  # the upper triangle alone
             band = slice(first, first + _BAND)
             self._scatter[band, first:].addmm_(deviations[:, band].T, deviations[:, first:])
+
+
+class RoundedClassMoments(ClassMoments):
+    """This statistic multiplies its centred rows in float32, in half the time. A ridge far outweighs the rounding."""
+
+    def add(self, rows: Tensor, classes: Tensor) -> None:
+        place, centres = self._classes.add(rows, classes)
+        deviations = centres.to(rows.dtype).index_select(0, place).sub_(rows)
+        for first in range(0, deviations.shape[1], _BAND):
+            band = slice(first, first + _BAND)
+            self._scatter[band, first:] += deviations[:, band].T @ deviations[:, first:]

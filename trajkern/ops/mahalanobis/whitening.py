@@ -49,9 +49,9 @@ def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
 
 
 def inverse_cholesky(covariance: Tensor) -> Tensor:
-    """Returns the upper-triangular R with RᵀR = covariance⁻¹. It is quick, but the matrix must be well conditioned."""
+    """Returns the float32 upper-triangular R with RᵀR = covariance⁻¹, for a well-conditioned matrix."""
     # Reversing the columns turns LLᵀ into UUᵀ, whose inverse has the form that the kernels take.
-    return _inverse_of_upper(torch.linalg.cholesky(covariance.flip(0, 1)).flip(0, 1))
+    return _inverse_of_upper(torch.linalg.cholesky(covariance.flip(0, 1)).float().flip(0, 1))
 
 
 def _inverse_of_upper(upper: Tensor) -> Tensor:
