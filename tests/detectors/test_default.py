@@ -40,8 +40,8 @@ def form(left, covariance, right):
     return (left @ covariance.inverse() * right).sum(-1)
 
 
-def definition(train, val, test, width):
-    """The formula of docs/default.md, for wide features with labels, logits and states."""
+def definition(train, val, test, width, with_head):
+    """The formula of docs/default.md, for wide features with labels and states."""
     acts, labels, count = Activations.concatenate([val, test]), train.labels, len(train)
 
     def z(values, least=0):
@@ -62,7 +62,7 @@ def definition(train, val, test, width):
         -form(offset, within, axis) / (length * form(offset, within, offset)).sqrt(),
         (odds / odds.amax(1, keepdim=True)).pow(0.1).sum(1),
     ]
-    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 8, 6]).double()
+    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 8 * with_head, 6 * with_head]).double()
     total += 5 * neighbours[:, 0] / neighbours[:, 4]
 
     def folded(state):
@@ -87,19 +87,22 @@ def definition(train, val, test, width):
     magnitude = z(torch.stack([deviation, features.norm(dim=1).log()], 1), 0.05).abs().amax(1)
     assert (path > 1).any()
     assert (magnitude > 3).any()
-    return -(z(total + 0.4 * late) + 0.6 * (path - 1).relu() + (magnitude - 3).relu())[len(val) :]
+    gated = 0.6 * (path - 1).relu() if with_head else 0.8 * (path - 1).exp().log1p()
+    return -(z(total + 0.4 * late) + gated + (magnitude - 3).relu())[len(val) :]
 
 
-@pytest.mark.parametrize(("classes", "width"), [(4, 256), (4, 16), (8, 7)])
-def test_the_definition(classes, width):
+@pytest.mark.parametrize(("classes", "width", "with_head"), [(4, 256, True), (4, 16, False), (8, 7, True)])
+def test_the_definition(classes, width, with_head):
     train, val, *tests = (
         classified(count, seed, widths=WIDE, classes=classes, ood=seed == 3)
         for seed, count in enumerate([2400, 120, 30, 30])
     )
     test = Activations.concatenate(tests)
     test.features[0] *= 5
-    detector = create_detector("default", width=width).fit(pieces(train, 500), val)
-    assert_close(detector.score(test), definition(train, val, test, width))
+    detector = create_detector("default", width=width).fit(
+        pieces(train if with_head else train.replace(logits=None), 500), val
+    )
+    assert_close(detector.score(test), definition(train, val, test, width, with_head))
     assert_close(torch.cat([detector.score(row) for row in pieces(test[:5], 1)]), detector.score(test)[:5], 1e-5)
     assert detector.score(test[:0]).shape == (0,)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_finite
@@ -36,8 +37,8 @@ _RATIO_WEIGHT = 5.0
 """The ratio of two neighbours' distances is not standardised, so it counts only where rows have close neighbours."""
 _NARROW_WEIGHT = 4.0
 _LATE_WEIGHT = 0.4
-_GATE_SLOPE = 0.6
-_DOUBT_WEIGHT, _ANGLE_WEIGHT = 6.0, 8.0
+_GATE_SLOPE = 0.8
+_DOUBT_WEIGHT, _ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
 """These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
@@ -49,7 +50,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
-        gate: The standardised surprise above which it counts.
+        gate: The standardised surprise below which it counts for little.
         width: The most columns that a block's state keeps.
         hidden: A value selects `gated-shortfall` instead, whose MLP has this many hidden units.
         epochs: A value selects `gated-shortfall` instead, whose MLP is trained for this many passes.
@@ -135,12 +136,16 @@ class GatedRidge(Detector, kind="gated-ridge"):
         if count := (terms := batch[self.transitions]).shape[1]:
             steps = z("transitions", terms.clamp_min(1e-12).log_())
             whole, late = z("path", torch.stack([steps.mean(1), steps[:, count // 2 :].mean(1)], 1)).unbind(1)
-            total, excess = total.add(late, alpha=_LATE_WEIGHT), (whole - self.gate).relu_()
+            total, excess = total.add(late, alpha=_LATE_WEIGHT), whole - self.gate
         # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
         magnitudes = z("magnitudes", batch[self.magnitudes]).abs_()
         magnitude = magnitudes.amax(1) if self.distances.unit else magnitudes[:, 0]
         score = (_MAGNITUDE_GATE - magnitude).clamp_max_(0) - z("total", total)
-        return score if excess is None else score.sub(excess, alpha=_GATE_SLOPE)
+        if excess is None:
+            return score
+        if self.doubt.logit_count:
+            return score.sub(excess.relu_(), alpha=_TRAINED_GATE_SLOPE)
+        return score.sub(softplus(excess), alpha=_GATE_SLOPE)
 
     def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
         distance = batch[self.distances].distance
