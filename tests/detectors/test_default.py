@@ -62,7 +62,10 @@ def definition(train, val, test, width, with_head):
         -form(offset, within, axis) / (length * form(offset, within, offset)).sqrt(),
         (odds / odds.amax(1, keepdim=True)).pow(0.1).sum(1),
     ]
-    total = z(torch.stack(signals, 1)).clamp_min(-4) @ torch.tensor([1, 1, 1.25, 8 * with_head, 6 * with_head]).double()
+    total = (
+        z(torch.stack(signals, 1)).clamp_min(-4)
+        @ torch.tensor([1, 1, 1.25, 8 if with_head else 0.75, 6 * with_head]).double()
+    )
     total += 5 * neighbours[:, 0] / neighbours[:, 4]
 
     def folded(state):
@@ -79,16 +82,15 @@ def definition(train, val, test, width, with_head):
         terms.append(
             ((new[block + 1] - new[block] @ weight).square() / (after - before @ weight).square().mean(0)).sum(1)
         )
-    steps = z(torch.stack(terms, 1).log())
-    path, late = z(steps.mean(1)), z(steps[:, len(terms) // 2 :].mean(1))
+    path = z(z(torch.stack(terms, 1).log()).mean(1))
 
     raw, features = train.features.double(), acts.features.double()
     deviation = ((features - raw.mean(0)) / raw.std(0, correction=0)).square().mean(1).log1p()
     magnitude = z(torch.stack([deviation, features.norm(dim=1).log()], 1), 0.05).abs().amax(1)
     assert (path > 1).any()
     assert (magnitude > 3).any()
-    gated = 0.6 * (path - 1).relu() if with_head else 0.8 * (path - 1).exp().log1p()
-    return -(z(total + 0.4 * late) + gated + (magnitude - 3).relu())[len(val) :]
+    gated = (0.6 if with_head else 0.8) * (path - 1).relu()
+    return -(z(total) + gated + (magnitude - 3).relu())[len(val) :]
 
 
 @pytest.mark.parametrize(("classes", "width", "with_head"), [(4, 256, True), (4, 16, False), (8, 7, True)])

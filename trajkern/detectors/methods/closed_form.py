@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_finite
@@ -36,9 +35,8 @@ _SHORTFALL_WEIGHT = 1.25
 _RATIO_WEIGHT = 5.0
 """The ratio of two neighbours' distances is not standardised, so it counts only where rows have close neighbours."""
 _NARROW_WEIGHT = 4.0
-_LATE_WEIGHT = 0.4
-_GATE_SLOPE = 0.8
-_DOUBT_WEIGHT, _ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
+_ANGLE_WEIGHT, _GATE_SLOPE = 0.75, 0.8
+_DOUBT_WEIGHT, _TRAINED_ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
 """These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
@@ -50,7 +48,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.
-        gate: The standardised surprise below which it counts for little.
+        gate: The standardised surprise below which it adds nothing.
         width: The most columns that a block's state keeps.
         hidden: A value selects `gated-shortfall` instead, whose MLP has this many hidden units.
         epochs: A value selects `gated-shortfall` instead, whose MLP is trained for this many passes.
@@ -107,7 +105,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
         self.neighbours, weights = [near], [1.0, 1.0]
         if self.distances.unit and fitting.class_count > 1:
             self.neighbours.append(min(_FARTHER * near, len(self.bank.op)))
-            weights += [_SHORTFALL_WEIGHT, _ANGLE_WEIGHT * bool(self.doubt.logit_count)]
+            weights += [_SHORTFALL_WEIGHT, _TRAINED_ANGLE_WEIGHT if self.doubt.logit_count else _ANGLE_WEIGHT]
         self.weights = torch.tensor(weights, dtype=torch.float32, device=fitting.device)
         self.moments = {}
         self.announce(fitting.val)
@@ -130,22 +128,18 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     def _score(self, batch: Batch, z: Standardise) -> Tensor:
         """Computes the score, with `z(name, values)` standardising each column of its values."""
-        total, excess = self._unusual_features(batch, z), None
+        total = self._unusual_features(batch, z)
         if (doubt := batch[self.doubt]) is not None:
             total = total.add(z("doubt", doubt).clamp_min_(_LOWEST), alpha=_DOUBT_WEIGHT)
-        if count := (terms := batch[self.transitions]).shape[1]:
-            steps = z("transitions", terms.clamp_min(1e-12).log_())
-            whole, late = z("path", torch.stack([steps.mean(1), steps[:, count // 2 :].mean(1)], 1)).unbind(1)
-            total, excess = total.add(late, alpha=_LATE_WEIGHT), whole - self.gate
         # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
         magnitudes = z("magnitudes", batch[self.magnitudes]).abs_()
         magnitude = magnitudes.amax(1) if self.distances.unit else magnitudes[:, 0]
         score = (_MAGNITUDE_GATE - magnitude).clamp_max_(0) - z("total", total)
-        if excess is None:
+        if not (terms := batch[self.transitions]).shape[1]:
             return score
-        if self.doubt.logit_count:
-            return score.sub(excess.relu_(), alpha=_TRAINED_GATE_SLOPE)
-        return score.sub(softplus(excess), alpha=_GATE_SLOPE)
+        path = z("path", z("transitions", terms.clamp_min(1e-12).log_()).mean(1))
+        slope = _TRAINED_GATE_SLOPE if self.doubt.logit_count else _GATE_SLOPE
+        return score.sub((path - self.gate).relu_(), alpha=slope)
 
     def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
         distance = batch[self.distances].distance
