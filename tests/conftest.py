@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    # The longest files start first, so that no process of a parallel run is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_without_a_gpu.py", "test_export.py"))
 
 
 def _use_cpu_build(folder):
