@@ -42,12 +42,14 @@ def assert_same(run, scorer, pixels):
         assert torch.equal(outputs["is_ood"], outputs["p_value"] <= scorer.false_alarm_rate)
 
 
-# Another detector has the same operators as each of these.
-ALIKE = {"mds", "mdspp", "rmds", "mls", "tempscale", "scale", "trajectory", "gated-surprise"}
+# Between them, these use every op, the head and a reading. The others are in the slow tier.
+QUICK = {"default", "knn", "rmdspp", "ash", "vim", "gen", "ats", "fdbd", "nnguide", "msp+trajectory"}
 EXPORTED = [*sorted({*trajkern.list_detectors()} - {"odin", "adascale"}), "msp+trajectory"]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in EXPORTED])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in EXPORTED]
+)
 def test_every_detector_at_any_batch_size(name, tmp_path):
     scorer = Scorer(TinyNet().train(), name).fit(batches(300, names=[3, 7, 42]))
     before = scorer(PIXELS).score
