@@ -58,7 +58,7 @@ def has_mlp(name):
 def trained_net():
     """A `TinyNet` with 40 features and a head that tells the colours apart, so that `default` has all its terms."""
     net, (pixels, classes) = TinyNet(0), images(300, seed=99)
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         net.blocks[2] = Block(12, 40).eval()
         features, head = net(pixels), nn.Linear(40, 3)
