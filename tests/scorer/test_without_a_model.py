@@ -91,6 +91,7 @@ def test_a_frame_is_read_by_its_columns_names(scorer, tmp_path):
         Scorer(None).fit(fitted.assign(note="x"))
 
 
+@pytest.mark.filterwarnings("ignore:.*get_attr Node", "ignore:Node .* does not reference")  # from torch 2.6
 def test_activations_score_as_their_model_does(tmp_path):
     model, train, val = TinyNet(), batches(200), batches(100, seed=7)
     with_model = Scorer(model, fit_head=False).fit(train, val)
