@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -91,7 +93,6 @@ def test_a_frame_is_read_by_its_columns_names(scorer, tmp_path):
         Scorer(None).fit(fitted.assign(note="x"))
 
 
-@pytest.mark.filterwarnings("ignore:.*get_attr Node", "ignore:Node .* does not reference")  # from torch 2.6
 def test_activations_score_as_their_model_does(tmp_path):
     model, train, val = TinyNet(), batches(200), batches(100, seed=7)
     with_model = Scorer(model, fit_head=False).fit(train, val)
@@ -104,7 +105,9 @@ def test_activations_score_as_their_model_does(tmp_path):
     with pytest.raises(MissingInputError, match="no states"):
         scorer(acts.features)
     states = {f"state_{block}": state for block, state in enumerate(acts.states)}
-    exported = scorer.export(acts).module()(acts.features, input_logits=acts.logits, **states)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="torch")  # torch 2.6 warns of its own graph
+        exported = scorer.export(acts).module()(acts.features, input_logits=acts.logits, **states)
     torch.testing.assert_close(exported["score"], scorer(acts).score, atol=1e-2, rtol=1e-2)
 
     with_model.save(tmp_path / "other")
