@@ -29,6 +29,8 @@ struct KnnSearch {
   int64_t count, k;
   float* distances;  // (count, k), ascending; or (count), the k-th alone, if `indices` is null
   int64_t* indices;
+  // Rows that are farther count as absent: a neighbour that is then missing gets this distance, and the index -1.
+  float at_most = kInfinity;
 };
 
 class Knn {

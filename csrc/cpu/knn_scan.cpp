@@ -21,8 +21,12 @@ int few_rows(const KnnBank& bank) { return bank.rows.wide || bank.count * bank.w
 // The part of `search` that is `count` queries from `first` on.
 KnnSearch part_of(const KnnSearch& search, int width, int64_t first, int64_t count) {
   const int64_t columns = search.indices ? search.k : 1;
-  return {search.queries + first * width, count, search.k, search.distances + first * columns,
-          search.indices ? search.indices + first * columns : nullptr};
+  return {search.queries + first * width,
+          count,
+          search.k,
+          search.distances + first * columns,
+          search.indices ? search.indices + first * columns : nullptr,
+          search.at_most};
 }
 
 bool is_finite(Values values, int count) {
@@ -241,6 +245,11 @@ void Knn::run(const KnnSearch& search, int threads) const {
     const int64_t first = search.count * group / groups, count = search.count * (group + 1) / groups - first;
     const int team = threads_for(threads, 0.25 * count * bank_.count * bank_.width);
     Scan(*this, part_of(search, bank_.width, first, count), team, true).run();
+  }
+  for (int64_t i = 0; i < search.count * (search.indices ? search.k : 1); ++i) {
+    if (!(search.distances[i] > search.at_most)) continue;
+    search.distances[i] = search.at_most;
+    if (search.indices) search.indices[i] = -1;
   }
 }
 

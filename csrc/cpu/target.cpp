@@ -2,15 +2,14 @@
 #include TRAJKERN_SIMD_HEADER
 // The inner loops are written over that header.
 #include "cpu/inner_loops/elementwise.h"
-#include "cpu/inner_loops/encode.h"
-#include "cpu/inner_loops/filter.h"
+#include "cpu/inner_loops/knn.h"
 #include "cpu/inner_loops/product.h"
 
 namespace trajkern::cpu {
 
 extern const Target TRAJKERN_TARGET = {
+    kKnnLoops,
     TRAJKERN_TARGET_NAME,
-    kQueryLevels,
     multiply<FloatProduct>,
 #ifdef TRAJKERN_HAS_BFLOAT16
     multiply<Bfloat16Product>,
@@ -27,9 +26,6 @@ extern const Target TRAJKERN_TARGET = {
     sum_squares,
     gelu,
     squared_error,
-    encode,
-    filter,
-    kth_smallest,
 };
 
 }  // namespace trajkern::cpu
