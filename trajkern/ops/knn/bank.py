@@ -14,6 +14,7 @@ from trajkern.io import storage
 from trajkern.ops.base import Op, lend
 from trajkern.ops.custom import packed_op
 from trajkern.ops.inputs import Array, as_batch, as_filled, check_finite
+from trajkern.ops.knn.radius import as_number, as_radius
 from trajkern.ops.rows import RowCollector, joined
 
 _INDEX_PREFIX = "index."
@@ -152,49 +153,55 @@ class KnnBank(Op):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def kth_distance(self, queries: Array, k: int) -> Tensor:
+    def kth_distance(self, queries: Array, k: int, *, at_most: float | None = None) -> Tensor:
         """Measures each query's distance to its k-th nearest row, which is quicker than `topk`.
 
         Args:
             queries: The (Q, D) queries, on any device.
             k: The number of neighbours.
+            at_most: A squared distance, rounded to float32. The result is exactly the lesser of it and the k-th
+                distance, and a query that is far from every row costs less.
 
         Returns:
             The (Q,) squared distances.
 
         Raises:
-            ValueError: If `queries` has another shape, or `k` is not between 1 and the bank's size.
+            ValueError: If `queries` has another shape, `k` is not between 1 and the bank's size, or `at_most` is
+                negative or NaN.
         """
-        return self._search(queries, k, kth_only=True)[0][:, 0]
+        return self._search(queries, k, True, at_most)[0][:, 0]
 
-    def topk(self, queries: Array, k: int) -> tuple[Tensor, Tensor]:
+    def topk(self, queries: Array, k: int, *, at_most: float | None = None) -> tuple[Tensor, Tensor]:
         """Finds each query's k nearest rows.
 
         Args:
             queries: The (Q, D) queries, on any device.
             k: The number of neighbours.
+            at_most: A squared distance, rounded to float32. A neighbour beyond it gets this distance and the index −1.
 
         Returns:
             The (Q, k) squared distances, ascending, and the rows' indices. Ties go to the lower index.
 
         Raises:
-            ValueError: If `queries` has another shape, or `k` is not between 1 and the bank's size.
+            ValueError: If `queries` has another shape, `k` is not between 1 and the bank's size, or `at_most` is
+                negative or NaN.
         """
-        return self._search(queries, k, kth_only=False)
+        return self._search(queries, k, False, at_most)
 
-    def _search(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+    def _search(self, queries: Array, k: int, kth_only: bool, at_most: float | None) -> tuple[Tensor, Tensor]:
         if is_compiling() and not self._for_export:
-            results = custom_op(torch.as_tensor(queries).detach(), self._handle, k, kth_only)
+            results = custom_op(torch.as_tensor(queries).detach(), self._handle, k, kth_only, as_number(at_most))
             return results[0], results[-1]
-        return self.run(queries, k, kth_only)
+        return self.run(queries, k, kth_only, at_most)
 
-    def run(self, queries: Array, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+    def run(self, queries: Array, k: int, kth_only: bool, at_most: float | None = None) -> tuple[Tensor, Tensor]:
         """Searches outside any compiled graph. It is what the custom op calls.
 
         Args:
             queries: The (Q, D) queries, on any device.
             k: The number of neighbours.
             kth_only: Whether only the k-th distance is wanted.
+            at_most: As in `topk`.
 
         Returns:
             What `topk` returns, or with `kth_only` the (Q, 1) distances and a value to be ignored.
@@ -206,19 +213,21 @@ class KnnBank(Op):
         if not 1 <= k <= count:
             raise ValueError(f"k = {k} must be between 1 and the bank's size, {count} rows")
         queries = as_batch(queries, "queries", (width,))
-        return self._kernel(queries.device)(queries, k, kth_only)
+        return self._kernel(queries.device)(queries, k, kth_only, as_radius(at_most))
 
 
 # torch 2.6 infers no schema from `list[Tensor]`.
 @torch.library.custom_op(
-    "trajkern::knn", mutates_args=(), schema="(Tensor queries, SymInt handle, SymInt k, bool kth_only) -> Tensor[]"
+    "trajkern::knn",
+    mutates_args=(),
+    schema="(Tensor queries, SymInt handle, SymInt k, bool kth_only, float? at_most=None) -> Tensor[]",
 )
-def custom_op(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Tensor]:
-    distances, indices = packed_op(handle, "knn").run(queries, k, kth_only)
+def custom_op(queries: Tensor, handle: int, k: int, kth_only: bool, at_most: float | None = None) -> list[Tensor]:
+    distances, indices = packed_op(handle, "knn").run(queries, k, kth_only, at_most)
     return [distances.contiguous()] if kth_only else [distances.contiguous(), indices.contiguous()]
 
 
 @custom_op.register_fake
-def _result_shapes(queries: Tensor, handle: int, k: int, kth_only: bool) -> list[Tensor]:
+def _result_shapes(queries: Tensor, handle: int, k: int, kth_only: bool, at_most: float | None = None) -> list[Tensor]:
     distances = queries.new_empty((queries.shape[0], 1 if kth_only else k), dtype=torch.float32)
     return [distances] if kth_only else [distances, torch.empty_like(distances, dtype=torch.int64)]

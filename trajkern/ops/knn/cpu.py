@@ -1,5 +1,7 @@
 """Packs a bank for the CPU kernel."""
 
+import math
+
 from torch import Tensor, from_numpy, get_num_threads
 
 from trajkern.ops import _cpu
@@ -11,8 +13,10 @@ class CpuKnn:
         self.index = KnnIndex(**index) if index else build_index(rows, target)
         self.native = _cpu.Knn(target, self.index.arrays(rows))
 
-    def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
-        distances, indices = self.native.run(queries.numpy(), k, kth_only, get_num_threads())
+    def __call__(
+        self, queries: Tensor, k: int, kth_only: bool, at_most: float = math.inf
+    ) -> tuple[Tensor, Tensor | None]:
+        distances, indices = self.native.run(queries.numpy(), k, kth_only, get_num_threads(), at_most)
         return from_numpy(distances), None if kth_only else from_numpy(indices)
 
 

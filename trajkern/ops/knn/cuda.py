@@ -1,10 +1,13 @@
 """Packs a bank for the CUDA kernels, and plans each search."""
 
+import math
+
 import torch
 from torch import Tensor, float32, float64, int64, uint8
 
 from trajkern.ops import _cuda
 from trajkern.ops.cuda import CudaKernel, address
+from trajkern.ops.knn.radius import clipped
 from trajkern.ops.self_check import WIDTH, SelfCheck
 
 # A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
@@ -43,7 +46,9 @@ class CudaKnn(CudaKernel):
         # Few queries get more room, but not without end: one block works on a list, and the whole grid on a full scan.
         return together, min(self._count, max(least_capacity, CANDIDATE_BUDGET // together), 4 * least_capacity)
 
-    def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
+    def __call__(
+        self, queries: Tensor, k: int, kth_only: bool, at_most: float = math.inf
+    ) -> tuple[Tensor, Tensor | None]:
         count = queries.shape[0]
         together, capacity = self.plan(count, k)
         found = self._empty(count, 1) if kth_only else self._empty(count, k, dtype=int64)
@@ -58,9 +63,9 @@ class CudaKnn(CudaKernel):
                 *(workspace.data_ptr(), self._stream()),
             )
         if kth_only:
-            return found, None
+            return found if at_most == math.inf else found.clamp_(max=at_most), None
         halves = found.sort().values.view(torch.int32)
-        return halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long()
+        return clipped(halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long(), at_most)
 
 
 pack = CudaKnn

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from trajkern.ops.knn import twin
+from trajkern.ops.knn.radius import clipped
 from trajkern.ops.precision import full_precision, wide
 from trajkern.ops.streams import HeldTensors, current_stream
 
@@ -59,7 +60,9 @@ class FallbackKnn:
         self._longest_query = _GREATEST_LENGTH - torch.maximum(self._lengths, radii).max()
         self._held = HeldTensors(rows, self._centre, self._lengths, self._offsets, self._margins, self._longest_query)
 
-    def __call__(self, queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor | None]:
+    def __call__(
+        self, queries: Tensor, k: int, kth_only: bool, at_most: float = math.inf
+    ) -> tuple[Tensor, Tensor | None]:
         if queries.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "kNN cannot be captured in a CUDA graph here, because it runs on the torch fallback, which waits for "
@@ -79,6 +82,7 @@ class FallbackKnn:
             unsettled = unsettled[left]
         if len(unsettled):
             distances[unsettled], indices[unsettled] = self._twin(queries[unsettled], k, kth_only)
+        distances, indices = clipped(distances, indices, at_most)
         return distances, None if kth_only else indices
 
     def _search(self, queries: Tensor, k: int, kth_only: bool, candidates: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Grows a bank without packing its earlier rows again, by keeping it in a few segments."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
@@ -52,22 +53,27 @@ class SegmentedBank:
             states.setdefault(int(number), {})[key] = tensor
         return cls([KnnBank.from_state_dict(states[number]) for number in range(len(states))])
 
-    def kth_distance(self, queries: Tensor, k: int) -> Tensor:
-        return torch.cat([found[0] for found in self._search(queries, k)], 1).topk(k, largest=False).values[:, -1]
+    def kth_distance(self, queries: Tensor, k: int, *, at_most: float | None = None) -> Tensor:
+        found = self._search(queries, k, at_most)
+        return torch.cat([each[0] for each in found], 1).topk(k, largest=False).values[:, -1]
 
-    def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        found = self._search(queries, k)
+    def topk(self, queries: Tensor, k: int, *, at_most: float | None = None) -> tuple[Tensor, Tensor]:
+        found = self._search(queries, k, at_most)
         distances = torch.cat([each[0] for each in found], 1)
         shifted = [(rows + first).where(rows >= 0, rows) for (_, rows), first in zip(found, self._firsts, strict=True)]
         # ONNX has no stable sort, which gives ties to the lower index.
         for_export = self.segments[0]._for_export
-        distances, order = distances.topk(k, largest=False) if for_export else distances.sort(dim=1, stable=True)
-        return distances[:, :k], torch.cat(shifted, 1).gather(1, order[:, :k])
+        indices = torch.cat(shifted, 1)
+        # A row at exactly `at_most` comes before the absent ones.
+        keys = distances if at_most is None else distances.masked_fill(indices < 0, math.inf)
+        order = (keys.topk(k, largest=False) if for_export else keys.sort(dim=1, stable=True)).indices[:, :k]
+        return distances.gather(1, order), indices.gather(1, order)
 
-    def _search(self, queries: Tensor, k: int) -> list[tuple[Tensor, Tensor]]:
+    def _search(self, queries: Tensor, k: int, at_most: float | None) -> list[tuple[Tensor, Tensor]]:
         if not 1 <= k <= self._count:
             raise ValueError(f"k = {k} must be between 1 and the bank's size, {self._count} rows")
-        return [each.topk(queries, min(k, length)) for each, length in zip(self.segments, self._lengths, strict=True)]
+        pairs = zip(self.segments, self._lengths, strict=True)
+        return [each.topk(queries, min(k, length), at_most=at_most) for each, length in pairs]
 
 
 Bank = KnnBank | SegmentedBank

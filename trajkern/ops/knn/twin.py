@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from trajkern.ops.knn.radius import clipped
 from trajkern.ops.precision import in_chunks, wide
 from trajkern.ops.streams import reading
 
@@ -41,12 +42,12 @@ def pack(rows: Tensor) -> Callable[..., Any]:
         distances, order = exact.nan_to_num_(math.inf, math.inf).sort(stable=True)
         return distances[:, :k], shortlist.gather(1, order[:, :k])
 
-    def search(queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+    def search(queries: Tensor, k: int, kth_only: bool, at_most: float = math.inf) -> tuple[Tensor, Tensor]:
         finite = queries.isfinite().all(1, keepdim=True)
         found = (nearest(part, k) for part in in_chunks(wide(queries).where(finite, 0), len(rows) // 8))
         first = k - 1 if kth_only else 0
         distances, indices = zip(*((d[:, first:].clone(), i[:, first:].clone()) for d, i in found), strict=True)
-        return torch.cat(distances).where(finite, math.nan), torch.cat(indices).where(finite, -1)
+        return clipped(torch.cat(distances).where(finite, math.nan), torch.cat(indices).where(finite, -1), at_most)
 
     return reading(search, rows, centre, norms)
 
@@ -57,10 +58,10 @@ def pack_for_export(rows: Tensor) -> Callable[..., Any]:
     centred = rows - centre
     norms = centred.square().sum(1)
 
-    def search(queries: Tensor, k: int, kth_only: bool) -> tuple[Tensor, Tensor]:
+    def search(queries: Tensor, k: int, kth_only: bool, at_most: float = math.inf) -> tuple[Tensor, Tensor]:
         queries = queries - centre
         distances, indices = linear(-2 * queries, centred, norms).topk(k, largest=False)
-        distances = (distances + queries.square().sum(1, keepdim=True)).relu()
+        distances, indices = clipped((distances + queries.square().sum(1, keepdim=True)).relu(), indices, at_most)
         return distances[:, -1:] if kth_only else distances, indices
 
     return search
