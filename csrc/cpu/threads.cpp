@@ -1,6 +1,7 @@
 #include "cpu/threads.h"
 
 #include <pthread.h>
+#include <time.h>
 
 #include <future>
 #include <vector>
@@ -10,6 +11,20 @@ namespace {
 
 std::atomic<OpenMpParallel> borrowed{nullptr};
 int (*borrowed_thread_number)() = nullptr;
+
+thread_local InterruptCheck* active_check = nullptr;
+// A check may have to wait for Python's lock, which a call that is shorter than this never does.
+constexpr double kSecondsBetweenChecks = 0.1;
+
+double seconds() {
+  timespec now;
+#ifdef CLOCK_MONOTONIC_COARSE
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);  // a few nanoseconds, which even the shortest task can afford
+#else
+  clock_gettime(CLOCK_MONOTONIC, &now);
+#endif
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
 
 struct Team {
   const std::function<void(int)>& body;
@@ -29,6 +44,21 @@ struct Team {
 };
 
 }  // namespace
+
+InterruptCheck::InterruptCheck(void (*check)()) : check_(check), due_(seconds() + kSecondsBetweenChecks) {
+  active_check = this;
+}
+
+InterruptCheck::~InterruptCheck() { active_check = nullptr; }
+
+bool InterruptCheck::is_active() { return active_check; }
+
+void InterruptCheck::poll() {
+  InterruptCheck* const self = active_check;
+  if (!self || seconds() < self->due_) return;
+  self->check_();
+  self->due_ = seconds() + kSecondsBetweenChecks;
+}
 
 void borrow_threads(OpenMpParallel parallel, int (*thread_number)()) {
   borrowed_thread_number = thread_number;

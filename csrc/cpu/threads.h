@@ -15,6 +15,22 @@ namespace trajkern::cpu {
 using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 void borrow_threads(OpenMpParallel parallel, int (*thread_number)());
 
+// While it exists, the loops below call `check` about ten times a second, on this thread and between tasks. If that
+// throws, they stop and pass the exception on.
+class InterruptCheck {
+ public:
+  explicit InterruptCheck(void (*check)());
+  InterruptCheck(const InterruptCheck&) = delete;
+  ~InterruptCheck();
+
+  static bool is_active();
+  static void poll();
+
+ private:
+  void (*check_)();
+  double due_;
+};
+
 // Runs `body` on at most `threads` threads, each with its own worker number, and rethrows the first exception.
 void run_on_threads(int threads, const std::function<void(int worker)>& body);
 
@@ -22,13 +38,19 @@ void run_on_threads(int threads, const std::function<void(int worker)>& body);
 template <class Run>
 void parallel_for(int threads, int64_t tasks, Run run) {
   if (threads <= 1 || tasks <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+    for (int64_t task = 0; task < tasks; ++task) InterruptCheck::poll(), run(task, 0);
     return;
   }
   // All the threads are asked for even if tasks are fewer, because OpenMP ends those that a smaller team leaves out.
   std::atomic<int64_t> next{0};
   run_on_threads(threads, [&](int worker) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) run(task, worker);
+    try {
+      for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
+        InterruptCheck::poll(), run(task, worker);
+    } catch (...) {
+      next = tasks;  // so that the other threads stop too
+      throw;
+    }
   });
 }
 
@@ -42,11 +64,16 @@ void parallel_for_cached(int threads, int64_t tasks, Run run) {
   };
   std::vector<Share> shares(threads);
   run_on_threads(threads, [&](int worker) {
-    for (int i = 0; i < threads; ++i) {
-      const int owner = (worker + i) % threads;
-      const int64_t first = tasks * owner / threads, last = tasks * (owner + 1) / threads - 1;
-      for (int64_t task; (task = last - shares[owner].taken.fetch_add(1, std::memory_order_relaxed)) >= first;)
-        run(task, worker);
+    try {
+      for (int i = 0; i < threads; ++i) {
+        const int owner = (worker + i) % threads;
+        const int64_t first = tasks * owner / threads, last = tasks * (owner + 1) / threads - 1;
+        for (int64_t task; (task = last - shares[owner].taken.fetch_add(1, std::memory_order_relaxed)) >= first;)
+          InterruptCheck::poll(), run(task, worker);
+      }
+    } catch (...) {
+      for (Share& share : shares) share.taken = tasks;
+      throw;
     }
   });
 }

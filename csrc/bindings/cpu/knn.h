@@ -2,11 +2,12 @@
 #pragma once
 
 #include "bindings/cpu/arrays.h"
+#include "bindings/cpu/signals.h"
 #include "cpu/knn.h"
 
 namespace trajkern::cpu::bindings {
 
-// `parts` is as in trajkern.ops.knn_index: rows, centre, mirror, order, heads, tails, stats, centroids.
+// `parts` is as in trajkern.ops.knn.index: rows, centre, mirror, order, heads, tails, stats, centroids.
 inline KnnBank describe_bank(const py::tuple& parts) {
   if (parts.size() != 8) throw std::invalid_argument("a bank has eight parts");
   const auto part = [&](int i) { return array_in(parts, i); };
@@ -43,8 +44,7 @@ inline void bind_knn(py::module_& module) {
     check_threads(threads);
     const KnnBank bank = describe_bank(parts);
     for (int i = 4; i < 8; ++i) py::array(parts[i]).mutable_data();  // raises if it is read-only
-    py::gil_scoped_release release;
-    encode_bank(find_target(target), bank, threads);
+    interruptibly([&] { encode_bank(find_target(target), bank, threads); });
   });
   py::class_<Knn>(module, "Knn", py::module_local())
       .def(py::init([](const std::string& target, const py::tuple& parts) {
@@ -63,10 +63,7 @@ inline void bind_knn(py::module_& module) {
             py::array_t<int64_t> indices({count, kth_only ? 0 : k});
             const KnnSearch search{
                 input, count, k, distances.mutable_data(), kth_only ? nullptr : indices.mutable_data(), at_most};
-            {
-              py::gil_scoped_release release;
-              op.run(search, threads);
-            }
+            interruptibly([&] { op.run(search, threads); });
             return py::make_tuple(distances, indices);
           },
           py::arg("queries"), py::arg("k"), py::arg("kth_only"), py::arg("threads"), py::arg("at_most") = kInfinity);

@@ -1,0 +1,73 @@
+"""A signal's handler runs while a CPU kernel is at work, and can stop it."""
+
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+from oracles import draw
+
+from trajkern.ops import KnnBank, backend
+
+pytestmark = pytest.mark.skipif(not backend.cpu_targets(), reason="the CPU kernels are not built")
+
+
+@pytest.fixture(autouse=True)
+def slowest_kernels(monkeypatch):
+    monkeypatch.setenv(backend.VARIABLE, "portable")
+
+
+@contextmanager
+def signalled(handler):
+    """Sends a signal after each 20 ms of the process's CPU time, which does not depend on the machine's load."""
+    before = signal.signal(signal.SIGVTALRM, lambda _, frame: handler(frame))
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+def stopping_at_the_third_call_from_one_place():
+    """Python merges the signals that come during one instruction, so only a kernel that polls gets this far."""
+    places = []
+
+    def handler(frame):
+        places.append((frame.f_code, frame.f_lasti))
+        if places[-3:] == 3 * places[-1:] and "ops" in frame.f_code.co_filename:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+
+    return handler
+
+
+def knn():
+    bank = KnnBank(draw(30_000, 100))
+    return lambda x: bank.topk(x, 3), draw(60_000, 100, seed=1)
+
+
+@pytest.mark.parametrize(("make", "count"), [(knn, 1), (knn, 2)])
+def test_a_long_call_stops_and_the_op_still_works(make, count, threads):
+    threads(count)
+    call, x = make()
+    before = call(x[:20])
+    with signalled(stopping_at_the_third_call_from_one_place()), pytest.raises(KeyboardInterrupt):
+        call(x)
+    torch.testing.assert_close(call(x[:20]), before, rtol=0, atol=0)
+
+
+def test_a_handler_may_search_the_bank_that_it_interrupts(threads):
+    threads(2)
+    call, x = knn()
+    expected, inner = call(x[:1000]), []
+
+    def handler(frame):
+        if not inner or inner[-1] is not None:  # a handler can itself be interrupted
+            inner.append(None)
+            inner[-1] = call(x[:2])
+
+    with signalled(handler):
+        outer = call(x[:1000])
+    torch.testing.assert_close(outer, expected, rtol=0, atol=0)
+    torch.testing.assert_close(inner, [[part[:2] for part in expected]] * max(1, len(inner)), rtol=0, atol=0)
