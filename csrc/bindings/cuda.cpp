@@ -150,7 +150,8 @@ PYBIND11_MODULE(_cuda, module) {
       .def(
           "run",
           [](const Knn& op, Address queries, bool wide, int count, int k, int capacity, int first_segment, int growth,
-             int tile, Address overflows, Address kth, Address nearest, Address workspace, Address stream) {
+             int tile, Address overflows, Address kth, Address nearest, float at_most, Address workspace,
+             Address stream) {
             op.run({{at(queries), wide},
                     count,
                     k,
@@ -160,7 +161,8 @@ PYBIND11_MODULE(_cuda, module) {
                     tile,
                     at<unsigned>(overflows),
                     at<float>(kth),
-                    at<uint64_t>(nearest)},
+                    at<uint64_t>(nearest),
+                    at_most},
                    at(workspace), at(stream));
           },
           release_gil);

@@ -54,7 +54,7 @@ Knn::Knn(int device, const KnnBank& bank, Stream stream) : device_(device), bank
     });
   }
   launch(encode_kernel, block_per_row(bank, bank.count, stream), bank.rows, bank.centre, bank.width, bank.codes,
-         bank.stats, nullptr, nullptr);
+         bank.stats, nullptr, nullptr, kInfinity);
 }
 
 int64_t Knn::workspace_bytes(int queries, int capacity) const {
@@ -70,7 +70,7 @@ void Knn::run(const KnnSearch& search, void* workspace, Stream stream) const {
   Arena arena(workspace);
   const Queries queries = lay_out(arena, bank_.width, search.count, search.capacity);
   launch(encode_kernel, block_per_row(bank_, search.count, stream), search.queries, bank_.centre, bank_.width,
-         queries.codes, queries.stats, queries.progress, queries.overflow_count);
+         queries.codes, queries.stats, queries.progress, queries.overflow_count, search.at_most);
 
   const Launch block_per_query{dim3(search.count), kSelectThreads, sizeof(SelectStorage), stream};
   const auto rerank = [&](bool leaders_only) {

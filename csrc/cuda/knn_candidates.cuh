@@ -9,7 +9,7 @@ namespace trajkern::cuda {
 // A cache line each, so that the queries' atomics do not queue behind one another.
 struct alignas(128) Progress {
   unsigned count;   // past the capacity, candidates were lost, and the query is answered by the full scan
-  float threshold;  // at least the k-th distance; kClosed stops further candidates
+  float threshold;  // at least the k-th distance, or `at_most`; kClosed stops further candidates
   bool finite;
   bool has_leaders;
   unsigned last_leader;      // the greatest `estimate_key` of a leader

@@ -28,10 +28,10 @@ __device__ inline void rotate(float* values, int padded_width) {
   }
 }
 
-// One block a row. For queries, the last two are given, and this starts their search.
+// One block a row. For queries, the last three are given, and this starts their search.
 __global__ void __launch_bounds__(kEncodeThreads)
     encode_kernel(Values rows, Values centre, int width, int8_t* codes, CodeStats<float>* stats, Progress* progress,
-                  unsigned* overflow_count) {
+                  unsigned* overflow_count, float at_most) {
   float* values = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
   const int padded_width = padded<int8_t>(width);
   const int64_t row = blockIdx.x;
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kEncodeThreads)
   if (threadIdx.x != 0) return;
   stats[row] = code_stats(norm2, scale, error2);
   if (!progress) return;
-  progress[row] = {0, finite ? kInfinity : kClosed, finite, false, 0, 0};
+  progress[row] = {0, finite ? at_most : kClosed, finite, false, 0, 0};
   if (row == 0) *overflow_count = 0;
 }
 

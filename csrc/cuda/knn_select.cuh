@@ -19,16 +19,20 @@ __global__ void __launch_bounds__(kSelectThreads, 1) tighten_kernel(Queries quer
   Progress& progress = queries.progress[blockIdx.x];
   const Candidates list = queries.candidates.of(blockIdx.x);
   unsigned count = progress.count;
-  const bool closed = progress.threshold == kClosed;
+  const float earlier = progress.threshold;
   __syncthreads();  // the progress is about to change
-  if (closed) return;
+  if (earlier == kClosed) return;
   if (count > list.capacity) {
     if (threadIdx.x != 0) return;
     progress.threshold = kClosed, progress.has_leaders = false;
     queries.overflowed[atomicAdd(queries.overflow_count, 1u)] = blockIdx.x;
     return;
   }
-  const float threshold = kth_upper(list, count, k);
+  if (count < k) {  // `at_most` has ruled out the others
+    if (threadIdx.x == 0) progress.has_leaders = false;
+    return;
+  }
+  const float threshold = fminf(earlier, kth_upper(list, count, k));
   count = keep_if(list, count, [&](float lower, unsigned) { return lower <= threshold; });
   if (threadIdx.x == 0)
     progress.count = count, progress.threshold = threshold, progress.has_leaders = count > short_list;
@@ -80,15 +84,18 @@ __global__ void __launch_bounds__(kSelectThreads, 1) finish_kernel(KnnSearch sea
   const int64_t query = blockIdx.x;
   const Progress progress = queries.progress[query];
   const Candidates list = queries.candidates.of(query);
+  const unsigned k = search.k, count = progress.finite ? progress.count : 0;
+  const float missing = progress.finite ? search.at_most : kNan;
   if (search.kth) {
-    const float kth = progress.finite ? kth_upper(list, progress.count, search.k) : kNan;
+    const float kth = count < k ? missing : fminf(kth_upper(list, count, k), search.at_most);
     if (threadIdx.x == 0) search.kth[query] = kth;
     return;
   }
-  if (progress.finite) keep_nearest(list, progress.count, search.k);
-  for (int i = threadIdx.x; i < search.k; i += kSelectThreads) {
-    const uint64_t distance = __float_as_uint(progress.finite ? list.upper[i] : kNan);
-    search.nearest[query * search.k + i] = distance << 32 | (progress.finite ? list.row[i] : ~0u);
+  if (count > k) keep_nearest(list, count, k);
+  for (unsigned i = threadIdx.x; i < k; i += kSelectThreads) {
+    const bool found = i < count && list.upper[i] <= search.at_most;
+    const uint64_t distance = __float_as_uint(found ? list.upper[i] : missing);
+    search.nearest[query * k + i] = distance << 32 | (found ? list.row[i] : ~0u);
   }
 }
 

@@ -148,6 +148,8 @@ struct KnnSearch {
   unsigned* overflows;  // null, or a counter of the queries that needed the full scan
   float* kth;           // (count), or null to ask for the next
   uint64_t* nearest;    // (count, k), in no order: a distance's bits above its row
+  // Rows that are farther count as absent: a neighbour that is then missing gets this distance, and the row ~0u.
+  float at_most = kInfinity;
 };
 
 class Knn {

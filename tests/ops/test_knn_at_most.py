@@ -54,3 +54,17 @@ def test_the_radius_is_one_number_that_is_not_negative():
     for radius in ("2", True, np.True_, 2j, [2], torch.ones(2)):
         with pytest.raises(TypeError, match="at_most must be one real number"):
             bank.topk(queries, 1, at_most=radius)
+
+
+@pytest.mark.only("cuda", "emulated")
+def test_the_radius_keeps_the_lists_of_a_gpu_short(device, monkeypatch):
+    from trajkern.ops.knn import cuda as knn_cuda
+
+    bank, queries = KnnBank(draw(400, 12).to(device)), (9 + draw(2, 12, seed=1)).to(device)
+    whole = bank.topk(queries, 3)
+    monkeypatch.setattr(knn_cuda.CudaKnn, "plan", lambda self, queries, k: (queries, 100))
+    overflowed = bank._kernel(device).overflowed = torch.zeros(1, dtype=torch.int32, device=device)
+    assert_clipped(bank, queries, 3, 100, whole)
+    assert overflowed.item() == 0
+    assert_clipped(bank, queries, 3, 1e4, whole)
+    assert overflowed.item() == 4

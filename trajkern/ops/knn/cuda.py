@@ -7,7 +7,7 @@ from torch import Tensor, float32, float64, int64, uint8
 
 from trajkern.ops import _cuda
 from trajkern.ops.cuda import CudaKernel, address
-from trajkern.ops.knn.radius import clipped
+from trajkern.ops.knn.centre import centre_of
 from trajkern.ops.self_check import WIDTH, SelfCheck
 
 # A search holds at most this many candidates, of 12 bytes each, unless one query alone needs more.
@@ -32,7 +32,7 @@ class CudaKnn(CudaKernel):
         stats = rows.new_empty(self._count, 4, dtype=float32)
         self._native = _cuda.Knn(
             *(self._index, self._count, width, *self._hold(rows), rows.dtype is float64),
-            *(*self._hold(rows.mean(0), codes, stats), self._stream()),
+            *(*self._hold(centre_of(rows), codes, stats), self._stream()),
         )
 
     def plan(self, queries: int, k: int) -> tuple[int, int]:
@@ -60,12 +60,12 @@ class CudaKnn(CudaKernel):
                 *(queries.dtype is float64, min(together, count - first), k, capacity, max(FIRST_SEGMENT, 4 * k)),
                 *(SEGMENT_GROWTH, self.tile, address(self.overflowed)),
                 *((output, 0) if kth_only else (0, output)),
-                *(workspace.data_ptr(), self._stream()),
+                *(at_most, workspace.data_ptr(), self._stream()),
             )
         if kth_only:
-            return found if at_most == math.inf else found.clamp_(max=at_most), None
+            return found, None
         halves = found.sort().values.view(torch.int32)
-        return clipped(halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long(), at_most)
+        return halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long()
 
 
 pack = CudaKnn
@@ -76,7 +76,7 @@ def self_check(check: SelfCheck) -> None:
     kernel = check.pack(rows=check.draw(FIRST_SEGMENT + 300, width))
     one, few, many = (check.draw(count, width) for count in (1, 3, 18))
     check.compare(one, 5, True)
-    check.compare(few, 5, False)
+    check.compare(few, 5, False, 1.5 * width)  # about the distance of the nearest rows
     check.compare(many, 5, False, every_tile=True)
     kernel.plan = lambda queries, k: (queries, FIRST_SEGMENT // 2)  # too little room, for the full scan
     check.compare(few, 5, False)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from trajkern.ops.knn import twin
+from trajkern.ops.knn.centre import centre_of
 from trajkern.ops.knn.radius import clipped
 from trajkern.ops.precision import full_precision, wide
 from trajkern.ops.streams import HeldTensors, current_stream
@@ -38,14 +39,14 @@ _TIE_MARGIN = 4 * torch.finfo(torch.float32).eps
 class FallbackKnn:
     """An exact search by matrix products.
 
-    With c the bank's mean, the squared distance from q to r is the score |r − c|² − 2(q − c)·r plus a constant of the
+    With c the bank's centre, the squared distance from q to r is the score |r − c|² − 2(q − c)·r plus a constant of the
     query. In any order of summation, rounding moves a score by less than γ(|r − c|² + 2|q − c||r|), where γ is the
     error of about D roundings. The work that is left depends on the data, so a search waits for the device.
     """
 
     def __init__(self, rows: Tensor) -> None:
         width = rows.shape[1]
-        self._rows, self._centre = rows, rows.mean(0)
+        self._rows, self._centre = rows, centre_of(rows)
         self._step = max(1, (CPU_DIFFERENCES if rows.is_cpu else GPU_DIFFERENCES) // width)
         # The 16 further roundings are for the centring, the lengths and the bound itself.
         self._gamma = math.expm1((width + 16) * torch.finfo(rows.dtype).eps / 2)

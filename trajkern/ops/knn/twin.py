@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from trajkern.ops.knn.centre import centre_of
 from trajkern.ops.knn.radius import clipped
 from trajkern.ops.precision import in_chunks, wide
 from trajkern.ops.streams import reading
@@ -54,7 +55,7 @@ def pack(rows: Tensor) -> Callable[..., Any]:
 
 def pack_for_export(rows: Tensor) -> Callable[..., Any]:
     """Returns a search by the expanded form alone, which is less exact for nearly equal rows."""
-    centre = rows.mean(0)
+    centre = centre_of(rows)
     centred = rows - centre
     norms = centred.square().sum(1)
 
