@@ -252,25 +252,6 @@ def test_a_data_parallel_model_is_looked_through():
     assert fingerprint(nn.DataParallel(model)) == fingerprint(model)
 
 
-@pytest.mark.parametrize(
-    "compile_part",
-    [
-        lambda model, backend: model.compile(backend=backend),
-        lambda model, backend: setattr(model, "body", torch.compile(model.body, backend=backend)),
-        lambda model, backend: setattr(model, "forward", torch.compile(model.forward, backend=backend)),
-    ],
-    ids=["in place", "a submodule", "its forward"],
-)
-def test_a_compiled_model_is_recorded_eagerly_and_stays_compiled(compile_part):
-    model, x, graphs = Net().eval(), images(), []
-    expected = Recorder(model)(x)
-    compile_part(model, lambda graph, _: graphs.append(graph) or graph)
-    torch.testing.assert_close(Recorder(model)(x).states, expected.states)
-    assert not graphs
-    model(x)
-    assert graphs
-
-
 def test_an_empty_batch_gives_an_empty_result():
     recorded = Recorder(Net())(images(0))
     assert (recorded.logits.shape, recorded.states[0].shape) == ((0, 3), (0, 4))

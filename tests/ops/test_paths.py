@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles import draw
 
-from trajkern.ops.paths import MeanOver, PathProjector
+from trajkern.ops.paths import MeanOver, PathProjector, StateBuffer
 
 pytestmark = pytest.mark.only("reference", "cpu")
 
@@ -27,6 +27,11 @@ def test_the_mean_in_any_layout(device, shape):
     for arrange in LAYOUTS.values():
         x, axes = arrange(3 + draw(*shape))
         torch.testing.assert_close(MeanOver(axes)(x), x.double().mean(axes).float(), rtol=2e-6, atol=1e-6)
+        buffer = StateBuffer(shape[0], [3, shape[1], 2], x.device)
+        buffer.tensor.zero_()
+        assert MeanOver(axes).into(x, buffer, 1) is buffer.states[1]
+        assert torch.equal(buffer.tensor, torch.nn.functional.pad(MeanOver(axes)(x), (3, 2)))
+        assert torch.equal(MeanOver(axes).into(x, StateBuffer(4, [shape[1]], x.device), 0), buffer.states[1])
 
 
 def exact_path(states, matrices, unit_states):

@@ -1,8 +1,10 @@
 """Runs one pass of a caller's model with hooks and in eval mode, and leaves the model as it was found."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,21 +25,31 @@ _eager_stance = ExitStack()
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Returns the model inside `torch.compile` and data-parallel wrappers, which skip hooks or run them elsewhere."""
+    return wrappers(model)[-1]
+
+
+def wrappers(model: nn.Module) -> list[nn.Module]:
+    """Returns the wrappers that `unwrap` removes, from the outside in, and then the model inside them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    compiled = model._modules.get("_orig_mod")
-    return model if compiled is None else unwrap(compiled)
+    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = model._modules.get("module" if is_parallel else "_orig_mod")
+    return [model] if inner is None else [model, *wrappers(inner)]
 
 
 @contextmanager
 def eval_with_hooks(
-    modules: Sequence[nn.Module], after: Hooks, before: Hooks | None = None, *, gradients: bool = False
-) -> Iterator[None]:
+    modules: Sequence[nn.Module],
+    after: Hooks,
+    before: Hooks | None = None,
+    *,
+    gradients: bool = False,
+    compiled: bool = False,
+) -> Iterator[bool]:
     """Holds `modules` in eval mode, with hooks `before` and `after` their calls that see only this thread's pass.
 
-    The modules must come parents first, as `model.modules()` gives them.
+    The modules must come parents first, as `model.modules()` gives them. Unless `compiled` is set, their compiled parts
+    run eagerly, since they would skip the hooks or try to compile them. It yields whether that was necessary.
     """
     handles = []
     this_pass = object()
@@ -52,8 +64,12 @@ def eval_with_hooks(
             for module, hook in after.items():
                 handles.append(module.register_forward_hook(_in_this_thread(hook), with_kwargs=True))
         # Detectors train on the results, which autograd refuses for tensors made in inference mode.
-        with torch.inference_mode(False), torch.set_grad_enabled(gradients), _uncompiled(modules):
-            yield
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+            if compiled or not any_compiled(modules):
+                yield False
+            else:
+                with _uncompiled():
+                    yield True
     finally:
         with _lock:
             for handle in handles:
@@ -68,6 +84,10 @@ def eval_with_hooks(
 
 def _set_modes(modes: dict[nn.Module, bool], busy: set[nn.Module]) -> None:
     """Switches modules by their own `train` and `eval`, which may clear a cache, unless that would reach a busy one."""
+    if all(map(_has_plain_mode, modes)):  # `train` would take ten times as long to do the same
+        for module, training in modes.items():
+            vars(module)["training"] = training
+        return
     try:
         for module, training in modes.items():
             if module.training != training and (not busy or busy.isdisjoint(module.modules())):
@@ -80,13 +100,15 @@ def _set_modes(modes: dict[nn.Module, bool], busy: set[nn.Module]) -> None:
                 module.training = training
 
 
+def _has_plain_mode(module: nn.Module) -> bool:
+    kind, own = type(module), vars(module)
+    overrides = kind.train is not nn.Module.train or kind.eval is not nn.Module.eval or "train" in own or "eval" in own
+    return "training" in own and not overrides and kind.__setattr__ is nn.Module.__setattr__
+
+
 @contextmanager
-def _uncompiled(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Runs compiled parts of a model eagerly, since they would skip the hooks or try to compile them."""
+def _uncompiled() -> Iterator[None]:
     global _eager_passes
-    if not any(map(_is_compiled, modules)):
-        yield
-        return
     with _lock:
         if not _eager_passes:
             _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
@@ -100,10 +122,23 @@ def _uncompiled(modules: Sequence[nn.Module]) -> Iterator[None]:
                 _eager_stance.close()
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    """Tells whether the module was compiled by `module.compile()`, or by `torch.compile` of it or its `forward`."""
-    own = vars(module)
-    return own.get("_compiled_call_impl") is not None or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+def any_compiled(modules: Sequence[nn.Module]) -> bool:
+    """Tells whether a module was compiled by `module.compile()`, or by `torch.compile` of it or its `forward`."""
+    for own in map(vars, modules):  # every pass comes here, so the usual module costs no call
+        if ("_compiled_call_impl" in own or "forward" in own) and (
+            own.get("_compiled_call_impl") is not None or is_compiled_function(own.get("forward"))
+        ):
+            return True
+    return any(map(_has_compiled_forward, set(map(type, modules))))
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
+@lru_cache(1024)
+def _has_compiled_forward(kind: type) -> bool:
+    return is_compiled_function(inspect.getattr_static(kind, "forward"))
 
 
 def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:

@@ -30,9 +30,10 @@ class OutputReader:
         tensor = with_batch_axis(tensor, self.rank)
         return tensor.unsqueeze(1) if self.lacks_channels else tensor
 
-    def logits(self, returned: Any) -> Tensor:
-        """Returns the output as a new (N, classes) float32 tensor."""
-        return self(returned).flatten(1).to(torch.float32, copy=True)
+    def logits(self, returned: Any, *, copy: bool = True) -> Tensor:
+        """Returns the output as an (N, classes) float32 tensor."""
+        logits = self(returned).flatten(1)
+        return logits.to(torch.float32, copy=copy or not logits.is_contiguous())
 
 
 def with_batch_axis(tensor: Tensor, rank: int) -> Tensor:

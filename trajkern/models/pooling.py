@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from trajkern.ops.paths import MeanOver
+from trajkern.ops.paths import MeanOver, StateBuffer
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,23 @@ class Pooling:
 
     def __call__(self, output: Tensor) -> Tensor:
         """Returns a new (N, width) float32 tensor, which later in-place operations cannot change."""
-        if not self.spatial_axes:
+        output = self._read_part(output)
+        if self.class_token or not self.spatial_axes:
             return output.to(torch.float32, copy=True)
-        token_axis = self.spatial_axes[0]
-        if self.class_token:
-            return output.select(token_axis, 0).to(torch.float32, copy=True)
-        if self.first_patch:
-            output = output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
+        if torch.compiler.is_dynamo_compiling():
+            return output.mean(self.spatial_axes, dtype=torch.float32)
         return self._mean(output)
+
+    def into(self, output: Tensor, buffer: StateBuffer, block: int) -> Tensor:
+        """Pools into that block's state in `buffer`, with one launch on a GPU. What does not fit there is new."""
+        if self.spatial_axes and not self.class_token:
+            return self._mean.into(self._read_part(output) if self.first_patch else output, buffer, block)
+        part, state = self._read_part(output), buffer.states[block]
+        return state.copy_(part) if part.shape == state.shape and part.device == state.device else self(output)
+
+    def width(self, shape: tuple[int, ...]) -> int:
+        """Returns the width of the state that an output of this shape gives."""
+        return [size for axis, size in enumerate(shape) if axis not in self.spatial_axes][-1]
 
     def positions(self, output: Tensor) -> tuple[int, ...]:
         return tuple(output.shape[axis] for axis in self.spatial_axes)
@@ -48,6 +57,16 @@ class Pooling:
         if not self.spatial_axes:
             return output.float()[:, :, None]
         return output.float().movedim(self.spatial_axes, tuple(range(2, output.ndim))).flatten(2)
+
+    def _read_part(self, output: Tensor) -> Tensor:
+        if not self.spatial_axes:
+            return output
+        token_axis = self.spatial_axes[0]
+        if self.class_token:
+            return output.select(token_axis, 0)
+        if self.first_patch:
+            return output.narrow(token_axis, self.first_patch, output.shape[token_axis] - self.first_patch)
+        return output
 
     @cached_property
     def _mean(self) -> MeanOver:

@@ -11,11 +11,13 @@ from trajkern.core.activations import Activations
 from trajkern.core.forking import fork_safe_lock
 from trajkern.core.tensors import as_tensor
 from trajkern.models.casting import needs_floats
+from trajkern.models.compiled import CompiledModel
 from trajkern.models.forward import Forward
 from trajkern.models.head import head_weights
 from trajkern.models.hooks import unwrap
 from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import RULES
+from trajkern.models.precision import autocast, checked_precision
 from trajkern.models.readings import MapReading, Perturbation, Reading
 from trajkern.models.signature import Signature, parameter_names
 from trajkern.models.structure import Structure, named_module
@@ -30,16 +32,19 @@ class Recorder:
 
     The first call also traces the model on two inputs, to find its blocks and its head. Calls may come from
     several threads. Between calls the model carries no hook, and every submodule is in the mode that it had.
+    A model under `torch.compile` stays compiled, or else a warning says why not.
 
     Args:
         model: Any module that takes a batch.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
         readings: What else to compute, as a detector's `readings` lists it.
+        precision: "bfloat16" or "float16" runs the model under autocast, and "float32" switches autocast off. With
+            None, the caller's autocast applies.
 
     Raises:
         TypeError: The model is not a module, is TorchScript, or has two towers or a decoder beside its encoder, or a
             layer or a reading has a wrong type.
-        ValueError: The model has no layer of a given name.
+        ValueError: The model has no layer of a given name, or the precision is unknown.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 2))
@@ -50,8 +55,17 @@ class Recorder:
     """
 
     _has_model = True
+    precision: str | None = None
 
-    def __init__(self, model: nn.Module, layers: Sequence[str] | None = None, readings: Iterable[Reading] = ()) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[str] | None = None,
+        readings: Iterable[Reading] = (),
+        *,
+        precision: str | None = None,
+    ) -> None:
+        self.precision = checked_precision(precision)
         readings = list(dict.fromkeys(readings))
         if unknown := [reading for reading in readings if not isinstance(reading, Reading)]:
             raise TypeError(f"readings must come from a detector's `readings`, but one is {unknown[0]!r}")
@@ -66,10 +80,14 @@ class Recorder:
         self._needs_floats: dict[torch.dtype, bool] = {}
         self._rules = RULES  # a loaded scorer sets those that it was fitted by
         self._pass: Forward | None = None
+        # Scoring has its own graphs, so that the batch sizes of a fit do not make them dynamic.
+        self._compiled, self._compiled_for_scoring = CompiledModel(model), CompiledModel(model, for_scoring=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Earlier releases pickled none of these.
         vars(self).update({"signature": Signature(state["model"]), "_needs_floats": {}, "_rules": 1} | state)
+        if "_compiled" not in state:
+            self._compiled, self._compiled_for_scoring = CompiledModel(self.model), CompiledModel(self.model, True)
 
     def __call__(
         self, inputs: Any = None, head: Any = None, *args: Any, perturb: bool = True, **kwargs: Any
@@ -100,13 +118,20 @@ class Recorder:
             inputs = as_tensor(inputs, "inputs")
         if inputs is not None or args:
             args = (inputs, *args)
-        call = self._to_model(self.signature.bind(*args, **kwargs))
-        run = self._pass or self._build_pass(call)
-        if call.main.shape[0] == 0:  # many models cannot reshape an empty batch
-            return self(call.repeat_first(1), head, perturb=perturb)[:0]
-        if perturb and self.perturbations:
-            return run.perturbing(call, self.perturbations, head).detached()
-        return run(call).detached()
+        return self._record(self.signature.bind(*args, **kwargs), head, perturb=perturb)
+
+    def for_scoring(self, inputs: Inputs, head: tuple[Tensor, Tensor] | None) -> Activations:
+        """Runs the model as a call does, for results that are scored at once and not kept.
+
+        Args:
+            inputs: The model's inputs, as `signature.bind` gives them.
+            head: A pair (W, b) whose logits the perturbations follow, or None for the model's own.
+
+        Returns:
+            Activations whose states may be views of one tensor, which `ops.paths.joined` then returns. The features
+            and the logits may be the model's own tensors.
+        """
+        return self._record(inputs, head, for_scoring=True)
 
     @property
     def layers(self) -> list[str] | None:
@@ -145,6 +170,21 @@ class Recorder:
     @property
     def _skips_padding(self) -> bool:
         return bool(self._pass and self._pass.padding and self._pass.padding.changes_pooling)
+
+    def _record(self, inputs: Inputs, head: Any, *, perturb: bool = True, for_scoring: bool = False) -> Activations:
+        call = self._to_model(inputs)
+        main = call.main
+        with autocast(self.precision, main.device):
+            run = self._pass or self._build_pass(call)
+            if main.shape[0] == 0:  # many models cannot reshape an empty batch
+                return self._record(call.repeat_first(1), head, perturb=perturb)[:0]
+            compiled = self._compiled_for_scoring if for_scoring else self._compiled
+            if perturb and self.perturbations:
+                compiled.warn_if_compiled(run.modules, "the detector takes its gradient")
+                return run.perturbing(call, self.perturbations, head).detached()
+            if _is_traced(main):
+                return run(call).detached()
+            return run(call, for_scoring=for_scoring, compiled=compiled).detached()
 
     def _first_weight(self) -> Tensor:
         # Every call comes here several times, and `parameters()` is slow to start.
@@ -192,6 +232,12 @@ class Recorder:
                 build = partial(Forward, self.model, input_rank=images.ndim, maps=self._maps)
                 self._pass = verified_forward(traced, self._requested, inputs, build, legacy=self._rules < RULES)
             return self._pass
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Tells whether this call is being exported or compiled. `is_compiling` alone may speak of another thread."""
+    is_exported = type(tensor) is not Tensor and torch.compiler.is_compiling()
+    return is_exported or torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()
 
 
 def _first_floating_parameter(module: nn.Module) -> Tensor | None:

@@ -51,6 +51,9 @@ class VectorRecorder(Recorder):
         }
         return Activations(tensors.pop(VECTORS, None), tensors.pop(LOGITS, None), list(tensors.values()))
 
+    def for_scoring(self, inputs: Inputs, head: tuple[Tensor, Tensor] | None) -> Activations:
+        return self(inputs)
+
     @property
     def head(self) -> tuple[Tensor, Tensor] | None:
         return None

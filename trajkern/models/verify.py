@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from trajkern.core.cautions import caution
-from trajkern.models.forward import Forward, Outputs
+from trajkern.models.collector import Outputs
+from trajkern.models.forward import Forward
 from trajkern.models.head import SQUASHES, FoundHead, find_any_head, head_weights
 from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.inputs import Inputs

@@ -21,6 +21,10 @@ def pool(target: str, axes: tuple[int, ...]) -> Callable[[np.ndarray, int], np.n
     return partial(_cpu.pool, target, sum(1 << axis for axis in axes))
 
 
+def pool_into(target: str, axes: tuple[int, ...]) -> Callable[[np.ndarray, np.ndarray, int, int, int], bool]:
+    return partial(_cpu.pool_into, target, sum(1 << axis for axis in axes))
+
+
 def projection(target: str, matrices: Sequence[Tensor]) -> Callable[..., Tensor]:
     natives = [_cpu.Projection(target, matrix.contiguous().numpy()) for matrix in matrices]
     width = matrices[0].shape[1]

@@ -1,7 +1,7 @@
 """Turns blocks' outputs into a path. On a CPU the steps are native, since at batch 1 they would show beside a model."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -26,20 +26,65 @@ def unit(x: Tensor) -> Tensor:
     return (x / divisor).to(x.dtype)
 
 
+class StateBuffer:
+    """Holds the states of one pass side by side, in one float32 (N, Σ widths) tensor."""
+
+    def __init__(self, rows: int, widths: Sequence[int], device: torch.device) -> None:
+        self.tensor = torch.empty(rows, sum(widths), dtype=torch.float32, device=device)
+        self.states = self.tensor.split_with_sizes(widths, 1)
+        self.array = self.tensor.numpy() if _is_plain(self.tensor) else None
+        self.widths, self.starts = widths, [0, *accumulate(widths)]
+
+
+def joined(states: Sequence[Tensor]) -> Tensor:
+    """Returns the (N, width) states side by side. For those of a `StateBuffer`, that is its tensor and not a copy."""
+    whole = None if torch.compiler.is_compiling() else states[0]._base
+    if whole is not None and whole.ndim == 2 and whole.is_contiguous() and whole.dtype is states[0].dtype:
+        start = end = whole.storage_offset()
+        rows, strides = whole.shape[0], whole.stride()
+        for state in states:
+            shape = state.shape
+            if (
+                state._base is not whole
+                or state.storage_offset() != end
+                or state.stride() != strides
+                or shape[0] != rows
+            ):
+                break
+            end += shape[1]
+        else:
+            if end - start == whole.shape[1]:
+                return whole
+    return torch.cat(tuple(states), 1)
+
+
 class MeanOver:
     """Takes the float32 mean over `axes`. It runs in hooks, when the caches are cold and every Python call counts."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
-        self._axes, self._pool = axes, None
+        self._axes, self._pool, self._pool_into = axes, None, None
         fit_a_mask = len(set(axes)) == len(axes) and all(0 <= axis < 64 for axis in axes)
         if (target := backend.cpu_target()) and fit_a_mask:
             from trajkern.ops import cpu
 
-            self._pool = cpu.pool(target, axes)
+            self._pool, self._pool_into = cpu.pool(target, axes), cpu.pool_into(target, axes)
 
     def __call__(self, x: Tensor) -> Tensor:
         means = self._pool(x.numpy(), torch.get_num_threads()) if self._pool and _is_plain(x) else None
         return x.mean(self._axes, dtype=torch.float32) if means is None else torch.from_numpy(means)
+
+    def into(self, x: Tensor, buffer: StateBuffer, block: int) -> Tensor:
+        """Returns the mean as that block's state in `buffer`, or as a new tensor if it has another shape or device."""
+        state, array, columns = buffer.states[block], buffer.array, (buffer.starts[block], buffer.widths[block])
+        native, threads = self._pool_into, torch.get_num_threads()
+        if native and array is not None and _is_plain(x) and native(x.numpy(), array, *columns, threads):
+            return state
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self._axes)
+        if shape != state.shape or x.device != state.device:
+            return self(x)
+        if x.is_cpu:  # where the order of torch's sum could depend on the result's strides
+            return state.copy_(self(x))
+        return torch.mean(x, self._axes, dtype=torch.float32, out=state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MeanOver, (self._axes,)

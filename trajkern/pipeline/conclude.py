@@ -10,6 +10,7 @@ from trajkern.core.errors import MissingInputError
 from trajkern.detectors import Detector, Fitting
 from trajkern.detectors.framework.learner import Learner
 from trajkern.models import Recorder
+from trajkern.models.precision import autocast
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import FitHead, Head, HeadChooser
 from trajkern.pipeline.origins import ExplanationData, find_transitions, surprise_terms
@@ -24,7 +25,8 @@ def calibrated(
     """Scores calibration rows that have the head's logits, and returns their surprise terms too."""
     scores, surprise = [], []
     dtypes = (weight.dtype for weight in recorder.model.parameters() if weight.is_floating_point())
-    error = relative_error(next(dtypes, torch.float32), recorder.device) if recorder._has_model else None
+    with autocast(recorder.precision, recorder.device):
+        error = relative_error(next(dtypes, torch.float32), recorder.device) if recorder._has_model else None
     for rows in chunks:
         scores.append(calibration_scores(detector, rows, error))
         if (transitions := find_transitions(detector)) is not None:

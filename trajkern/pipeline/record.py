@@ -27,11 +27,16 @@ _MAX_PERTURBED_BATCH = 32
 
 
 def recorder_for(
-    model: nn.Module, detectors: Sequence[Detector], layers: Sequence[str] | None, *, states: bool = False
+    model: nn.Module,
+    detectors: Sequence[Detector],
+    layers: Sequence[str] | None,
+    *,
+    states: bool = False,
+    precision: str | None = None,
 ) -> Recorder:
     """Returns a recorder of what the detectors read. It looks for blocks only if they read them, or with `states`."""
     reads_blocks = states or map_keys(detectors) or any("states" in detector.inputs for detector in detectors)
-    return Recorder(model, layers if layers or reads_blocks else [], readings_of(detectors))
+    return Recorder(model, layers if layers or reads_blocks else [], readings_of(detectors), precision=precision)
 
 
 def map_keys(detectors: Sequence[Detector]) -> set[str]:

@@ -43,7 +43,8 @@ class Learning:
             )
             inputs = profiler.finish()
             reader.ranges.warn_of_lost_length(detector, fit.head)
-        return replace(_state_of(fit, fingerprint(self.recorder.model), cautions, inputs), vectors=reader.layout)
+        state = _state_of(fit, fingerprint(self.recorder.model), cautions, inputs)
+        return replace(state, vectors=reader.layout, precision=self.recorder.precision)
 
     def fit_distributed(
         self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None
@@ -60,6 +61,7 @@ class Learning:
                 "layers": self.recorder._requested,
                 "fit_head": self.fit_head,
                 "seed": self.seed,
+                "precision": self.recorder.precision,
             }
             check_agreement(processes, settings)
             with collecting_cautions() as cautions:
@@ -69,7 +71,8 @@ class Learning:
                 reader.ranges.warn_of_lost_length(fit.detector, fit.head)
             vectors = agreed_layout(processes.gather(reader.layout))
             everyone = joined_cautions(*processes.gather(cautions))
-        return replace(_state_of(fit, weights, everyone, inputs), vectors=vectors), layers
+        state = _state_of(fit, weights, everyone, inputs)
+        return replace(state, vectors=vectors, precision=self.recorder.precision), layers
 
     def update(self, state: State, train: Iterable[Any], val: Iterable[Any] | None) -> State:
         check_can_go_on(state.detector, self.fit_head, "go on learning", state.head)
@@ -122,4 +125,5 @@ def _state_of(fit: Fit, weights: str, cautions: Iterable[str], inputs: InputChec
 def _next_state(earlier: State, fit: Fit, call: str, cautions: Iterable[str], inputs: InputCheck | None) -> State:
     lasting = [message for message in earlier.cautions if call not in getattr(message, "until", ())]
     state = _state_of(fit, earlier.model_fingerprint, joined_cautions(lasting, cautions), inputs)
-    return replace(state, preprocess=earlier.preprocess, checks_weights=earlier.checks_weights, vectors=earlier.vectors)
+    kept = ("preprocess", "checks_weights", "vectors", "precision")
+    return replace(state, **{name: getattr(earlier, name) for name in kept})

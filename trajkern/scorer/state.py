@@ -12,6 +12,7 @@ from trajkern.data.preprocessing import Preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.input_checks import InputCheck
+from trajkern.models.precision import checked_precision
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
@@ -19,6 +20,9 @@ from trajkern.pipeline.report import FitReport
 from trajkern.pipeline.state import PipelineState
 from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.vectors import VectorLayout
+
+# A precision is saved as a part of this kind, since earlier releases refuse an unknown kind but ignore an unknown key.
+_AUTOCAST = "autocast"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class State:
     """This is False if the user has said that the model is the fit's, though its fingerprint differs."""
     vectors: VectorLayout | None = None
     """This is what a scorer without a model takes, and None for one with a model."""
+    precision: str | None = None
+    """This is the precision that the fit ran the model in, if one was chosen."""
 
     @property
     def device(self) -> torch.device:
@@ -52,6 +58,10 @@ class State:
 
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         detector, tensors = dump_detector(self.detector)
+        if self.precision:
+            detector["parts"].append(
+                {"kind": _AUTOCAST, "settings": {"precision": self.precision}, "uses": {}, "state": {}}
+            )
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
         description["cautions"] = list(self.cautions)
         description["cautions_until"] = [list(getattr(message, "until", ())) for message in self.cautions]
@@ -90,7 +100,11 @@ class State:
         if not isinstance(cautions := description.get("cautions", []), list):
             raise ValueError(f"its cautions are a {type(cautions).__name__}, not a list")
         untils = description.get("cautions_until") or [()] * len(cautions)
-        detector, update = restore_detector(description["detector"], tensors), description.get("update")
+        saved, precision = description["detector"], None
+        if saved["parts"] and saved["parts"][-1]["kind"] == _AUTOCAST:
+            *parts, last = saved["parts"]
+            saved, precision = saved | {"parts": parts}, checked_precision(last["settings"]["precision"])
+        detector, update = restore_detector(saved, tensors), description.get("update")
         if update and not (evidence and description.get("report")):
             raise ValueError("it has statistics, but no record of its fit")
         return State(
@@ -105,4 +119,5 @@ class State:
             pipeline=PipelineState.restore(update, tensors, detector) if update else None,
             vectors=VectorLayout.restore(description["vectors"]) if description.get("vectors") else None,
             report=FitReport(**description["report"]) if description.get("report") else None,
+            precision=precision,
         )

@@ -23,6 +23,7 @@ def summary(model: object, detector: Detector, rate: float, layers: Sequence[str
         return f"{title}, not fitted"
     inputs = ("vectors", str(state.vectors)) if state.vectors else ("blocks", _blocks(layers, detector))
     lines = [inputs, ("head", _head(state)), *_split(state)]
+    lines += [("precision", state.precision)] if state.precision else []
     lines += [("beware", message) for message in state.cautions]
     return plain_text("\n".join([title, *(_line(*line) for line in lines)]))
 

@@ -1,6 +1,8 @@
 // Exports the kernels that turn blocks' outputs into a path.
 #pragma once
 
+#include <optional>
+
 #include "bindings/cpu/arrays.h"
 #include "cpu/pooling.h"
 #include "cpu/projection.h"
@@ -8,15 +10,14 @@
 
 namespace trajkern::cpu::bindings {
 
-// The mean over the axes whose bits are set, which must be all but the first and one other. It gives None for a layout
-// that is not dense with the channels either first or last.
-inline py::object pool_array(const std::string& target, uint64_t axes, const py::array& array, int threads) {
-  check_threads(threads);
+// The positions are the axes whose bits are set, which must be all but the first and one other. It gives nothing for a
+// layout that is not dense with the channels either first or last.
+inline std::optional<Maps> dense_maps(uint64_t axes, const py::array& array) {
   const int rank = array.ndim();
   const uint64_t kept = rank < 64 ? ((uint64_t{1} << rank) - 1) ^ axes ^ 1 : 0;
   if (rank < 3 || axes & 1 || axes >> rank % 64 || __builtin_popcountll(kept) != 1 || array.size() == 0 ||
       !py::isinstance<py::array_t<float, 0>>(array) || reinterpret_cast<uintptr_t>(array.data()) % alignof(float)) {
-    return py::none();
+    return std::nullopt;
   }
   const int channel_axis = __builtin_ctzll(kept);
   const int64_t batch = array.shape(0), channels = array.shape(channel_axis),
@@ -31,16 +32,38 @@ inline py::object pool_array(const std::string& target, uint64_t axes, const py:
     for (int axis = rank - 1; axis > 0; --axis) {
       if (axis != channel_axis) dense &= has_stride(axis, stride), stride *= array.shape(axis);
     }
-    if (!dense) continue;
-    py::array_t<float> means({batch, channels});
-    {
-      py::gil_scoped_release release;
-      pool(find_target(target), static_cast<const float*>(array.data()), batch * channels / inner, positions, inner,
-           means.mutable_data(), threads);
-    }
-    return means;
+    if (dense) return Maps{static_cast<const float*>(array.data()), batch, channels, positions, inner > 1};
   }
-  return py::none();
+  return std::nullopt;
+}
+
+// The means, or None for a layout that `dense_maps` refuses.
+inline py::object pool_array(const std::string& target, uint64_t axes, const py::array& array, int threads) {
+  check_threads(threads);
+  const auto maps = dense_maps(axes, array);
+  if (!maps) return py::none();
+  py::array_t<float> means({maps->batch, maps->channels});
+  float* output = means.mutable_data();
+  {
+    py::gil_scoped_release release;
+    pool(find_target(target), *maps, output, maps->channels, threads);
+  }
+  return means;
+}
+
+// Writes the means to `width` columns of `buffer`. It gives false for a refused layout, or for means of another shape.
+inline bool pool_into(const std::string& target, uint64_t axes, const py::array& array, py::array buffer, int64_t first,
+                      int64_t width, int threads) {
+  check_threads(threads);
+  const int64_t rows = extent(buffer, 0), columns = extent(buffer, 1);
+  checked<float>(buffer, {rows, columns});
+  if (first < 0 || width < 0 || width > columns - first) throw std::invalid_argument("the means do not fit the buffer");
+  const auto maps = dense_maps(axes, array);
+  if (!maps || maps->batch != rows || maps->channels != width) return false;
+  float* output = static_cast<float*>(buffer.mutable_data()) + first;
+  py::gil_scoped_release release;
+  pool(find_target(target), *maps, output, columns, threads);
+  return true;
 }
 
 // It gives None unless the states are float32 matrices with as many rows, each of which is dense.
@@ -71,6 +94,7 @@ inline py::object fold_arrays(const std::string& target, const py::tuple& arrays
 
 inline void bind_paths(py::module_& module) {
   module.def("pool", pool_array);
+  module.def("pool_into", pool_into);
   module.def("fold_roots", fold_arrays);
   py::class_<Projection>(module, "Projection", py::module_local())
       .def(py::init([](const std::string& target, const py::array& matrix) {
