@@ -54,7 +54,7 @@ TRAJKERN_INLINE int hadamard_size(int padded_width) {
 
 // The sign bit that entry i is given, for a uint32_t or a SIMD vector of them.
 template <class T>
-TRAJKERN_INLINE T sign_flip(uint32_t pass, T i) {
+TRAJKERN_INLINE constexpr T sign_flip(uint32_t pass, T i) {
   T hash = (2u * i + pass + 1u) * 0x9E3779B1u;
   hash = (hash ^ (hash >> 15)) * 0x85EBCA6Bu;
   return ((hash ^ (hash >> 13)) * 0xC2B2AE35u) & 0x80000000u;

@@ -38,7 +38,7 @@ class Op:
         self._state = state
         self._kernels: dict[torch.device, Callable[..., Any]] = {}
         self._handle = custom.new_handle(self)
-        self.to(self.device)
+        self._move(self.device)
 
     @property
     def device(self) -> torch.device:
@@ -54,9 +54,16 @@ class Op:
         Returns:
             The op itself.
         """
+        self._move(device)
+        self._prepare()
+        return self
+
+    def _move(self, device: torch.device | str | int) -> None:
         self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
         self._kernels = {self.device: self._kernel(self.device)}
-        return self
+
+    def _prepare(self) -> None:
+        """Does any work that the op would otherwise leave to a later call."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the tensors from which `from_state_dict` rebuilds the op, on any back end. They are not copies."""

@@ -63,7 +63,7 @@ def as_filled(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
 
 
 def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
-    if tensor.numel() == 0:
+    if tensor.sum().isfinite():  # one quick pass, which fails only for such a value or for a sum that overflows
         return
     rows = tensor.view(len(tensor), -1)
     bad = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())

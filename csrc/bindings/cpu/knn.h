@@ -4,6 +4,7 @@
 #include "bindings/cpu/arrays.h"
 #include "bindings/cpu/signals.h"
 #include "cpu/knn.h"
+#include "cpu/knn_order.h"
 
 namespace trajkern::cpu::bindings {
 
@@ -39,6 +40,15 @@ inline void bind_knn(py::module_& module) {
   module.def("tail_size", [](int width, int head) {
     within(width, 1, kMaxWidth);
     return Coder::tail_size(width, within(head, 0, width - 1));
+  });
+  module.attr("KEY_WIDTH") = kKeyWidth;
+  module.def("order_rows", [](const py::array& keys, int threads) {
+    check_threads(threads);
+    const int count = size(keys, 0, 1, INT32_MAX);
+    const float* input = checked<float>(keys, {count, kKeyWidth});
+    py::array_t<int64_t> order(count);
+    interruptibly([&] { order_rows(input, count, order.mutable_data(), threads); });
+    return order;
   });
   module.def("encode_bank", [](const std::string& target, const py::tuple& parts, int threads) {
     check_threads(threads);

@@ -44,7 +44,7 @@ class GuideBank(Component, kind="guide-bank"):
             warn_unsuitable("most energies are negative, so nnguide's product of them ranks inputs backwards")
         self.length = float(energies.abs().max()) or 1.0
         rows = (energies / self.length * sample.unit_features).float()
-        self.op = KnnBank(torch.cat([rows, (1 - rows.square().sum(1, keepdim=True)).relu().sqrt()], 1))
+        self.op = KnnBank(torch.cat([rows, (1 - rows.square().sum(1, keepdim=True)).relu().sqrt()], 1)).pack()
 
     def mean_products(self, batch: Batch, k: int) -> Tensor:
         """Returns the mean of each row's k largest products. One search serves every k that was announced."""

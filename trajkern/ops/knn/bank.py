@@ -40,6 +40,7 @@ class KnnBank(Op):
 
     kernel_name = "knn"
     _saved_name = "knn-bank"
+    _lazy = False
 
     def __init__(self, rows: Array) -> None:
         given = as_dense_tensor(rows, "the bank")
@@ -47,7 +48,7 @@ class KnnBank(Op):
         check_finite(rows, "the bank")
         # A conversion is already a copy, and a second one would double a large bank's peak memory.
         is_large_copy = rows.data_ptr() != given.data_ptr() and rows.nbytes >= storage.MAPPED_BYTES
-        self._adopt(rows if is_large_copy else joined([rows]), {})
+        self._adopt(rows if is_large_copy else joined([rows]), {}, lazy=True)
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Array], *, directory: str | os.PathLike[str] | None = None) -> "KnnBank":
@@ -106,8 +107,9 @@ class KnnBank(Op):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the rows, and for a large bank on the CPU the index too, which saves packing it again."""
-        index = getattr(self._kernels.get(torch.device("cpu")), "index", None)
-        if index is None or self.rows.nbytes < storage.MAPPED_BYTES:
+        is_large = self.device.type == "cpu" and self.rows.nbytes >= storage.MAPPED_BYTES
+        index = getattr(self.pack()._kernel(self.device), "index", None) if is_large else None
+        if index is None:
             return super().state_dict()
         return super().state_dict() | {_INDEX_PREFIX + key: lend(part) for key, part in index._asdict().items()}
 
@@ -136,14 +138,30 @@ class KnnBank(Op):
         with storage.read(path, content=_FILE_CONTENT, verify=verify) as (_, tensors):
             return cls.from_state_dict(tensors)
 
-    def _adopt(self, rows: Tensor, index: dict[str, Tensor]) -> "KnnBank":
-        self._saved_index = index
+    def pack(self) -> "KnnBank":
+        """Builds the full index now, so that no later search pauses to build it.
+
+        Only a bank on the CPU that came from `KnnBank(rows)` lacks it. Its answers are the same either way.
+
+        Returns:
+            The bank itself.
+        """
+        self._lazy = False
+        if finish := getattr(self._kernel(self.device), "pack", None):
+            finish()
+        return self
+
+    def _adopt(self, rows: Tensor, index: dict[str, Tensor], lazy: bool = False) -> "KnnBank":
+        self._saved_index, self._lazy = index, lazy
         self._start({"rows": rows})
         self._saved_index = {}
         return self
 
+    def _prepare(self) -> None:
+        self.pack()
+
     def _cpu_options(self) -> dict[str, Any]:
-        return {"index": self._saved_index}
+        return {"index": self._saved_index, "lazy": self._lazy}
 
     @property
     def rows(self) -> Tensor:
@@ -188,6 +206,22 @@ class KnnBank(Op):
         """
         return self._search(queries, k, False, at_most)
 
+    def neighbours(self, k: int, *, at_most: float | None = None) -> tuple[Tensor, Tensor]:
+        """Finds each row's k nearest other rows. A duplicate of a row is another row.
+
+        Args:
+            k: The number of neighbours.
+            at_most: As in `topk`.
+
+        Returns:
+            What `topk` returns, with one line for each of `rows`.
+
+        Raises:
+            ValueError: If `k` is not between 1 and one less than the bank's size, or `at_most` is negative or NaN.
+        """
+        k = _checked_k(k, len(self) - 1, "the number of other rows")
+        return _without_own(*self.topk(self.rows, k + 1, at_most=at_most))
+
     def _search(self, queries: Array, k: int, kth_only: bool, at_most: float | None) -> tuple[Tensor, Tensor]:
         if is_compiling() and not self._for_export:
             results = custom_op(torch.as_tensor(queries).detach(), self._handle, k, kth_only, as_number(at_most))
@@ -207,13 +241,25 @@ class KnnBank(Op):
             What `topk` returns, or with `kth_only` the (Q, 1) distances and a value to be ignored.
         """
         count, width = self._state["rows"].shape
-        if isinstance(k, bool) or not hasattr(k, "__index__"):
-            raise TypeError(f"k must be an integer, not {k!r}")
-        k = operator.index(k)
-        if not 1 <= k <= count:
-            raise ValueError(f"k = {k} must be between 1 and the bank's size, {count} rows")
+        k = _checked_k(k, count, "the bank's size")
         queries = as_batch(queries, "queries", (width,))
         return self._kernel(queries.device)(queries, k, kth_only, as_radius(at_most))
+
+
+def _checked_k(k: int, most: int, what: str) -> int:
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"k must be an integer, not {k!r}")
+    k = operator.index(k)
+    if not 1 <= k <= most:
+        raise ValueError(f"k = {k} must be between 1 and {what}, {most} rows")
+    return k
+
+
+def _without_own(values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Drops from line i the neighbour i, or the last one where earlier duplicates have left no room for it."""
+    own = torch.arange(len(indices), device=indices.device)[:, None]
+    moves_up = (indices[:, :-1] == own).cumsum(1) > 0
+    return values[:, 1:].where(moves_up, values[:, :-1]), indices[:, 1:].where(moves_up, indices[:, :-1])
 
 
 # torch 2.6 infers no schema from `list[Tensor]`.

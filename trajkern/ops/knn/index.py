@@ -5,17 +5,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, from_numpy
+from torch.linalg import vector_norm
 from torch.nn.functional import normalize
 
 from trajkern.core.linalg import leading_subspace
 from trajkern.ops import _cpu
+from trajkern.ops.knn.centre import centre_of, sample_of
 from trajkern.ops.precision import full_precision
 from trajkern.ops.rows import empty_on_huge_pages
 
 _SAMPLE_ROWS = 4096
-_ORDERING_COMPONENTS = 64
 _ROWS_PER_CLUSTER, _MAX_CLUSTERS = 200, 2048
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 18
+# In units of the median key's length.
+_LONGEST_KEY = 8
 
 
 class KnnIndex(NamedTuple):
@@ -40,23 +43,19 @@ def head_size(count: int, width: int) -> int:
     return min(256, -(-width // 512) * 64)
 
 
-def build_index(rows: Tensor, target: str) -> KnnIndex:
+def build_index(rows: Tensor, target: str, *, quick: bool = False) -> KnnIndex:
+    """Encodes the rows. A quick index has no head and leaves them in their order, so it prunes less."""
     count, width = rows.shape
-    head, panels = head_size(count, width), -(-count // _cpu.PANEL)
-    generator = torch.Generator().manual_seed(0)
-    sample = rows[torch.randperm(count, generator=generator, device="cpu")[:_SAMPLE_ROWS]].double()
-    centre = sample.mean(0).to(rows.dtype)
+    head, panels = 0 if quick else head_size(count, width), -(-count // _cpu.PANEL)
+    centre = centre_of(rows)
     mirror, order = rows.new_empty(width, 0, dtype=torch.float32), torch.arange(count, device="cpu")
     if head:
+        generator = torch.Generator().manual_seed(0)
         with full_precision():
-            components = _principal_components(sample - centre, head, generator)
-            leading = components[:, :_ORDERING_COMPONENTS].to(rows.dtype)
-            keys = rows.new_empty(count, leading.shape[1], dtype=torch.float32)
-            step = max(1, _CHUNK_ELEMENTS // width)
-            for part, chunk in zip(keys.split(step), rows.split(step), strict=True):
-                part.copy_((chunk - centre) @ leading)
+            components = _principal_components(sample_of(rows, _SAMPLE_ROWS).double() - centre, head, generator)
+            keys = _keys(rows, centre, components[:, : _cpu.KEY_WIDTH].to(rows.dtype))
             _draw_clusters_together(keys, generator)
-            mirror, order = _mirror(components), _similar_rows_together(keys)
+            mirror, order = _mirror(components), from_numpy(_cpu.order_rows(keys.numpy(), torch.get_num_threads()))
             del keys
     index = KnnIndex(
         *(centre, mirror, order),
@@ -84,6 +83,17 @@ def _mirror(components: Tensor) -> Tensor:
     return normalize(bisectors, dim=0).float().contiguous()
 
 
+def _keys(rows: Tensor, centre: Tensor, components: Tensor) -> Tensor:
+    """Returns the rows' components, scaled to a median length of 1. Huge ones are cut, or they would set the order."""
+    keys = empty_on_huge_pages((len(rows), components.shape[1]), torch.float32)
+    typical = float(vector_norm(((sample_of(rows, 256) - centre) @ components).double(), dim=1).median())
+    components = components / (typical or 1)
+    step = max(256, _CHUNK_ELEMENTS // rows.shape[1])
+    for part, chunk in zip(keys.split(step), rows.split(step), strict=True):
+        part.copy_((chunk - centre) @ components).clamp_(-_LONGEST_KEY, _LONGEST_KEY)
+    return keys
+
+
 def _draw_clusters_together(keys: Tensor, generator: torch.Generator) -> None:
     """Moves each key most of the way to its k-means centre, or halving at medians would cut up every cluster."""
     count = min(len(keys) // _ROWS_PER_CLUSTER, _MAX_CLUSTERS)
@@ -101,20 +111,3 @@ def _draw_clusters_together(keys: Tensor, generator: torch.Generator) -> None:
         centres = centres.index_add(0, labels, sample) / (1 + labels.bincount(minlength=count))[:, None]
     for part in keys.split(1 << 14):
         part.lerp_(centres[nearest(part)], 0.97)
-
-
-def _similar_rows_together(keys: Tensor) -> Tensor:
-    """Halves the rows again and again, each group along its widest direction, until a panel holds two groups."""
-    count = len(keys)
-    levels = (2 * count // _cpu.PANEL).bit_length() - 1
-    order = torch.arange(count + -count % 2**levels, device="cpu")  # padded, so that the groups are equal
-    for level in range(levels):
-        order = order.view(2**level, -1)
-        groups = keys.index_select(0, order.flatten() % count).view(*order.shape, -1)
-        sample = groups[:, :: max(1, order.shape[1] // 256)]
-        sample = sample - sample.mean(1, keepdim=True)
-        direction = sample[:, :1]
-        for _ in range(3):
-            direction = normalize(normalize(direction @ sample.mT, dim=2) @ sample, dim=2)
-        order = order.gather(1, (direction @ groups.mT)[:, 0].argsort(1))
-    return order[order < count]
