@@ -40,7 +40,7 @@ if(TRAJKERN_PYTHON)
   target_link_libraries(_cpu PRIVATE cpu_kernels)
 endif()
 
-set(cuda_sources knn.cu linear_surprise.cu mahalanobis.cu surprise.cu versions.cu)
+set(cuda_sources formula.cu knn.cu linear_surprise.cu mahalanobis.cu roots.cu surprise.cu versions.cu)
 list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/)
 
 if(TRAJKERN_CUDA AND TRAJKERN_PYTHON)

@@ -1,4 +1,5 @@
 // Exports the CPU kernels, as one translation unit, since pybind11 is slow to compile.
+#include "bindings/cpu/formula.h"
 #include "bindings/cpu/knn.h"
 #include "bindings/cpu/linear_surprise.h"
 #include "bindings/cpu/mahalanobis.h"
@@ -22,4 +23,5 @@ PYBIND11_MODULE(_cpu, module) {
   bind_surprise(module);
   bind_linear_surprise(module);
   bind_paths(module);
+  bind_formula(module);
 }

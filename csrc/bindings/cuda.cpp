@@ -29,6 +29,34 @@ PYBIND11_MODULE(_cuda, module) {
   // A launch blocks when the stream's queue is full.
   const py::call_guard<py::gil_scoped_release> release_gil;
 
+  module.def("formula_workspace_bytes", formula_workspace_bytes);
+  // Four numbers describe each array: its address, rows, pitch and type.
+  module.def("run_formula", [](int device, Address code, int length, Address constants, int scratch_size, int64_t batch,
+                               Address workspace, Address stream, const py::args& described) {
+    if (described.size() > 4 * kMaxFormulaArrays) throw std::invalid_argument("a formula has too many arrays");
+    FormulaArrays arrays{};
+    for (size_t i = 0; i < described.size(); i += 4) {
+      arrays.each[i / 4] = {at(described[i].cast<Address>()), described[i + 1].cast<int64_t>(),
+                            described[i + 2].cast<int64_t>(), described[i + 3].cast<int>()};
+    }
+    py::gil_scoped_release release;
+    run_formula(device, {at<trajkern::formula::Instruction>(code), length, at<double>(constants), scratch_size}, arrays,
+                batch, at(workspace), at(stream));
+  });
+
+  // Four numbers describe each state: its address, pitch and columns, and how many of those the path keeps.
+  module.def("fold_roots", [](int device, int64_t batch, Address path, Address stream, const py::args& described) {
+    std::vector<RootState> states;
+    int64_t path_width = 0;
+    for (size_t i = 0; i < described.size(); i += 4) {
+      states.push_back({at<float>(described[i].cast<Address>()), described[i + 1].cast<int64_t>(),
+                        described[i + 2].cast<int>(), described[i + 3].cast<int>(), path_width});
+      path_width += states.back().kept;
+    }
+    py::gil_scoped_release release;
+    fold_roots(device, states.data(), states.size(), batch, at<float>(path), path_width, at(stream));
+  });
+
   py::class_<Surprise>(module, "Surprise", py::module_local())
       .def(py::init([](int device, int classes, int layers, int width, int hidden, Address routes, bool wide,
                        Address w1, Address bias1, Address w2, Address b2, Address scale) {

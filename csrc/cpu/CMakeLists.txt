@@ -7,8 +7,8 @@ if(TRAJKERN_SANITIZE)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)  # AddressSanitizer misses an index between a vector's size and capacity
 endif()
 
-add_library(cpu_kernels STATIC dispatch.cpp knn_bank.cpp knn_candidates.cpp knn_coder.cpp knn_order.cpp knn_scan.cpp
-                               linear_surprise.cpp mahalanobis.cpp pooling.cpp projection.cpp roots.cpp
+add_library(cpu_kernels STATIC dispatch.cpp formula.cpp knn_bank.cpp knn_candidates.cpp knn_coder.cpp knn_order.cpp
+                               knn_scan.cpp linear_surprise.cpp mahalanobis.cpp pooling.cpp projection.cpp roots.cpp
                                surprise.cpp threads.cpp)
 target_link_libraries(cpu_kernels PUBLIC Threads::Threads)
 

@@ -2,6 +2,7 @@
 // alive. They only enqueue work on `stream`, so they can be captured in a graph.
 #pragma once
 
+#include "common/formula.h"
 #include "common/int8_bound.h"
 
 namespace trajkern::cuda {
@@ -27,6 +28,31 @@ struct Residency {
   int multiprocessors;
   int blocks[kFusedTileCount];
 };
+
+// These two lists travel in a launch's parameters, which hold 4 KB.
+constexpr int kMaxFormulaArrays = 32, kMaxRootStates = 96;
+
+struct FormulaArrays {
+  formula::Array each[kMaxFormulaArrays];
+};
+
+int64_t formula_workspace_bytes(int scratch_size, int64_t batch);
+void run_formula(int device, const formula::Program& program, const FormulaArrays& arrays, int64_t batch,
+                 void* workspace, Stream stream);
+
+struct RootState {
+  const float* values;  // (batch, columns), with rows `pitch` apart
+  int64_t pitch;
+  int columns, kept;
+  int64_t first_column;  // in the path
+};
+
+struct RootStates {
+  RootState each[kMaxRootStates];
+};
+
+void fold_roots(int device, const RootState* states, int count, int64_t batch, float* path, int64_t path_width,
+                Stream stream);
 
 struct SurpriseModel {
   int classes, layers, width, hidden;

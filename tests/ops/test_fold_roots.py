@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles import draw
 
-from trajkern.ops import fold_roots, roots
+from trajkern.ops import fold_roots
+from trajkern.ops.roots import twin
 
 pytestmark = pytest.mark.only("reference", "cpu", "cuda")
 
@@ -68,9 +69,13 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_state(device, value):
     check([state.to(device) for state in states], 16)
 
 
+def test_more_states_than_one_launch_takes(device):
+    check(draw(2, 300).to(device).split(3, 1), 2)
+
+
 @pytest.mark.only("cpu")
 def test_the_kernel_runs_and_neither_the_batch_nor_the_threads_matter(device, threads, monkeypatch):
-    monkeypatch.delattr(roots, "_in_torch")
+    monkeypatch.delattr(twin, "fold")
     states = draw(300, 1000).split([70, 900, 30], 1)
     threads(1)
     together = fold_roots(states, 50)

@@ -32,8 +32,7 @@ _warned: set[str] = set()
 
 def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_options: Any) -> Kernel:
     """Returns the function that computes op `name` on `device`, where `state` already is."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("call an op once on this device before capturing it in a CUDA graph")
+    check_not_capturing(device)
     forced = _forced()
     kernel = None if forced in _IN_TORCH else _pack_native(name, state, device, cpu_options)
     in_torch = "fallback" if forced != "reference" and has_implementation(name, "fallback") else "twin"
@@ -41,6 +40,11 @@ def pack(name: str, state: dict[str, Tensor], device: torch.device, **cpu_option
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()  # later calls may come on any stream
     return kernel
+
+
+def check_not_capturing(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("call an op once on this device before capturing it in a CUDA graph")
 
 
 def describe_backends() -> dict[str, str]:

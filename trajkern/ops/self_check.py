@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from trajkern.ops.implementations import implementation
 
@@ -24,7 +25,7 @@ class SelfCheck:
     def draw(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
-    def pack(self, **state: Tensor) -> Any:
+    def pack(self, **state: Any) -> Any:
         """Packs the twin and the CUDA kernel that `compare` runs, and returns the kernel."""
         self._twin = implementation(self._name, "twin").pack(**state)
         self._kernel = implementation(self._name, "cuda").pack(**{key: x.to(self._device) for key, x in state.items()})
@@ -32,10 +33,11 @@ class SelfCheck:
 
     def compare(self, *arguments: Any, every_tile: bool = False) -> None:
         """Raises a RuntimeError unless the kernel gives the twin's results for these arguments."""
-        on_device = [value.to(self._device) if isinstance(value, Tensor) else value for value in arguments]
+        on_device = tree_map_only(Tensor, lambda value: value.to(self._device), arguments)
         kernel, right = self._kernel, self._twin(*arguments)
-        for tile in [*(kernel.tiles if every_tile else ()), kernel.tile]:
-            kernel.tile = tile
+        for tile in [*kernel.tiles, kernel.tile] if every_tile else [None]:
+            if every_tile:
+                kernel.tile = tile
             results = kernel(*on_device), right
             for actual, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
                 if actual is not None and not torch.allclose(actual.cpu(), expected, rtol=2e-5, atol=0):

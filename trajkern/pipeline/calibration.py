@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from trajkern.core.errors import CalibrationError
+from trajkern.detectors.framework.batch import rejecting_bad_rows
+from trajkern.ops import fused
 from trajkern.ops.select import count_at_most
 
 
@@ -48,6 +50,13 @@ class Calibration:
 
     def p_value(self, scores: Tensor) -> Tensor:
         return self._p_values[count_at_most(self.scores, scores)]
+
+    @fused
+    def judge(self, scores: Tensor, input_sums: Tensor, rate: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the (N,) scores, p-values and flags. A score becomes −∞ if its (N, 1) input sum is not finite."""
+        scores = rejecting_bad_rows(scores, [input_sums])
+        p_values = self._p_values.index_select(0, count_at_most(self.scores, scores))
+        return scores, p_values, p_values <= p_values.new_tensor(rate)  # ONNX would round a bare number to float32
 
     def threshold(self, rate: float) -> float:
         """Returns the score below which p-values are within `rate`, or the smallest that the samples allow."""

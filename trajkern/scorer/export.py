@@ -21,8 +21,7 @@ from trajkern.models.inputs import Inputs
 from trajkern.models.signature import IMAGE_KEYS
 from trajkern.ops.base import Op, exportable
 from trajkern.ops.knn.segments import SegmentedBank
-from trajkern.scorer.output import ScorerOutput
-from trajkern.scorer.run import score_images
+from trajkern.scorer.run import judged, score_inputs
 from trajkern.scorer.state import State
 
 
@@ -35,9 +34,8 @@ class _Graph(nn.Module):
 
         def run(*args: Tensor, **kwargs: Tensor) -> dict[str, Tensor]:
             tensors = iter(signature.bind(*args, **kwargs).args)
-            logits, score = score_images(recorder, detector, head, example.map(lambda _: next(tensors)))
-            p_value = calibration.p_value(score)
-            out = ScorerOutput(logits, score, p_value, p_value <= p_value.new_tensor(rate), columns)
+            scored = score_inputs(recorder, detector, head, example.map(lambda _: next(tensors)))
+            out = judged(scored, calibration, rate, columns)
             fields = {name: getattr(out, name) for name in ("logits", "label", "score", "p_value", "is_ood")}
             return {name: value for name, value in fields.items() if value is not None}
 

@@ -1,25 +1,54 @@
-"""Turns a batch of inputs into its logits and scores."""
+"""Turns a batch of inputs into its logits, scores and flags."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trajkern.core.activations import Activations
+from trajkern.core.activations import Activations, Labels
 from trajkern.core.cautions import caution
 from trajkern.core.errors import PaddingWarning
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
 from trajkern.models import Recorder
 from trajkern.models.inputs import Inputs
+from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
+from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.state import State
+
+
+class Scored(NamedTuple):
+    logits: Tensor | None
+    score: Tensor
+    input_sums: Tensor
+    """A ReLU or a max pool can hide an infinity, so a row is also rejected if this (N, 1) sum of its input has one."""
+
+
+def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inputs) -> Scored:
+    device = recorder.device
+    inputs = inputs.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    return score_recorded(detector, head, inputs.main, recorder.for_scoring(inputs, head.fitted))
+
+
+def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> Scored:
+    acts = head.apply(acts)
+    sums = images.detach().sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
+    return Scored(acts.logits if head.path is None else head.path.log_probabilities(acts), detector.score(acts), sums)
 
 
 def score_images(
     recorder: Recorder, detector: Detector, head: Head, images: Inputs | Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    device = recorder.device
-    inputs = recorder.signature.bind(images).map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
-    return score_recorded(detector, head, inputs.main, recorder(inputs, head.fitted))
+    """Returns the logits and the scores, for callers that have no calibration."""
+    scored = score_inputs(recorder, detector, head, recorder.signature.bind(images))
+    return scored.logits, rejecting_bad_rows(scored.score, [scored.input_sums])
+
+
+def judged(scored: Scored, calibration: Calibration, rate: float, classes: Labels | None) -> ScorerOutput:
+    """Adds the p-values and the flags. Calls, explanations and exported programs all end here."""
+    score = scored.score if scored.score.dtype is torch.float64 else scored.score.float()
+    return ScorerOutput(scored.logits, *calibration.judge(score, scored.input_sums, rate), classes)
 
 
 def warn_if_fitted_without_masks(recorder: Recorder, state: State, inputs: Inputs) -> None:
@@ -30,11 +59,3 @@ def warn_if_fitted_without_masks(recorder: Recorder, state: State, inputs: Input
             "padding included. Its threshold may not suit what is recorded now: fit it again",
             PaddingWarning,
         )
-
-
-def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> tuple[Tensor | None, Tensor]:
-    acts = head.apply(acts)
-    # A ReLU or a max pool can hide an infinity, so the activations alone do not tell.
-    pixel_sums = images.detach().sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
-    logits = acts.logits if head.path is None else head.path.log_probabilities(acts)
-    return logits, rejecting_bad_rows(detector.score(acts), [pixel_sums])

@@ -28,7 +28,7 @@ from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_ran
 from trajkern.scorer.export import export_onnx, export_program, is_by_name
 from trajkern.scorer.learning import Learning
 from trajkern.scorer.output import ScorerOutput
-from trajkern.scorer.run import score_images, score_recorded, warn_if_fitted_without_masks
+from trajkern.scorer.run import judged, score_inputs, score_recorded, warn_if_fitted_without_masks
 from trajkern.scorer.state import State
 from trajkern.scorer.summary import summary
 
@@ -214,9 +214,9 @@ class Scorer:
         state = self._state_on_model_device()
         call = self._bind(inputs, args, kwargs)
         state.check_inputs(call.tensors)
-        results = score_images(self._recorder, state.detector, state.head, call)
+        scored = score_inputs(self._recorder, state.detector, state.head, call)
         warn_if_fitted_without_masks(self._recorder, state, call)
-        return self._output(state, *results)
+        return judged(scored, state.calibration, self._rate, state.head.classes)
 
     def explain(self, image: Any = None, neighbours: Any = 5, *args: Any, **kwargs: Any) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
@@ -251,7 +251,8 @@ class Scorer:
         state.check_inputs(call.tensors)
         acts = self._recorder(call, state.head.fitted)
         warn_if_fitted_without_masks(self._recorder, state, call)
-        out = self._output(state, *score_recorded(state.detector, state.head, call.main.to(state.device), acts))
+        scored = score_recorded(state.detector, state.head, call.main.to(state.device), acts)
+        out = judged(scored, state.calibration, self._rate, state.head.classes)
         if not out.score.isfinite().all():
             raise ValueError("this image, or what the model makes of it, has a NaN or an infinity")
         return Explanation(
@@ -462,10 +463,6 @@ class Scorer:
         if vectors := self._fitted_state().vectors:
             return vectors.bind(inputs, *args, one=one, **kwargs)
         return bind_call(self._recorder, inputs, *args, **kwargs)
-
-    def _output(self, state: State, logits: torch.Tensor | None, score: torch.Tensor) -> ScorerOutput:
-        p_value = state.calibration.p_value(score)
-        return ScorerOutput(logits, score, p_value, p_value <= self._rate, state.head.classes)
 
     def _fitted_state(self) -> State:
         if self._state is None:

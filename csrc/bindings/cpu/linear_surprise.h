@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/cpu/arrays.h"
+#include "bindings/cpu/signals.h"
 #include "cpu/linear_surprise.h"
 
 namespace trajkern::cpu::bindings {
@@ -30,10 +31,8 @@ inline void bind_linear_surprise(py::module_& module) {
         const Values input = values(paths, {batch, op.path_width()});
         const int64_t* labels = checked<int64_t>(classes, {batch});
         py::array_t<float> terms({batch, op.transitions()});
-        {
-          py::gil_scoped_release release;
-          op.run(input, labels, batch, terms.mutable_data(), threads);
-        }
+        float* output = terms.mutable_data();
+        interruptibly([&] { op.run(input, labels, batch, output, threads); });
         return terms;
       });
 }

@@ -17,6 +17,8 @@ TENSOR_FIELDS = ("features", "logits", "states")
 _NOT_TENSORS = ("labels", "head", "val", "val_labels")
 KEPT_PREFIX = "kept-"
 """A reading whose key starts with this stands in for the states of held-out rows."""
+UNIT_FEATURES = "unit features"
+"""A batch remembers its unit features under this key."""
 TO_READ = "use Scorer, or extract(model, batches, readings=detector.readings)"
 
 Layout = dict[str, list[int]]
@@ -175,7 +177,7 @@ class Batch:
     @property
     def unit_features(self) -> Tensor:
         """Returns the features, with each row scaled to length 1."""
-        return self.once("unit features", lambda: unit(self.features))
+        return self.once(UNIT_FEATURES, lambda: unit(self.features))
 
 
 def _widened(tensor: Any) -> Tensor:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from trajkern.core.activations import Activations
-from trajkern.detectors.framework.batch import Batch, tensor_names, tensors_of
+from trajkern.detectors.framework.batch import Batch, Layout, tensor_names, tensors_of
 from trajkern.detectors.framework.fitting import CPU, Fitting
 from trajkern.models.readings import Reading
+from trajkern.ops.formula.op import forget_traces
 
 _Self = TypeVar("_Self", bound="ComponentBase")
 
@@ -88,6 +89,13 @@ class ComponentBase:
 
         Args:
             fitting: The fit, after the last `update`.
+        """
+
+    def prepare(self, layout: Layout) -> None:
+        """Packs what the first call on a GPU would otherwise pack, and so make the host wait for.
+
+        Args:
+            layout: The widths of the activations that the detector reads.
         """
 
     def announce(self, batch: Batch) -> None:
@@ -231,6 +239,7 @@ class ComponentBase:
         """
         if device != self.__dict__["device"]:
             self.__dict__.update({name: _moved(value, device) for name, value in self.state.items()}, device=device)
+            forget_traces(self)
 
     def _fields(self, marker: str) -> list[Field[Any]]:
         return [f for f in fields(self) if marker in f.metadata]

@@ -18,6 +18,7 @@ from trajkern.detectors.framework.graph import all_components
 from trajkern.detectors.framework.updating import check_updatable, updated
 from trajkern.models.readings import Reading
 from trajkern.ops import full_precision
+from trajkern.ops.formula.op import forget_traces
 
 DetectorType = TypeVar("DetectorType", bound="DetectorBase")
 
@@ -29,6 +30,8 @@ class DetectorBase(Component):
     """This base holds the methods that users call on a detector. Subclass `Detector`, not this."""
 
     grid: ClassVar[Mapping[str, Sequence[Any]]]
+    _rejects_bad_rows: ClassVar[bool] = False
+    """This says that `evaluate` itself gives −∞ for a row with a NaN or an infinity."""
 
     def fit(
         self: DetectorType,
@@ -146,6 +149,7 @@ class DetectorBase(Component):
         self._device = self._chosen_device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
         if self.fitted:
             self._move_components()
+            self._prepare_components()
         return self
 
     @property
@@ -220,6 +224,15 @@ class DetectorBase(Component):
         self._layout = {name: widths for name, widths in layout.items() if name in inputs}
         self._device = device
         self._parts = all_components([self])  # existing pickles hold the components under this name
+        forget_traces(self)
+        self._prepare_components()
+
+    def _prepare_components(self) -> None:
+        if self._device.type == "cuda":
+            self._move_components()
+            with torch.no_grad():
+                for component in self._parts:
+                    component.prepare(self._layout)
 
     def _move_components(self) -> None:
         """Brings every component to this detector's device, even one that another detector shares and has moved."""
@@ -347,5 +360,6 @@ def score_together(detectors: Sequence[DetectorBase], acts: Activations) -> list
     with torch.no_grad(), full_precision():
         for detector, tensors in zip(detectors, inputs, strict=True):
             detector._move_components()
-            results.append(rejecting_bad_rows(batches[detector._device][detector].to(tensors[0].device), tensors))
+            scores = batches[detector._device][detector].to(tensors[0].device)
+            results.append(scores if detector._rejects_bad_rows else rejecting_bad_rows(scores, tensors))
     return results

@@ -1,7 +1,7 @@
 """Defines the recipe of `default`, whose statistics can all be added up."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count, check_finite
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
+from trajkern.detectors.framework.batch import Layout, rejecting_bad_rows
 from trajkern.detectors.framework.standardise import mean_and_spread, z_score
 from trajkern.detectors.methods.default import GatedShortfall
 from trajkern.detectors.statistics.bank import FeatureBank, RawFeatureBank
@@ -17,6 +18,7 @@ from trajkern.detectors.statistics.columns import Magnitudes
 from trajkern.detectors.statistics.confidence import HeadDoubt
 from trajkern.detectors.statistics.linear_transitions import LinearTransitions
 from trajkern.detectors.statistics.routes import optional_transitions
+from trajkern.ops import fused
 
 Standardise = Callable[[str, Tensor], Tensor]
 
@@ -40,6 +42,20 @@ _DOUBT_WEIGHT, _TRAINED_ANGLE_WEIGHT, _TRAINED_GATE_SLOPE = 6.0, 8.0, 0.6
 """These apply where the model's own head predicts the labels. Training has then aligned each class with an axis."""
 
 
+class _Measures(NamedTuple):
+    """These are what the score combines, with a row for each input. What the fitted data lacked is None."""
+
+    features: Tensor
+    distance: Tensor
+    classes: Tensor
+    near: Tensor
+    farther: Tensor | None
+    offsets: Any
+    projected: Any
+    logits: Tensor | None
+    terms: Tensor | None
+
+
 @register("default")
 class GatedRidge(Detector, kind="gated-ridge"):
     """Scores the features' distances, the head's confidence and the path's surprise, as far as the data has them.
@@ -55,6 +71,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
     """
 
     needs = ("val",)
+    _rejects_bad_rows = True
 
     k: int | None = None
     gate: float = 1.0
@@ -63,7 +80,7 @@ class GatedRidge(Detector, kind="gated-ridge"):
     epochs: int | None = None
 
     distances: ClassDistances = uses(lambda _: ClassDistances(unit=True))
-    contrasts: Component = uses(lambda _: ClassContrasts())
+    contrasts: Any = uses(lambda _: ClassContrasts())
     bank: FeatureBank = uses(lambda _: FeatureBank())
     magnitudes: Magnitudes = uses(lambda _: Magnitudes())
     doubt: HeadDoubt = uses(lambda _: HeadDoubt())
@@ -109,13 +126,19 @@ class GatedRidge(Detector, kind="gated-ridge"):
         self.weights = torch.tensor(weights, dtype=torch.float32, device=fitting.device)
         self.moments = {}
         self.announce(fitting.val)
-        self._score(fitting.val, self._fit_moments)
+        self._score(self._measure(fitting.val), self._fit_moments)
 
     def announce(self, batch: Batch) -> None:
         batch.requests[self.bank].update(self.neighbours)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return self._score(batch, self._standardised)
+        return self._fused_score(*self._measure(batch))[0]
+
+    def prepare(self, layout: Layout) -> None:
+        rows = {name: [self.weights.new_empty(0, width) for width in widths] for name, widths in layout.items()}
+        logits = self.weights.new_empty(0, self.doubt.logit_count) if self.doubt.logit_count else None
+        self.announce(batch := Batch(Activations(rows["features"][0], logits=logits, states=rows.get("states"))))
+        self.evaluate(batch)
 
     def _standardised(self, name: str, values: Tensor) -> Tensor:
         return z_score(values, self.moments[name])
@@ -126,26 +149,53 @@ class GatedRidge(Detector, kind="gated-ridge"):
             self.moments[name][1].clamp_(min=_LEAST_MAGNITUDE_SPREAD)
         return self._standardised(name, values)
 
-    def _score(self, batch: Batch, z: Standardise) -> Tensor:
-        """Computes the score, with `z(name, values)` standardising each column of its values."""
-        total = self._unusual_features(batch, z)
-        if (doubt := batch[self.doubt]) is not None:
-            total = total.add(z("doubt", doubt).clamp_min_(_LOWEST), alpha=_DOUBT_WEIGHT)
-        # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
-        magnitudes = z("magnitudes", batch[self.magnitudes]).abs_()
-        magnitude = magnitudes.amax(1) if self.distances.unit else magnitudes[:, 0]
-        score = (_MAGNITUDE_GATE - magnitude).clamp_max_(0) - z("total", total)
-        if not (terms := batch[self.transitions]).shape[1]:
-            return score
-        path = z("path", z("transitions", terms.clamp_min(1e-12).log_()).mean(1))
-        slope = _TRAINED_GATE_SLOPE if self.doubt.logit_count else _GATE_SLOPE
-        return score.sub((path - self.gate).relu_(), alpha=slope)
+    def _measure(self, batch: Batch) -> _Measures:
+        """Runs the ops, and leaves what only combines their results to `_score`."""
+        offsets = projected = farther = None
+        if isinstance(self.contrasts, ClassContrasts):
+            offsets = self.contrasts.offsets(batch)  # first, as it also makes the unit features
+            if len(self.neighbours) > 1:
+                projected, farther = self.contrasts.projected(batch), self.bank.kth_distance(batch, self.neighbours[1])
+        near, terms = self.bank.kth_distance(batch, self.neighbour), batch[self.transitions]
+        return _Measures(
+            batch.features,
+            *batch[self.distances],
+            near,
+            farther,
+            offsets,
+            projected,
+            self.doubt.logits_in(batch),
+            terms if terms.shape[1] else None,
+        )
 
-    def _unusual_features(self, batch: Batch, z: Standardise) -> Tensor:
-        distance = batch[self.distances].distance
-        near, *farther = (self.bank.kth_distance(batch, k) for k in self.neighbours)
+    @fused
+    def _fused_score(self, *measures: Any) -> tuple[Tensor]:
+        given = _Measures(*measures)
+        # A bad state has already made its surprise NaN.
+        return (rejecting_bad_rows(self._score(given, self._standardised).float(), [given.features]),)
+
+    def _score(self, given: _Measures, z: Standardise) -> Tensor:
+        """Computes the score, with `z(name, values)` standardising each column of its values."""
+        total = self._unusual_features(given, z)
+        if given.logits is not None:
+            total = total + _DOUBT_WEIGHT * z("doubt", self.doubt.of(given.logits)).clamp_min(_LOWEST)
+        # A narrow vector's log length has a long tail towards 0, and its distances already count the length.
+        magnitudes = z("magnitudes", self.magnitudes.of(given.features)).abs()
+        magnitude = magnitudes.amax(1) if self.distances.unit else magnitudes[:, 0]
+        score = (_MAGNITUDE_GATE - magnitude).clamp_max(0) - z("total", total)
+        if given.terms is None:
+            return score
+        path = z("path", z("transitions", given.terms.clamp_min(1e-12).log()).mean(1))
+        slope = _TRAINED_GATE_SLOPE if self.doubt.logit_count else _GATE_SLOPE
+        return score - slope * (path - self.gate).clamp_min(0)
+
+    def _unusual_features(self, given: _Measures, z: Standardise) -> Tensor:
+        def weighted(*signals: Tensor) -> Tensor:
+            return (z("signals", torch.stack(signals, 1)).clamp_min(_LOWEST) * self.weights).sum(1)
+
         if not self.distances.unit:
-            return _NARROW_WEIGHT * z("signals", torch.stack([distance, near], 1).sqrt()).logsumexp(1)
-        signals = torch.stack([distance, *batch[self.contrasts]] if farther else [distance, near], 1)
-        total = (z("signals", signals).clamp_min(_LOWEST) * self.weights).sum(1)
-        return total.addcdiv(near, farther[0].clamp_min(1e-8), value=_RATIO_WEIGHT) if farther else total
+            return _NARROW_WEIGHT * z("signals", torch.stack([given.distance, given.near], 1).sqrt()).logsumexp(1)
+        if given.farther is None:
+            return weighted(given.distance, given.near)
+        contrasts = self.contrasts.of(given.offsets, given.projected, given.distance, given.classes)
+        return weighted(given.distance, *contrasts) + _RATIO_WEIGHT * given.near / given.farther.clamp_min(1e-8)

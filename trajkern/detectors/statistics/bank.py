@@ -102,7 +102,7 @@ class FeatureBank(Component, kind="feature-bank"):
 
     def _distances(self, queries: Tensor, ranks: list[int]) -> dict[int, Tensor]:
         distances = self.op.topk(queries, ranks[-1])[0]
-        return {k: distances[:, k - 1].clone() for k in ranks}
+        return {k: distances[:, k - 1] for k in ranks}
 
 
 class RawFeatureBank(FeatureBank, kind="raw-feature-bank"):

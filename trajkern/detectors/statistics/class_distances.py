@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from trajkern.detectors.framework import Batch, Component, Fitting, accumulated, stored, uses
+from trajkern.detectors.framework.batch import UNIT_FEATURES
 from trajkern.detectors.statistics.gaussians import FeatureMoments
 from trajkern.detectors.statistics.moments import ClassMoments, RoundedClassMoments
-from trajkern.ops import Mahalanobis
+from trajkern.ops import Mahalanobis, fused
 from trajkern.ops.mahalanobis.whitening import inverse_cholesky
-from trajkern.ops.paths import PathProjector
+from trajkern.ops.paths import PathProjector, unit
 
 _PRIOR = 2.0
 """This many times a covariance's trace, over the number of rows, is added to its diagonal."""
@@ -119,14 +120,31 @@ class ClassContrasts(Component, kind="class-contrasts"):
         self.axes, self.lengths = whitened @ factor, torch.stack([lengths, floored.where(floored > 0, 1)], 1)
 
     def evaluate(self, batch: Batch) -> Contrasts:
-        distance, classes = batch[self.distances]
-        offsets = batch.unit_features.float() - self.centre
-        length, floored = self.lengths.index_select(0, classes).unbind(1)
-        along = self.axes.index_select(0, classes).mul_(offsets).sum(1)
-        farther = length.sub(along, alpha=2)  # by how much μ_c is farther than μ, under a class's covariance
-        between = self._project([offsets], [self.between], unit_states=False).square_().sum((1, 2))
-        angle = (distance - farther).clamp_min_(1e-6).mul_(floored).rsqrt_().mul_(along).neg_()
-        return Contrasts(between.add_(farther), (length - along) / floored, angle)
+        return self.of(self.offsets(batch), self.projected(batch), *batch[self.distances])
+
+    def offsets(self, batch: Batch) -> Tensor:
+        """Returns x − μ. The same kernel gives the batch its unit features, if it has none yet."""
+        unit_features, offsets = batch.once((self, "offsets"), lambda: self._directions(batch.features))
+        batch.once(UNIT_FEATURES, lambda: unit_features)
+        return offsets
+
+    def projected(self, batch: Batch) -> Tensor:
+        """Returns x − μ times `between`."""
+        return self._project([self.offsets(batch)], [self.between], unit_states=False)[:, 0]
+
+    def of(self, offsets: Tensor, projected: Tensor, distance: Tensor, classes: Tensor) -> Contrasts:
+        """Computes the result in a form that can be part of a `fused` method."""
+        lengths = self.lengths.index_select(0, classes)
+        length, floored = lengths[:, 0], lengths[:, 1]
+        along = (self.axes.index_select(0, classes) * offsets).sum(1)
+        farther = length - 2 * along  # by how much μ_c is farther than μ, under a class's covariance
+        angle = -along / ((distance - farther).clamp_min(1e-6) * floored).sqrt()
+        return Contrasts(projected.square().sum(1) + farther, (length - along) / floored, angle)
+
+    @fused
+    def _directions(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        unit_features = unit(features)
+        return unit_features, unit_features.float() - self.centre
 
     @cached_property
     def _project(self) -> PathProjector:

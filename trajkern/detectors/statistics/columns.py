@@ -72,7 +72,11 @@ class Magnitudes(Component, kind="magnitudes"):
         self.spread = spread.where(spread > 0, 1)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        features = batch.features.double()  # so that no square overflows
-        deviation = (features - self.mean).div_(self.spread).square_().mean(1).log1p_()
+        return self.of(batch.features)
+
+    def of(self, features: Tensor) -> Tensor:
+        """Computes the result in a form that can be part of a `fused` method."""
+        features = features.double()  # so that no square overflows
+        deviation = ((features - self.mean) / self.spread).square_().mean(1).log1p_()
         length = torch.linalg.vector_norm(features, dim=1).clamp_min_(1e-150).log_()
         return torch.stack([deviation, length], 1).float()

@@ -37,6 +37,10 @@ class HeadDoubt(Component, kind="head-doubt"):
         return {"logits": [logits]} if logits is not None and (may_be_read or logits.shape[1] <= _FEW_LOGITS) else {}
 
     def evaluate(self, batch: Batch) -> Tensor | None:
+        return None if (logits := self.logits_in(batch)) is None else self.of(logits)
+
+    def logits_in(self, batch: Batch) -> Tensor | None:
+        """Returns the logits if they are to be read."""
         if not self.logit_count:
             return None
         if batch.acts.logits is None or batch.logits.shape[1] != self.logit_count:
@@ -45,6 +49,10 @@ class HeadDoubt(Component, kind="head-doubt"):
                 "leave out the head's confidence, and a threshold may not hold: pass the logits, or fit without them"
             )
             return None
-        top = batch.logits.float().topk(min(_MOST_RIVALS, self.logit_count)).values
-        # The first term is 1, or NaN for a logit of +∞, which gets the row rejected.
-        return (top - top[:, :1]).mul(_EXPONENT).exp().sum(1, dtype=torch.float64).sub(1).float()
+        return batch.logits
+
+    def of(self, logits: Tensor) -> Tensor:
+        """Computes the result in a form that can be part of a `fused` method."""
+        top = logits.float().topk(min(_MOST_RIVALS, self.logit_count), sorted=False).values
+        # The largest term is 1, or NaN for a logit of +∞, which gets the row rejected.
+        return (((top - top.amax(1, keepdim=True)) * _EXPONENT).exp().sum(1, dtype=torch.float64) - 1).float()

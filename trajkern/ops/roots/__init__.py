@@ -1,0 +1,1 @@
+"""The signed square roots of blocks' states, laid side by side as the path that `LinearSurprise` reads."""
