@@ -47,6 +47,8 @@ class Scorer:
         fit_head: Whether to fit a linear head. By default one is fitted only if the model does not predict the labels.
             "path" fits path probes, as `PathClassifier` does.
         seed: The seed of the splits and the fit.
+        precision: "bfloat16" or "float16" runs the model under autocast, and "float32" switches autocast off, in every
+            fit and call. The file keeps it. With None, the caller's autocast applies.
         **settings: The detector's settings, such as `k`.
 
     Raises:
@@ -80,10 +82,13 @@ class Scorer:
         layers: Sequence[str] | None = None,
         fit_head: FitHead = None,
         seed: int = 0,
+        precision: str | None = None,
         **settings: Any,
     ) -> None:
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, or None for vectors, not a {type(model).__name__}")
+        if model is None and precision is not None:
+            raise ValueError("precision says how to run a model, and there is none: leave it out for vectors")
         check_seed(seed)
         self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
@@ -93,7 +98,7 @@ class Scorer:
         self._recorder = (
             VectorRecorder(layers, self._recipe.readings)
             if model is None
-            else recorder_for(model, [self._recipe], layers, states=self._fit_head == "path")
+            else recorder_for(model, [self._recipe], layers, states=self._fit_head == "path", precision=precision)
         )
         self._state: State | None = None
 
@@ -140,7 +145,7 @@ class Scorer:
             return self
         state, layers = self._learning(progress).fit_distributed(self._recipe, train, val)
         if self._model is not None and self.layers is None:  # this process had no rows to find them with
-            self._recorder = recorder_for(self._model, [self._recipe], layers)
+            self._recorder = recorder_for(self._model, [self._recipe], layers, precision=self.precision)
         self._state = state
         return self
 
@@ -379,7 +384,7 @@ class Scorer:
                 "For the same model at another precision, pass check_weights=False. If load_model took a "
                 "checkpoint's moving average, which earlier releases never did, pass it ema=False"
             )
-        scorer = cls(model, state.detector, **options)
+        scorer = cls(model, state.detector, precision=state.precision, **options)
         scorer._recorder._rules = rules
         scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.device)
         return scorer
@@ -414,6 +419,11 @@ class Scorer:
     def model(self) -> nn.Module | None:
         """Returns the model that was passed in, not a copy."""
         return self._model
+
+    @property
+    def precision(self) -> str | None:
+        """Returns the precision that the model is run in, or None if that is left to the caller."""
+        return self._recorder.precision
 
     @property
     def columns(self) -> tuple[str, ...] | None:
