@@ -127,6 +127,13 @@ def test_kernels(run):
     assert names["terms"].shape == (5, 1)
 
 
+def test_search(run):
+    pytest.importorskip("sklearn")
+    rows, queries, new_rows = torch.randn(60, 8, generator=torch.Generator().manual_seed(0)).split([50, 4, 6])
+    names = run("search.md", rows=rows, queries=queries, new_rows=new_rows)
+    assert (len(names["bank"]), names["others"].shape, names["labels"].shape) == (54, (56, 5), (50,))
+
+
 def test_adding_a_detector(run, monkeypatch):
     for table in (component_base.KINDS, registry._DETECTORS):  # so that they are gone afterwards
         for name in ("feature-norm", "growing-norm", "root-mahalanobis"):

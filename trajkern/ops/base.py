@@ -85,11 +85,18 @@ class Op:
         return cls(**state)
 
     def _kernel(self, device: torch.device) -> Callable[..., Any]:
-        kernel = self._kernels.get(device)
+        kernels = self._kernels  # read first, since another thread may replace the state and then the kernels
+        kernel = kernels.get(device)
         if kernel is None:
             state = {name: tensor.to(device) for name, tensor in self._state.items()}
-            kernel = self._kernels[device] = backend.pack(self.kernel_name, state, device, **self._cpu_options())
+            kernel = kernels[device] = self._pack(state, device)
         return kernel
+
+    def _pack(self, state: dict[str, Tensor], device: torch.device) -> Callable[..., Any]:
+        return backend.pack(self.kernel_name, state, device, **self._cpu_options())
+
+    def _pack_for_export(self) -> Callable[..., Any]:
+        return implementation(self.kernel_name, "twin").pack_for_export(**Op.state_dict(self))
 
     def _cpu_options(self) -> dict[str, Any]:
         return {}
@@ -105,6 +112,6 @@ def exportable(op: OpType) -> OpType:
     """Returns a copy of `op` that computes in standard float32 operators, with no branch on the data."""
     exported = copy.copy(op)
     with torch.no_grad():
-        kernel = implementation(op.kernel_name, "twin").pack_for_export(**Op.state_dict(op))
+        kernel = op._pack_for_export()
     exported._kernels, exported._for_export = {op.device: kernel}, True
     return exported

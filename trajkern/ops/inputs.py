@@ -82,6 +82,14 @@ def as_classes(value: Any, count: int, device: torch.device) -> Tensor:
     return (classes if classes.device == device else classes.to(device)).contiguous()
 
 
+def as_indices(value: Any, name: str) -> Tensor:
+    """Returns integers of any shape as one row of int64."""
+    indices = as_dense_tensor(value, name)
+    if indices.numel() and indices.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"{name} must be integers, not {indices.dtype}")
+    return indices.long().flatten()
+
+
 def _check_shape(tensor: Tensor, name: str, shape: tuple[int | str, ...]) -> None:
     sizes = zip(shape, tensor.shape, strict=False)
     if tensor.ndim != len(shape) or any(isinstance(wanted, int) and wanted != size for wanted, size in sizes):

@@ -1,6 +1,7 @@
 """Gathers a bank's rows in memory, or in a mapped file once they are large."""
 
 import os
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -67,3 +68,11 @@ class RowCollector:
         for chunk in self._chunks:
             self._store.put(chunk)
         self._chunks.clear()
+
+
+def collected(chunks: Iterable[Array], directory: str | os.PathLike[str] | None = None) -> Tensor:
+    """Returns the chunks as one tensor, which is in a mapped file if it is large."""
+    collector = RowCollector(directory)
+    for chunk in chunks:
+        collector.add(chunk)
+    return collector.rows()

@@ -1,4 +1,4 @@
-"""The `at_most` of a search: the squared distance beyond which rows count as absent."""
+"""The `at_most` of a search: the distance beyond which rows count as absent."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ def as_radius(at_most: Any) -> float:
     if radius is None or radius > _GREATEST_FLOAT32:
         return math.inf
     if not radius >= 0:
-        raise ValueError(f"at_most = {radius} must not be negative or NaN: it is a squared distance")
+        raise ValueError(f"at_most = {radius} must not be negative or NaN: it is a distance")
     return abs(radius)  # the CUDA kernels order distances by their bits, and −0.0 would come last
 
 
