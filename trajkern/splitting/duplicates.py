@@ -102,7 +102,7 @@ def duplicate_radii(bank: KnnBank, classes: Tensor, queries: Tensor, query_class
     if len(bank) > _DENSITY_ROWS:
         bank = KnnBank(bank.rows[np.random.default_rng(0).permutation(len(bank))[:_DENSITY_ROWS]])
     rank = max(1, min(max(_SMALLEST_RANK, round(_LARGEST_GROUP_SHARE * len(bank))) + 1, len(bank) // 2))
-    reach, outer = (bank.kth_distance(queries, min(k, len(bank))).sqrt() for k in (rank, 2 * rank))
+    reach, outer = bank.topk(queries, min(2 * rank, len(bank)))[0][:, [rank - 1, -1]].sqrt().unbind(1)
     # This is 1 / d. A growth beyond that of a line only means a gap between clusters.
     growth = (outer / reach).log2().clamp_max(1)
     typical = growth.nanmedian().nan_to_num(1)
@@ -124,9 +124,15 @@ def _class_diameters(sketches: Tensor, classes: Tensor, asked: Tensor) -> Tensor
     return diameters.where(known, diameters[known].median() if known.any() else math.inf)[asked]
 
 
-def nearest_distances(rows: Tensor, queries: Tensor) -> Tensor:
-    """Returns each query's distance to the nearest of `rows`."""
-    return KnnBank(rows).kth_distance(queries, 1).sqrt()
+def search_limit(radii: np.ndarray) -> float:
+    """Returns an `at_most` for a search within these radii. Its margin keeps rounding from bringing it inside one."""
+    widest = float(np.nan_to_num(radii, nan=math.inf).max())
+    return 1.001 * widest**2 + torch.finfo(torch.float32).tiny
+
+
+def nearest_distances(rows: Tensor, queries: Tensor, at_most: float | None = None) -> Tensor:
+    """Returns each query's distance to the nearest of `rows`. `at_most` is a limit on its square."""
+    return KnnBank(rows).kth_distance(queries, 1, at_most=at_most).sqrt()
 
 
 class Groups(NamedTuple):
@@ -147,7 +153,8 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
     """Joins duplicates, and their duplicates in turn, into groups. The sketches are a sample of `rows` rows."""
     bank = KnnBank(sketches)
     radii = duplicate_radii(bank, classes, sketches, classes, rows)
-    squares, neighbours = bank.topk(sketches, min(_LINKS + 1, len(bank)))
+    limit = search_limit(torch.maximum(_MAX_WIDENING * radii.likely, radii.sure).numpy())
+    squares, neighbours = bank.topk(sketches, min(_LINKS + 1, len(bank)), at_most=limit)
     distances, numbers = squares.sqrt(), torch.arange(len(bank), device="cpu")[:, None]
 
     def first_within(radius: Tensor) -> np.ndarray:

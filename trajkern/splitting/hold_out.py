@@ -13,7 +13,15 @@ from trajkern.core.sampling import Reservoir
 from trajkern.core.seeds import Seed
 from trajkern.io.store import ActivationStore, Slot, TensorStore
 from trajkern.ops import KnnBank
-from trajkern.splitting.duplicates import MOST_ROWS, NOTABLE_SHARE, Groups, Sketcher, find_groups, nearest_distances
+from trajkern.splitting.duplicates import (
+    MOST_ROWS,
+    NOTABLE_SHARE,
+    Groups,
+    Sketcher,
+    find_groups,
+    nearest_distances,
+    search_limit,
+)
 from trajkern.splitting.runs import has_runs
 
 FEWEST_GROUPS = 38
@@ -171,14 +179,16 @@ class HoldOut:
     def _distances_to_passed(self, asked: np.ndarray) -> np.ndarray:
         queries, chunks = self._sketches[torch.from_numpy(asked)], map(self._passed.get, self._passed_slots)
         runs = iter(lambda: list(islice(chunks, _CHUNKS_SEARCHED_AT_ONCE)), [])
-        return torch.stack([nearest_distances(torch.cat(run), queries) for run in runs]).amin(0).numpy()
+        limit = search_limit(self._notes["radius"][asked])
+        return torch.stack([nearest_distances(torch.cat(run), queries, limit) for run in runs]).amin(0).numpy()
 
     def _owners(self, rows: Activations, firsts: np.ndarray) -> np.ndarray:
         """Returns, for each waiting row, the held row that it duplicates, or −1."""
         numbers = self._notes["number"]
         if not len(numbers):
             return np.full(len(rows), -1)
-        squares, nearest = (part[:, 0].numpy() for part in KnnBank(self._sketches).topk(self._sketcher(rows), 1))
+        found = KnnBank(self._sketches).topk(self._sketcher(rows), 1, at_most=search_limit(self._notes["radius"]))
+        squares, nearest = (part[:, 0].numpy() for part in found)
         near = np.where(np.sqrt(squares) < self._notes["radius"][nearest], nearest, -1)
         return np.where(np.isin(firsts, numbers), np.searchsorted(numbers, firsts), near)
 
