@@ -36,8 +36,8 @@ void fold_roots(int device, const RootState* states, int count, int64_t batch, f
     RootStates some{};
     const int taken = lesser(count - first, kMaxRootStates);
     for (int i = 0; i < taken; ++i) some.each[i] = states[first + i];
-    launch(roots_kernel, {dim3(lesser<int64_t>(batch, kMaxRowBlocks), taken), kThreads, 0, stream}, some, batch, path,
-           path_width);
+    launch(roots_kernel, {dim3(lesser<int64_t>(batch, kMaxRowBlocks), taken), kThreads, kReduceBytes, stream}, some,
+           batch, path, path_width);
   }
 }
 
