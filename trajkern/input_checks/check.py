@@ -5,12 +5,13 @@ from dataclasses import asdict
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trajkern.core.cautions import caution
 from trajkern.core.errors import InputMismatchWarning
-from trajkern.input_checks.profile import Profile, sample_pixels
+from trajkern.input_checks.profile import Profile, sample_on_host, sample_pixels
 
 _MAX_WARNINGS = 4
 _GPU_PERIOD = 16
@@ -54,10 +55,12 @@ class InputCheck:
                 if tensor.is_cuda:
                     self._check_later(name, tensor, samples=call < _GPU_PERIOD or call % _GPU_PERIOD == 0)
                 elif tensor.is_cpu:
-                    self._check_range(name, sample_pixels(tensor).float())
+                    self._check_range(name, sample_on_host(tensor))
 
     def _check_later(self, name: str, images: Tensor, samples: bool) -> None:
         """Judges the sample of an earlier call if it has reached the host, and sends off another."""
+        if not samples and name not in self._in_flight:
+            return
         with torch.cuda.device(images.device):
             if torch.cuda.is_current_stream_capturing():  # an event may not even be queried then
                 return
@@ -66,13 +69,13 @@ class InputCheck:
                 if not arrival.query():
                     self._in_flight[name] = sent
                     return
-                self._check_range(name, pixels)
+                self._check_range(name, pixels.float().numpy())
             if samples:
-                pixels = sample_pixels(images).float().contiguous().to("cpu", non_blocking=True)
+                pixels = sample_pixels(images).contiguous().to("cpu", non_blocking=True)
                 self._in_flight[name] = (pixels, torch.cuda.current_stream().record_event())
 
-    def _check_range(self, name: str, pixels: Tensor) -> None:
-        if problem := self.profiles[name].range_problem(pixels.numpy()):
+    def _check_range(self, name: str, pixels: np.ndarray) -> None:
+        if problem := self.profiles[name].range_problem(pixels):
             self._warn(name, problem.rpartition("as if")[2], problem)
 
     def _warn(self, name: str, kind: str, problem: str, is_shape: bool = False) -> None:

@@ -6,6 +6,7 @@ known mistake in preparing images are.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,8 @@ class Profile:
 
     def range_problem(self, pixels: np.ndarray) -> str | None:
         """Judges a sample of a batch of images."""
-        low, high = float(pixels.min()), float(pixels.max())
+        flat = pixels.ravel()
+        low, high = flat.item(flat.argmin()), flat.item(flat.argmax())  # `min` takes longer to set up than to run
         reach = max(1, -self.low, self.high)
         is_scaled = self.is_8_bit and not self.is_whole and reach == 1
         is_unscaled = self.low >= 0 and 128 <= self.high <= 256
@@ -120,9 +122,21 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def sample_pixels(images: Tensor) -> Tensor:
     """Returns a view of at most a few thousand values, spread over a batch of images."""
+    return images.detach()[_grid(tuple(images.shape))]
+
+
+def sample_on_host(images: Tensor) -> np.ndarray:
+    """Returns the same values of a CPU tensor, in float32."""
+    try:
+        return images.numpy()[_grid(tuple(images.shape))].astype(np.float32)  # NumPy slices faster
+    except (RuntimeError, TypeError):  # such as bfloat16, or a gradient
+        return sample_pixels(images).float().numpy()
+
+
+@lru_cache(64)
+def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
     limits = (_SAMPLED_IMAGES, *3 * (_SAMPLED_PIXELS,))
-    steps = (-(-size // limit) for size, limit in zip(images.shape, limits, strict=True))
-    return images.detach()[tuple(slice(None, None, step) for step in steps)]
+    return tuple(slice(None, None, -(-size // limit)) for size, limit in zip(shape, limits, strict=True))
 
 
 def _looks_only_scaled(pixels: np.ndarray) -> bool:

@@ -32,6 +32,14 @@ class Outputs(NamedTuple):
     def detached(self) -> Activations:
         return Activations(self.features, self.logits, self.states, readings=self.readings)
 
+    def for_scoring(self) -> Activations:
+        """Returns the same without checking each state, which is a detached float32 matrix by its making."""
+        acts = Activations(self.features, self.logits, readings=self.readings)
+        if any(state.shape[0] != self.features.shape[0] for state in self.states):
+            return self.detached()  # which names the state
+        acts.states = self.states or None
+        return acts
+
 
 class Taps:
     """Indexes the recorded calls of a structure by their modules."""
@@ -43,6 +51,14 @@ class Taps:
         self.head_calls = {term.call for term in structure.head}
         self.blocks = {tap.call: block for block, tap in enumerate(structure.states)}
         self.widths = [tap.pooling.width(tap.call.output.shape) for tap in structure.states if tap.call.output]
+        # These states are the mean of all that their call returns, which needs no step between the hook and the kernel.
+        self.means = {
+            key: (tap.pooling.mean, self.blocks[tap.call], tap.call)
+            for key, tap in self.by_call.items()
+            if tap.call not in self.head_calls
+            and tap.pooling.spatial_axes
+            and tap.pooling == Pooling(tap.pooling.spatial_axes)
+        }
         is_per_token = structure.output_pooling is not None and structure.output_pooling.spatial_axes
         vocabulary = _vocabulary_layer(modules) if is_per_token else None
         self.to_vocabulary = None if vocabulary in self.modules else vocabulary
@@ -156,6 +172,11 @@ class Collector:
     def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         repeat = self._repeats[module]
         self._repeats[module] = repeat + 1
+        if (buffer := self._buffer) and not self.maps and (found := self.taps.means.get((module, repeat))):
+            mean, block, call = found
+            if buffer.pool_natively(mean, output, block):
+                self._outputs[call] = buffer.states[block]
+                return
         tap = self.taps.by_call.get((module, repeat))
         if tap is not None and (tensor := tap.output_of(output)) is not None:
             self.add(tap, tap.input_of(args, kwargs) if tap.call in self.taps.head_calls else None, tensor)

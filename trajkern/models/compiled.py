@@ -20,14 +20,21 @@ from torch import Tensor, nn
 
 from trajkern.core.forking import fork_safe_lock
 from trajkern.models.collector import Collector, Outputs
-from trajkern.models.hooks import any_compiled, eval_with_hooks, is_compiled_function, wrappers
+from trajkern.models.hooks import (
+    HOOK_TABLES,
+    PRE_HOOK_TABLES,
+    any_compiled,
+    eval_with_hooks,
+    is_compiled_function,
+    wrappers,
+)
 from trajkern.models.inputs import Inputs
 from trajkern.models.mask_forms import KNOWN_MASKS
 from trajkern.models.signature import parameter_names
 from trajkern.models.structure import Tap
 
 _HOOK_ID = -1  # torch's own count up from 0
-_REPLACED = ("_modules", "_compiled_call_impl", "forward", "_forward_hooks", "_forward_pre_hooks")
+_REPLACED = ("_modules", "_compiled_call_impl", "forward", *PRE_HOOK_TABLES, *HOOK_TABLES)
 _first_pass_lock = fork_safe_lock()
 _function_numbers = count()
 
@@ -246,9 +253,9 @@ class _Plan:
             own.pop("_compiled_call_impl", None)  # which calls the original
             if "forward" in own and _is_own_forward(module, own["forward"]):
                 del own["forward"]
-            for kind, added in (("_forward_pre_hooks", pre_hooks), ("_forward_hooks", hooks)):
+            for tables, added in ((PRE_HOOK_TABLES, pre_hooks), (HOOK_TABLES, hooks)):
                 if module in added:
-                    for name, value in ((kind, added[module]), (f"{kind}_with_kwargs", True)):
+                    for name, value in zip(tables, (added[module], True), strict=True):
                         own[name] = own[name].copy()
                         own[name][_HOOK_ID] = value
         return copies
@@ -270,5 +277,5 @@ def _check_same_attributes(copies: dict[nn.Module, nn.Module]) -> None:
     for module, copy in copies.items():
         first, second = vars(module), vars(copy)
         for name in first.keys() | second.keys():
-            if not name.startswith(_REPLACED) and first.get(name) is not second.get(name):
+            if name not in _REPLACED and first.get(name) is not second.get(name):
                 raise _NotRecordedError(f"{type(module).__name__} sets its attribute {name!r} as it runs")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,9 +15,13 @@ from trajkern.core.forking import fork_safe_lock
 
 Hooks = Mapping[nn.Module, Callable[..., None]]
 
+PRE_HOOK_TABLES = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+HOOK_TABLES = ("_forward_hooks", "_forward_hooks_with_kwargs")
+
+_pass_numbers = count(-2, -1)  # they are the ids of the passes' hooks, and torch's own count up from 0
 _lock = fork_safe_lock()
 # The modules of each running pass, and those taken out of training mode. The last pass to use one puts it back.
-_running: dict[object, Sequence[nn.Module]] = {}
+_running: dict[int, Sequence[nn.Module]] = {}
 _switched: set[nn.Module] = set()
 # torch's switch for running compiled code eagerly is process-wide, so overlapping passes share one use of it.
 _eager_passes = 0
@@ -51,29 +56,37 @@ def eval_with_hooks(
     The modules must come parents first, as `model.modules()` gives them. Unless `compiled` is set, their compiled parts
     run eagerly, since they would skip the hooks or try to compile them. It yields whether that was necessary.
     """
-    handles = []
-    this_pass = object()
+    # The hooks go straight into torch's tables, as a handle for each would cost as much as the pooling.
+    tables: list[dict[int, Any]] = []
+    this_pass = next(_pass_numbers)
     try:
         with _lock:
             _running[this_pass] = modules
-            if training := [module for module in modules if module.training]:
+            # One walk finds the few modules that may be in training or compiled.
+            unusual = [
+                module
+                for module, own in zip(modules, map(vars, modules), strict=True)
+                if own.get("training", True) or "_compiled_call_impl" in own or "forward" in own
+            ]
+            if training := [module for module in unusual if module.training]:
                 _switched.update(training)
                 _set_modes(dict.fromkeys(modules, False), busy=set())
-            for module, hook in (before or {}).items():
-                handles.append(module.register_forward_pre_hook(_in_this_thread(hook), with_kwargs=True))
-            for module, hook in after.items():
-                handles.append(module.register_forward_hook(_in_this_thread(hook), with_kwargs=True))
+            for hooks, (name, with_kwargs) in ((before or {}, PRE_HOOK_TABLES), (after, HOOK_TABLES)):
+                filtered = {hook: _in_this_thread(hook) for hook in set(hooks.values())}
+                for module, hook in hooks.items():
+                    tables += (flags := getattr(module, with_kwargs)), (table := getattr(module, name))
+                    flags[this_pass], table[this_pass] = True, filtered[hook]
         # Detectors train on the results, which autograd refuses for tensors made in inference mode.
         with torch.inference_mode(False), torch.set_grad_enabled(gradients):
-            if compiled or not any_compiled(modules):
+            if compiled or not (any(map(_is_compiled, unusual)) or _has_compiled_class(modules)):
                 yield False
             else:
                 with _uncompiled():
                     yield True
     finally:
         with _lock:
-            for handle in handles:
-                handle.remove()
+            for table in reversed(tables):
+                table.pop(this_pass, None)
             _running.pop(this_pass, None)
             if _switched and not _switched.isdisjoint(modules):
                 busy = set().union(*_running.values())
@@ -124,11 +137,15 @@ def _uncompiled() -> Iterator[None]:
 
 def any_compiled(modules: Sequence[nn.Module]) -> bool:
     """Tells whether a module was compiled by `module.compile()`, or by `torch.compile` of it or its `forward`."""
-    for own in map(vars, modules):  # every pass comes here, so the usual module costs no call
-        if ("_compiled_call_impl" in own or "forward" in own) and (
-            own.get("_compiled_call_impl") is not None or is_compiled_function(own.get("forward"))
-        ):
-            return True
+    return any(map(_is_compiled, modules)) or _has_compiled_class(modules)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    own = vars(module)
+    return own.get("_compiled_call_impl") is not None or is_compiled_function(own.get("forward"))
+
+
+def _has_compiled_class(modules: Sequence[nn.Module]) -> bool:
     return any(map(_has_compiled_forward, set(map(type, modules))))
 
 

@@ -24,12 +24,12 @@ class Pooling:
             return output.to(torch.float32, copy=True)
         if torch.compiler.is_dynamo_compiling():
             return output.mean(self.spatial_axes, dtype=torch.float32)
-        return self._mean(output)
+        return self.mean(output)
 
     def into(self, output: Tensor, buffer: StateBuffer, block: int) -> Tensor:
         """Pools into that block's state in `buffer`, with one launch on a GPU. What does not fit there is new."""
         if self.spatial_axes and not self.class_token:
-            return self._mean.into(self._read_part(output) if self.first_patch else output, buffer, block)
+            return self.mean.into(self._read_part(output) if self.first_patch else output, buffer, block)
         part, state = self._read_part(output), buffer.states[block]
         return state.copy_(part) if part.shape == state.shape and part.device == state.device else self(output)
 
@@ -69,5 +69,5 @@ class Pooling:
         return output
 
     @cached_property
-    def _mean(self) -> MeanOver:
+    def mean(self) -> MeanOver:
         return MeanOver(self.spatial_axes)

@@ -184,7 +184,8 @@ class Recorder:
                 return run.perturbing(call, self.perturbations, head).detached()
             if _is_traced(main):
                 return run(call).detached()
-            return run(call, for_scoring=for_scoring, compiled=compiled).detached()
+            outputs = run(call, for_scoring=for_scoring, compiled=compiled)
+        return outputs.for_scoring() if for_scoring else outputs.detached()
 
     def _first_weight(self) -> Tensor:
         # Every call comes here several times, and `parameters()` is slow to start.
@@ -197,6 +198,9 @@ class Recorder:
         if (main := inputs.main).ndim < 2:
             raise ValueError(f"inputs must be a batch, such as (N, 3, H, W), not of shape {tuple(main.shape)}")
         weight = self._first_weight()
+        is_alone = len(inputs.args) == 1 and not inputs.kwargs and inputs.args[0] is main
+        if is_alone and main.dtype is weight.dtype and main.device == weight.device:  # the usual call costs little
+            return inputs
 
         def move(tensor: Tensor) -> Tensor:
             dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype

@@ -32,8 +32,18 @@ class StateBuffer:
     def __init__(self, rows: int, widths: Sequence[int], device: torch.device) -> None:
         self.tensor = torch.empty(rows, sum(widths), dtype=torch.float32, device=device)
         self.states = self.tensor.split_with_sizes(widths, 1)
-        self.array = self.tensor.numpy() if _is_plain(self.tensor) else None
-        self.widths, self.starts = widths, [0, *accumulate(widths)]
+        self._array = self.tensor.numpy() if _is_plain(self.tensor) else None
+        self._widths, self._starts, self._threads = widths, [0, *accumulate(widths)], torch.get_num_threads()
+
+    def pool_natively(self, mean: "MeanOver", x: Any, block: int) -> bool:
+        """Writes the mean of `x` as that block's state if the CPU kernel can, and tells whether it did."""
+        if mean.native_into is None or self._array is None or type(x) is not Tensor:
+            return False
+        try:
+            maps = x.numpy()
+        except (RuntimeError, TypeError):  # such as bfloat16, or a gradient; asking first takes as long
+            return False
+        return mean.native_into(maps, self._array, self._starts[block], self._widths[block], self._threads)
 
 
 def joined(states: Sequence[Tensor]) -> Tensor:
@@ -62,12 +72,12 @@ class MeanOver:
     """Takes the float32 mean over `axes`. It runs in hooks, when the caches are cold and every Python call counts."""
 
     def __init__(self, axes: tuple[int, ...]) -> None:
-        self._axes, self._pool, self._pool_into = axes, None, None
+        self._axes, self._pool, self.native_into = axes, None, None
         fit_a_mask = len(set(axes)) == len(axes) and all(0 <= axis < 64 for axis in axes)
         if (target := backend.cpu_target()) and fit_a_mask:
             from trajkern.ops import cpu
 
-            self._pool, self._pool_into = cpu.pool(target, axes), cpu.pool_into(target, axes)
+            self._pool, self.native_into = cpu.pool(target, axes), cpu.pool_into(target, axes)
 
     def __call__(self, x: Tensor) -> Tensor:
         means = self._pool(x.numpy(), torch.get_num_threads()) if self._pool and _is_plain(x) else None
@@ -75,9 +85,8 @@ class MeanOver:
 
     def into(self, x: Tensor, buffer: StateBuffer, block: int) -> Tensor:
         """Returns the mean as that block's state in `buffer`, or as a new tensor if it has another shape or device."""
-        state, array, columns = buffer.states[block], buffer.array, (buffer.starts[block], buffer.widths[block])
-        native, threads = self._pool_into, torch.get_num_threads()
-        if native and array is not None and _is_plain(x) and native(x.numpy(), array, *columns, threads):
+        state = buffer.states[block]
+        if buffer.pool_natively(self, x, block):
             return state
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self._axes)
         if shape != state.shape or x.device != state.device:
