@@ -1,8 +1,9 @@
 """Decodes image files on several threads, in bounded memory, and stacks them into batches."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Condition
@@ -52,7 +53,7 @@ class PixelBudget:
 
 
 class ImageBatches:
-    """Yields preprocessed images in the order given, with one batch in memory at a time.
+    """Yields preprocessed images in the order given, in bounded memory.
 
     It can be iterated many times. Iterating raises `UnreadableImageError` for an image that cannot be read, unless
     `on_unreadable` is given, and `ValueError` if the preprocessed images of a batch differ in shape.
@@ -64,6 +65,7 @@ class ImageBatches:
         batch_size: The most images in a batch.
         on_unreadable: A function that receives the error of each unreadable image, which is then left out.
         read: The function that turns one of `paths` into an RGB image.
+        prefetch: Whether to decode the next batch while the caller works on this one.
 
     Raises:
         ValueError: The batch size is below 1, or the numbers of images and labels differ.
@@ -85,6 +87,7 @@ class ImageBatches:
         on_unreadable: Callable[[UnreadableImageError], None] | None = None,
         *,
         read: Callable[[Any], Image] = read_image,
+        prefetch: bool = False,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"the batch size must be at least 1, not {batch_size}")
@@ -94,32 +97,38 @@ class ImageBatches:
         self._preprocess = preprocess
         self._labels = labels
         self._batch_size = batch_size
-        self._on_unreadable = on_unreadable
+        self._on_unreadable, self._prefetch = on_unreadable, prefetch
 
     def __len__(self) -> int:
         """Returns the number of batches that there are if every image is readable."""
         return math.ceil(len(self._paths) / self._batch_size)
 
     def __iter__(self) -> Iterator[ImageBatch]:
+        budget, count = PixelBudget(MAX_PIXELS), len(self._paths)
         # Pillow decodes and resizes without the GIL, so threads serve as well as processes.
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for start in range(0, len(self._paths), self._batch_size):
-                inputs = self._read(range(start, min(start + self._batch_size, len(self._paths))), pool)
-                if inputs:
-                    yield self._stack(inputs)
+        pool = ThreadPoolExecutor(torch.get_num_threads())
+        started: deque[tuple[dict[int, Future[Tensor]], Future[ImageBatch | None]]] = deque()
+        try:
+            for start in range(0, count, self._batch_size):
+                rows = range(start, min(start + self._batch_size, count))
+                jobs = {row: pool.submit(self._input, self._paths[row], budget) for row in rows}
+                started.append((jobs, pool.submit(self._stack, jobs)))  # it starts last, so it blocks none of them
+                if len(started) > self._prefetch:
+                    yield from self._finished(*started.popleft())
+            while started:
+                yield from self._finished(*started.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
 
-    def _read(self, rows: range, pool: ThreadPoolExecutor) -> dict[int, Tensor]:
-        budget = PixelBudget(MAX_PIXELS)
-        jobs = {row: pool.submit(self._input, self._paths[row], budget) for row in rows}
-        inputs = {}
-        for row, job in jobs.items():
-            try:
-                inputs[row] = job.result()
-            except UnreadableImageError as error:
-                if self._on_unreadable is None:
-                    raise
+    def _finished(self, jobs: dict[int, Future[Tensor]], stacked: Future[ImageBatch | None]) -> list[ImageBatch]:
+        """Reports a batch's errors in the caller's thread and in order, and returns the batch unless it is empty."""
+        for job in jobs.values():
+            if (error := job.exception()) is not None:
+                if self._on_unreadable is None or not isinstance(error, UnreadableImageError):
+                    raise error
                 self._on_unreadable(error)
-        return inputs
+        batch = stacked.result()
+        return [] if batch is None else [batch]
 
     def _input(self, path: Any, budget: PixelBudget) -> Tensor:
         if self._read_image is not read_image:
@@ -127,7 +136,9 @@ class ImageBatches:
         with ExitStack() as stack:  # until preprocessing has shrunk the image
             return self._preprocess(read_image(path, reserve=lambda size: stack.enter_context(budget.reserve(size))))
 
-    def _stack(self, inputs: dict[int, Tensor]) -> ImageBatch:
+    def _stack(self, jobs: dict[int, Future[Tensor]]) -> ImageBatch | None:
+        if not (inputs := {row: job.result() for row, job in jobs.items() if job.exception() is None}):
+            return None
         if len(shapes := {tuple(image.shape) for image in inputs.values()}) > 1:
             raise ValueError(f"preprocessing gave images of several shapes, {sorted(shapes)}: use a batch size of 1")
         labels = None if self._labels is None else [self._labels[row] for row in inputs]

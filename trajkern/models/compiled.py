@@ -262,7 +262,7 @@ class _Plan:
 
 
 @cache
-def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
+def _subclass(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__qualname__": kind.__qualname__})
 
 

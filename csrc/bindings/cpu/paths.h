@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/cpu/arrays.h"
+#include "bindings/cpu/signals.h"
 #include "cpu/pooling.h"
 #include "cpu/projection.h"
 #include "cpu/roots.h"
@@ -44,10 +45,7 @@ inline py::object pool_array(const std::string& target, uint64_t axes, const py:
   if (!maps) return py::none();
   py::array_t<float> means({maps->batch, maps->channels});
   float* output = means.mutable_data();
-  {
-    py::gil_scoped_release release;
-    pool(find_target(target), *maps, output, maps->channels, threads);
-  }
+  interruptibly([&] { pool(find_target(target), *maps, output, maps->channels, threads); });
   return means;
 }
 
@@ -61,8 +59,7 @@ inline bool pool_into(const std::string& target, uint64_t axes, const py::array&
   const auto maps = dense_maps(axes, array);
   if (!maps || maps->batch != rows || maps->channels != width) return false;
   float* output = static_cast<float*>(buffer.mutable_data()) + first;
-  py::gil_scoped_release release;
-  pool(find_target(target), *maps, output, columns, threads);
+  interruptibly([&] { pool(find_target(target), *maps, output, columns, threads); });
   return true;
 }
 
@@ -85,10 +82,8 @@ inline py::object fold_arrays(const std::string& target, const py::tuple& arrays
   }
   width = lesser(width, kMaxWidth);
   py::array_t<float> path({batch, folded_width(states, width)});
-  {
-    py::gil_scoped_release release;
-    fold_roots(find_target(target), states, batch, width, path.mutable_data(), threads);
-  }
+  float* output = path.mutable_data();
+  interruptibly([&] { fold_roots(find_target(target), states, batch, width, output, threads); });
   return path;
 }
 
@@ -112,8 +107,7 @@ inline void bind_paths(py::module_& module) {
         for (size_t i = 0; i < states.size(); ++i)
           inputs.push_back(checked<float>(array_in(states, i), {batch, op.width()}));
         float* output = static_cast<float*>(path.mutable_data()) + int64_t{first} * op.columns();
-        py::gil_scoped_release release;
-        op.run(inputs, batch, unit, output, layers * op.columns(), threads);
+        interruptibly([&] { op.run(inputs, batch, unit, output, layers * op.columns(), threads); });
       });
 }
 
