@@ -5,6 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import DATA, assert_relative, check_surprise, draw, predictor, surprise_on, surprise_terms
+from torch.nn.functional import gelu, linear
+
+from trajkern.ops.base import exportable
 
 
 @pytest.mark.parametrize("kind", [kind for kind in DATA if kind != "huge"])
@@ -24,11 +27,45 @@ def test_the_size_of_a_base_transformer(device, batch):
     check_surprise(predictor(10, 12, 768, 512), draw(batch, 12, 768), device)
 
 
+def nearly_predicted(model, batch, gap):
+    """Paths about zero routes, each of whose states is within about `gap` of its prediction."""
+    _, depth, w1, b1, w2, b2, _ = (tensor.double() for tensor in model.values())
+    states = [draw(batch, len(b2), seed=8)]
+    for layer, embedding in enumerate(depth):
+        predicted = linear(gelu(linear(states[-1] + embedding, w1, b1)), w2, b2)
+        states.append((predicted + gap * draw(batch, len(b2), seed=9 + layer)).float())
+    return torch.stack(states, 1)
+
+
+def root_bound(model, states):
+    """The bound that docs/kernels.md gives on the error of a term's square root, for zero routes."""
+    _, depth, w1, b1, w2, b2, variance = (tensor.double().abs() for tensor in model.values())
+    sizes = states.double().abs()
+    uncancelled = sizes[:, 1:] + linear(linear(sizes[:, :-1] + depth, w1, b1), w2, b2)
+    return (2 * len(b2) + len(b1) + 256) * 2**-24 * (uncancelled.square() / variance).sum(2).sqrt()
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 0])
+@pytest.mark.parametrize(
+    ("width", "hidden", "batch", "gain"), [(70, 50, 5, 1), (6, 9, 70, 1), (1, 1, 20, 1), (9, 6, 9, 300)]
+)
+def test_the_bound_holds_where_the_prediction_nearly_equals_the_state(device, width, hidden, batch, gain, gap):
+    model = predictor(1, 4, width, hidden)
+    model |= {"routes": 0 * model["routes"], "w1": gain * model["w1"], "b1": gain * model["b1"]}
+    states, classes = nearly_predicted(model, batch, gap), torch.zeros(batch, dtype=torch.int64)
+    exact, op = surprise_terms(model, states, classes).sqrt(), surprise_on(device, model)
+    for run in (op, exportable(op)):
+        error = (run(states.to(device), classes.to(device)).cpu().double().sqrt() - exact).abs()
+        assert (error <= root_bound(model, states)).all()
+        if width == 70:  # where roundings average out, as is usual
+            assert (error <= 1e-6 * (states[:, 1:].square() / model["variance"]).sum(2).sqrt()).all()
+
+
 def test_gelu_is_the_erf_form_over_its_whole_range(device):
     one, inputs = torch.ones(1, 1), torch.linspace(-12, 12, 481)
     model = {"routes": torch.zeros(1, 2, 1), "depth": 0 * one, "w1": one, "b1": 0 * one[0], "w2": one}
     model |= {"b2": 0 * one[0], "variance": one}
-    targets = torch.nn.functional.gelu(inputs) + 0.05  # the tanh form is 5e-4 off, which would show as 2%
+    targets = gelu(inputs) + 0.05  # the tanh form is 5e-4 off, which would show as 2%
     check_surprise(model, torch.stack([inputs, targets], 1)[:, :, None], device)
 
 
