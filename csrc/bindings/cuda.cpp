@@ -126,7 +126,7 @@ PYBIND11_MODULE(_cuda, module) {
       .def(py::init([](int device, int classes, int width, int rank, int background_rank, Address means, bool wide,
                        Address centre, Address exact_weights, Address exact_offsets, Address weights, Address offsets,
                        Address weight_norms, Address factor, Address background_factor, Address whitened_means,
-                       Address column_norms) {
+                       Address column_norms, Address exact_factor, Address exact_background, Address background_norms) {
         return Mahalanobis(device, {classes,
                                     width,
                                     rank,
@@ -141,7 +141,9 @@ PYBIND11_MODULE(_cuda, module) {
                                     at<float>(factor),
                                     at<float>(background_factor),
                                     at<float>(whitened_means),
-                                    at<float>(column_norms)});
+                                    at<float>(column_norms),
+                                    {at<double>(exact_factor), at<float>(column_norms)},
+                                    {at<double>(exact_background), at<float>(background_norms)}});
       }))
       .def("workspace_bytes", &Mahalanobis::workspace_bytes)
       .def(

@@ -1,114 +1,186 @@
 #include "cpu/mahalanobis.h"
 
 #include <cmath>
+#include <numeric>
+
+#include "cpu/wide_samples.h"
 
 namespace trajkern::cpu {
 namespace {
 
-// A block's inputs and one panel of the factor fit a 1 MB cache at a width of 2,048.
-constexpr int kBlockRows = 72;
+// Enough rows to share the reading of the factor and of the means' codes.
+constexpr int kBlockRows = 96;
 
 // Whitening errs by about 2^-24 of the size of its terms. Past this ratio of that size to the root of the distance,
-// the error could pass 3e-4, and the distance is taken from x - mean instead.
+// the error could pass 3e-4.
 constexpr float kMaxCancellation = 3e3f;
+
+bool cancels(float term_size, float distance) { return term_size > kMaxCancellation * std::sqrt(distance); }
+
+bool is_finite(Values values, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (!std::isfinite(values[i])) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
-Mahalanobis::Mahalanobis(const Target& target, const MahalanobisModel& model)
+Whitening::Whitening(const Target& target, const Factor& factor, int width)
     : target_(target),
-      model_(model),
-      rank_(model.whitened_means->bank().width),
-      factor_(target, model.factor, rank_, model.width, Form::kUpperTriangular),
-      background_factor_(target, model.background_factor, model.background_rank, model.width, Form::kUpperTriangular),
-      column_norms_(model.width) {
-  std::vector<double> sums(model.width);
+      width_(width),
+      rank_(factor.rank),
+      exact_(factor.exact),
+      matrix_(target, factor.rounded, rank_, width, Form::kUpperTriangular),
+      column_norms_(width) {
+  std::vector<double> sums(width);
   for (int64_t row = 0; row < rank_; ++row) {
-    for (int i = 0; i < model.width; ++i) sums[i] += std::pow(double{model.factor[row * model.width + i]}, 2);
+    for (int i = 0; i < width; ++i) sums[i] += std::pow(double{factor.rounded[row * width + i]}, 2);
   }
   std::transform(sums.begin(), sums.end(), column_norms_.begin(), [](double sum) { return std::sqrt(sum); });
 }
 
+float Whitening::term_size(const float* difference) const {
+  return std::sqrt(target_.sum_squares(difference, column_norms_.data(), width_));
+}
+
+void Whitening::measure(const Values* from, const Values* minus, const Rows<float>& differences, int count,
+                        float* results, int threads) const {
+  RowSums sums(count, matrix_.panels());
+  matrix_.multiply(
+      threads, count, [&](int row) { return differences[row]; },
+      [&](int row, int64_t panel, const float* values) {
+        sums.at(row, panel) = target_.sum_squares(values, nullptr, kPanel);
+      });
+  std::vector<int> leaking;
+  for (int row = 0; row < count; ++row) {
+    results[row] = sums.total(row);
+    if (exact_ && cancels(term_size(differences[row]), results[row])) leaking.push_back(row);
+  }
+  if (leaking.empty()) return;
+
+  thread_local Buffer<double> buffers[2];
+  const WideSamples samples(
+      target_, buffers[0], leaking.size(), width_, [&](int i) { return from[leaking[i]]; },
+      [&](int i) { return minus[leaking[i]]; });
+  double* squares = buffers[1].reserve(leaking.size() * rank_);
+  samples.multiply(threads, exact_, rank_, true,
+                   [&](int64_t i, int64_t row, double value) { squares[i * rank_ + row] = value * value; });
+  for (size_t i = 0; i < leaking.size(); ++i) {
+    results[leaking[i]] = static_cast<float>(std::accumulate(squares + i * rank_, squares + (i + 1) * rank_, 0.0));
+  }
+}
+
+Mahalanobis::Mahalanobis(const Target& target, const MahalanobisModel& model)
+    : target_(target),
+      model_(model),
+      whitening_(target, model.factor, model.width),
+      background_(target, model.background, model.width),
+      skips_search_(mostly_cancels()) {}
+
+// Whether most classes are so far from the centre that float32 would fail on their typical samples.
+bool Mahalanobis::mostly_cancels() const {
+  std::vector<float> centred(model_.width);
+  int64_t far = 0;
+  for (int64_t c = 0; c < class_count(); ++c) {
+    target_.subtract(model_.means + c * model_.width, model_.centre, model_.width, centred.data());
+    far += cancels(whitening_.term_size(centred.data()), model_.factor.rank);
+  }
+  return 2 * far > class_count();
+}
+
 void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classes, float* background,
                       int threads) const {
-  const double work = 1.0 * batch * rank_ * (model_.width + model_.whitened_means->bank().count);
+  const double work = 1.0 * batch * model_.factor.rank * (model_.width + class_count());
   for_each_block(threads_for(threads, work), batch, kBlockRows, [&](int64_t first, int count, int team) {
     run_block(x + first * model_.width, count, distances + first, classes + first,
               background ? background + first : nullptr, team);
   });
 }
 
-RowSums Mahalanobis::squared_norms(const PackedMatrix& factor, const Rows<float>& rows, int count, int threads) const {
-  RowSums sums(count, factor.panels());
-  factor.multiply(
-      threads, count, [&](int row) { return rows[row]; },
-      [&](int row, int64_t panel, const float* values) {
-        sums.at(row, panel) = target_.sum_squares(values, nullptr, kPanel);
-      });
-  return sums;
-}
-
 void Mahalanobis::run_block(Values x, int count, float* distances, int64_t* classes, float* background,
                             int threads) const {
-  const int64_t width = model_.width, rank = rank_;
-  thread_local Buffer<float> buffers[2];
-  const Rows<float> centred(buffers[0], count, width);
-  float* whitened = buffers[1].reserve(count * rank);
+  const int64_t width = model_.width;
+  thread_local Buffer<float> buffer;
+  const Rows<float> centred(buffer, count, width);
+  Values samples[kBlockRows], centres[kBlockRows];
   float term_sizes[kBlockRows];
   parallel_for(threads, count, [&](int64_t row, int) {
-    target_.subtract(x + row * width, model_.centre, width, centred[row]);
-    term_sizes[row] = std::sqrt(target_.sum_squares(centred[row], column_norms_.data(), width));
+    samples[row] = x + row * width, centres[row] = model_.centre;
+    target_.subtract(samples[row], model_.centre, width, centred[row]);
+    term_sizes[row] = whitening_.term_size(centred[row]);
   });
-  factor_.multiply(
+  if (background) background_.measure(samples, centres, centred, count, background, threads);
+  if (!skips_search_) search_whitened(centred, count, distances, classes, threads);
+
+  int rows[kBlockRows], left = 0;
+  for (int row = 0; row < count; ++row) {
+    if (!std::isfinite(term_sizes[row]) && !is_finite(samples[row], width)) {
+      distances[row] = kNan, classes[row] = 0;
+      if (background) background[row] = kNan;
+    } else if (skips_search_ || classes[row] < 0 || cancels(term_sizes[row], distances[row])) {
+      samples[left] = samples[row], term_sizes[left] = term_sizes[row], rows[left++] = row;
+    }
+  }
+  if (!left) return;
+  float again[kBlockRows];
+  int64_t winners[kBlockRows];
+  measure_from_means(samples, term_sizes, left, again, winners, threads);
+  for (int i = 0; i < left; ++i) distances[rows[i]] = again[i], classes[rows[i]] = winners[i];
+}
+
+void Mahalanobis::search_whitened(const Rows<float>& centred, int count, float* distances, int64_t* classes,
+                                  int threads) const {
+  const int64_t rank = model_.factor.rank;
+  thread_local Buffer<float> buffer;
+  float* whitened = buffer.reserve(count * rank);
+  whitening_.matrix().multiply(
       threads, count, [&](int row) { return centred[row]; },
       [&](int row, int64_t panel, const float* values) {
         std::copy_n(values, lesser<int64_t>(kPanel, rank - panel * kPanel), whitened + row * rank + panel * kPanel);
       });
-  if (background) {
-    const RowSums sums = squared_norms(background_factor_, centred, count, threads);
-    for (int row = 0; row < count; ++row) background[row] = sums.total(row);
-  }
-
   model_.whitened_means->run({{whitened, false}, count, 1, distances, classes}, threads);
-  for (int row = 0; row < count; ++row) {
-    if (classes[row] < 0) {
-      classes[row] = 0;
-      if (background) background[row] = kNan;
-    } else if (term_sizes[row] > kMaxCancellation * std::sqrt(distances[row])) {
-      const float margin = 0x1p-20f * term_sizes[row];
-      measure_from_means(x + row * width, whitened + row * rank, margin, distances[row], classes[row], threads);
-    }
-  }
 }
 
-// Whitens x - mean for every class whose root distance is within `margin` of the least, and takes the nearest.
-void Mahalanobis::measure_from_means(Values x, const float* whitened, float margin, float& distance, int64_t& label,
-                                     int threads) const {
-  const Knn& means = *model_.whitened_means;
-  const float limit = std::sqrt(distance) + margin;
-  std::vector<float> near;
-  std::vector<int64_t> contenders;
-  for (int64_t k = 2;; k *= 8) {
-    k = lesser(k, means.bank().count);
-    near.resize(k), contenders.resize(k);
-    means.run({{whitened, false}, 1, k, near.data(), contenders.data()}, threads);
-    if (k == means.bank().count || std::sqrt(near.back()) > limit) break;
-  }
-  contenders.resize(std::count_if(near.begin(), near.end(), [=](float d) { return std::sqrt(d) <= limit; }));
-  std::sort(contenders.begin(), contenders.end());
+void Mahalanobis::measure_from_means(const Values* samples, const float* term_sizes, int count, float* distances,
+                                     int64_t* classes, int threads) const {
+  const int64_t width = model_.width, means = class_count();
+  thread_local Buffer<double> buffers[2];
+  const WideSamples centred(
+      target_, buffers[0], count, width, [&](int i) { return samples[i]; }, [&](int) { return model_.centre; });
+  double* scores = buffers[1].reserve(count * means);
+  centred.multiply(threads, model_.weights, means, false,
+                   [&](int i, int64_t c, double dot) { scores[i * means + c] = dot + model_.offsets[c]; });
 
-  Buffer<float> buffer;
-  const Rows<float> differences(buffer, kTileRows, model_.width);
-  distance = kInfinity;
-  for (size_t first = 0; first < contenders.size(); first += kTileRows) {
-    const int count = lesser<size_t>(kTileRows, contenders.size() - first);
-    for (int row = 0; row < count; ++row) {
-      target_.subtract(x, model_.means + contenders[first + row] * model_.width, model_.width, differences[row]);
+  thread_local Buffer<float> buffer;
+  const Rows<float> differences(buffer, count, width);
+  Values winners[kBlockRows];
+  parallel_for(threads, count, [&](int64_t i, int) {
+    classes[i] = best_class(samples[i], scores + i * means, term_sizes[i]);
+    winners[i] = model_.means + classes[i] * width;
+    target_.subtract(samples[i], winners[i], width, differences[i]);
+  });
+  whitening_.measure(samples, winners, differences, count, distances, threads);
+}
+
+// Scores are as large as the squared distance from the centre, so even float64 may not tell two classes apart. The gap
+// between such a pair is taken about their midpoint, where nothing large is squared.
+int64_t Mahalanobis::best_class(Values x, const double* scores, float term_size) const {
+  const int64_t width = model_.width, least = std::min_element(scores, scores + class_count()) - scores;
+  const double offset = model_.offsets[least];
+  const double limit = scores[least] + 0x1p-50 * std::sqrt(width) * (offset + std::sqrt(offset) * term_size);
+  int64_t best = -1;
+  for (int64_t c = 0; c < class_count(); ++c) {
+    if (c != least && !(scores[c] <= limit)) continue;
+    double gap = 0;
+    if (best >= 0) {
+      const Values a = model_.means + c * width, b = model_.means + best * width;
+      const double *of_a = model_.weights + c * width, *of_b = model_.weights + best * width;
+      for (int i = 0; i < width; ++i) gap += (of_a[i] - of_b[i]) * ((x[i] - a[i]) + (x[i] - b[i]));
     }
-    const RowSums sums = squared_norms(factor_, differences, count, threads);
-    for (int row = 0; row < count; ++row) {
-      if (sums.total(row) < distance) distance = sums.total(row), label = contenders[first + row];
-    }
+    if (best < 0 || gap < 0) best = c;
   }
+  return best;
 }
 
 }  // namespace trajkern::cpu

@@ -49,24 +49,45 @@ class PackedMatrix {
   // With a `chain`, sums are cut into pieces that long, which tightens the bound on their rounding.
   template <class RowAt, class Take>
   void multiply(int threads, int rows, RowAt row_at, Take take, int chain = 1 << 30) const {
-    parallel_for(threads, panels(), [&](int64_t panel, int) {
-      const int start = first_input(panel);
-      for (int first = 0; first < rows; first += kTileRows) {
-        const int count = lesser(rows - first, kTileRows);
-        alignas(64) float tile[kTileRows * kPanel], piece[kTileRows * kPanel];
-        for (int i = start; i < depth_; i += chain) {
-          const void* inputs[kTileRows];
-          for (int r = 0; r < count; ++r) inputs[r] = row_at(first + r) + i;
-          const Word* weights = words_.data() + offsets_[panel] + int64_t{i - start} * kPanel;
-          multiply_(inputs, count, weights, lesser(chain, depth_ - i), i == start ? tile : piece);
-          for (int j = 0; i > start && j < count * kPanel; ++j) tile[j] += piece[j];
-        }
-        for (int r = 0; r < count; ++r) take(first + r, panel, tile + r * kPanel);
+    // One tile of rows makes short work of a panel, so a task is then a stretch of them, of about equal weight.
+    const int64_t stretches = 4 * int64_t{threads};
+    const bool joins = rows <= kTileRows && threads > 1 && stretches < panels();
+    const auto first_panel = [&](int64_t task) -> int64_t {
+      if (!joins) return task;
+      return std::lower_bound(offsets_.begin(), offsets_.end(), offsets_.back() * task / stretches) - offsets_.begin();
+    };
+    parallel_for(threads, joins ? stretches : panels(), [&](int64_t task, int) {
+      for (int64_t panel = first_panel(task), end = first_panel(task + 1); panel < end; ++panel) {
+        multiply_panel(panel, rows, row_at, take, chain, threads == 1);
       }
     });
   }
 
  private:
+  template <class RowAt, class Take>
+  void multiply_panel(int64_t panel, int rows, RowAt& row_at, Take& take, int chain, bool fetch_next) const {
+    const int start = first_input(panel);
+    // The first tile would wait for the weights, so the last tiles of a panel share the fetching of the next.
+    constexpr int kFetchingRows = kTileRows * kPanel * sizeof(Word) / kLaterBytes;
+    const int first_fetching = greater<int64_t>(round_up(rows, kTileRows) - kFetchingRows, kTileRows);
+    uintptr_t later = reinterpret_cast<uintptr_t>(words_.data() + offsets_[panel + 1]);
+    for (int first = 0; first < rows; first += kTileRows) {
+      const int count = lesser(rows - first, kTileRows);
+      alignas(64) float tile[kTileRows * kPanel], piece[kTileRows * kPanel];
+      for (int i = start; i < depth_; i += chain) {
+        const void* inputs[kTileRows];
+        for (int r = 0; r < count; ++r) inputs[r] = row_at(first + r) + i;
+        const Word* weights = words_.data() + offsets_[panel] + int64_t{i - start} * kPanel;
+        const int depth = lesser(chain, depth_ - i);
+        const bool fetches = fetch_next && first >= first_fetching;
+        multiply_(inputs, count, weights, depth, i == start ? tile : piece, fetches ? later : 0);
+        if (fetches) later += int64_t{depth} * kLaterBytes;
+        for (int j = 0; i > start && j < count * kPanel; ++j) tile[j] += piece[j];
+      }
+      for (int r = 0; r < count; ++r) take(first + r, panel, tile + r * kPanel);
+    }
+  }
+
   int first_input(int64_t panel) const { return triangular_ ? panel * kPanel : 0; }
 
   Multiply multiply_;

@@ -59,7 +59,7 @@ void Surprise::run_block(Values states, const int64_t* classes, int64_t first, i
   thread_local Buffer<Word> rounded_buffer;
   const Rows<float> residuals(buffers[0], state_count, width), hidden(buffers[1], count, model_.hidden);
   const Rows<Word> rounded(rounded_buffer, rounds ? state_count : 0, panel_width / 2);
-  parallel_for(threads, state_count, [&](int64_t row, int) {
+  parallel_for(threads_for(threads, 4.0 * state_count * width), state_count, [&](int64_t row, int) {
     const int64_t state = first_state + row, route = classes[state / layers] * layers + state % layers;
     target_.subtract(states + state * width, model_.routes + route * width, width, residuals[row]);
     std::fill(residuals[row] + width, residuals[row] + panel_width, 0.f);

@@ -18,6 +18,7 @@ extern const Target TRAJKERN_TARGET = {
     nullptr,
     nullptr,
 #endif
+    multiply_doubles,
     subtract,
     add_scaled,
     row_means,

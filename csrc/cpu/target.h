@@ -5,13 +5,21 @@
 
 namespace trajkern::cpu {
 
-using Multiply = void (*)(const void* const* rows, int count, const Word* panel, int depth, float* tile);
+// While it works, a product may fetch kLaterBytes for each step of depth into the cache, from the address `later` on.
+using Multiply = void (*)(const void* const* rows, int count, const Word* panel, int depth, float* tile,
+                          uintptr_t later);
+constexpr int kLaterBytes = 32;
+// A panel of float64 has the bytes of any other.
+constexpr int kWidePanel = kPanel / 2;
 
 struct Target : KnnLoops {
   const char* name;
   Multiply multiply_floats;
   Multiply multiply_bfloat16;  // null where the instruction set has no such product
   void (*to_bfloat16)(const float* values, int count, Word* pairs);
+  // Only the first `columns` of each row of the tile are sure to be written.
+  void (*multiply_doubles)(const void* const* rows, int count, const double* panel, int depth, int columns,
+                           double* tile);
 
   void (*subtract)(Values a, Values b, int count, float* difference);
   void (*add_scaled)(const float* values, float scale, int count, float* sums);

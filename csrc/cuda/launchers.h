@@ -116,6 +116,12 @@ class LinearSurprise {
   Residency residency_;
 };
 
+// A singular factor before rounding, which would leak the directions that it ignores.
+struct ExactFactor {
+  const double* entries;      // (rank, width); null if nothing can leak
+  const float* column_norms;  // (width)
+};
+
 struct MahalanobisModel {
   int classes, width, rank, background_rank;
   Values means;                    // (classes, width)
@@ -129,6 +135,7 @@ struct MahalanobisModel {
   const float* background_factor;  // (background_rank, width), likewise
   const float* whitened_means;     // (classes, rank): factor * (mean - centre)
   const float* column_norms;       // (width): of the factor
+  ExactFactor exact_factor, exact_background;
 };
 
 class Mahalanobis {

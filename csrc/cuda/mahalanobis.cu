@@ -67,6 +67,13 @@ __global__ void TRAJKERN_FUSED_BOUNDS mahalanobis_kernel(const __grid_constant__
   add_row_sums<Shape>(whitening.rows, whitening.columns, work.row_sums, store_in(out.distances));
   if (out.background)
     add_row_sums<Shape>(background.rows, background.columns, work.background_sums, store_in(out.background));
+
+  if (!model.exact_factor.entries && !(out.background && model.exact_background.entries)) return;
+  sync_grid();
+  for (int64_t row = blockIdx.x; row < batch; row += gridDim.x) {
+    const float distance = out.distances[row], to_background = out.background ? out.background[row] : 0;
+    store_distances(model, x + row * model.width, out.classes[row], distance, to_background, out, row);
+  }
 }
 
 }  // namespace

@@ -70,4 +70,41 @@ static __device__ __noinline__ int nearest_class(const MahalanobisModel& model, 
   return block_reduce(best == block_reduce(best, Min{}) ? winner : model.classes - 1, Min{});
 }
 
+// The block returns `distance`, which is |factor * (x - mean)|^2 in float32, unless the terms of that product are over
+// 1,000 times its root. Then x lies far along a direction that the factor ignores, and float64 whitens it again.
+static __device__ __noinline__ float without_leak(ExactFactor factor, int rank, int width, Values x, Values mean,
+                                                  float distance) {
+  double terms2 = 0;
+  for (int i = threadIdx.x; i < width; i += kFusedThreads) {
+    const double size = (x[i] - mean[i]) * __ldg(factor.column_norms + i);
+    terms2 += size * size;
+  }
+  if (!(block_reduce(terms2, Sum{}) > 1e6 * distance)) return distance;
+  double total = 0;
+  for (int row = warp_index(); row < rank; row += kFusedThreads / 32) {
+    const double* entries = factor.entries + int64_t{row} * width;
+    double sum = 0;
+    for (int i = row + lane_index(); i < width; i += 32) sum += entries[i] * (x[i] - mean[i]);
+    sum = warp_reduce(sum, Sum{});
+    total += sum * sum;
+  }
+  return static_cast<float>(block_reduce(lane_index() == 0 ? total : 0, Sum{}));
+}
+
+// The block does that for both of a sample's distances, and stores them.
+__device__ inline void store_distances(const MahalanobisModel& model, Values x, int64_t winner, float distance,
+                                       float background, const Outputs& out, int64_t sample) {
+  if (model.exact_factor.entries) {
+    distance =
+        without_leak(model.exact_factor, model.rank, model.width, x, model.means + winner * model.width, distance);
+  }
+  if (out.background && model.exact_background.entries) {
+    background =
+        without_leak(model.exact_background, model.background_rank, model.width, x, {model.centre, true}, background);
+  }
+  if (threadIdx.x != 0) return;
+  out.distances[sample] = distance;
+  if (out.background) out.background[sample] = background;
+}
+
 }  // namespace trajkern::cuda

@@ -222,9 +222,8 @@ static __device__ __noinline__ void finish_sample(const MahalanobisModel& model,
       background = block_reduce(background, Sum{});
     }
   }
-  if (threadIdx.x != 0) return;
-  out.distances[sample] = distance, out.classes[sample] = winner;
-  if (out.background) out.background[sample] = background;
+  if (threadIdx.x == 0) out.classes[sample] = winner;
+  store_distances(model, x, winner, distance, background, out, sample);
 }
 
 __global__ void __launch_bounds__(kFusedThreads, 2)

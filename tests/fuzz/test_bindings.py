@@ -112,17 +112,22 @@ def test_stats_that_bound_nothing_are_refused(target, bank, random, value):
 def test_mahalanobis(target, data, bank, values, with_background):
     classes, rank = bank["rows"].shape
     width = rank + data.draw(sizes(33, 0))
-    means, centre, factor, background, x, threads = spoiled_call(
+    background_rank, float64 = data.draw(sizes(width, 0)), st.just(np.float64)
+    means, centre, *arrays, x, threads = spoiled_call(
         data,
         means=data.draw(values(classes, width)),
         centre=data.draw(values(width)),
+        weights=data.draw(values(classes, width, dtype=float64)),
+        offsets=data.draw(values(classes, dtype=float64)),
         factor=data.draw(values(rank, width, dtype=FLOAT32)),
-        background=data.draw(values(data.draw(sizes(width, 0)), width, dtype=FLOAT32)),
+        exact_factor=data.draw(values(rank * data.draw(st.booleans()), width, dtype=float64)),
+        background=data.draw(values(background_rank, width, dtype=FLOAT32)),
+        exact_background=data.draw(values(background_rank * data.draw(st.booleans()), width, dtype=float64)),
         x=data.draw(values(data.draw(sizes(80 if classes < 1000 else 4, 0)), width)),
         threads=data.draw(THREADS),
     ).values()
     with may_refuse():
-        op = _cpu.Mahalanobis(target, means, centre, _cpu.Knn(target, tuple(bank.values())), factor, background)
+        op = _cpu.Mahalanobis(target, means, centre, _cpu.Knn(target, tuple(bank.values())), *arrays)
         distances, labels, to_background = op.run(x, with_background, threads)
         assert_classes(distances, labels, len(x), classes)
         assert_form(to_background, (len(x) * with_background,))

@@ -96,3 +96,40 @@ def test_float64_keeps_differences_that_float32_would_lose(device):
 @pytest.mark.large
 def test_a_batch_of_50_000(device):
     check_mahalanobis(*gaussian(draw(200, 16), 20), draw(50_000, 16, seed=1), device)
+
+
+@pytest.mark.parametrize("batch", [6, 36])  # a GPU has a kernel for each
+@pytest.mark.parametrize(("rank", "width"), [(2, 3), (25, 40)])
+def test_a_sample_far_along_an_ignored_direction(device, rank, width, batch):
+    basis = torch.linalg.qr(draw(width, width, dtype=torch.float64)).Q
+    kept, means, inside = basis[:rank], 3 * draw(5, rank, seed=1).double(), draw(batch, rank, seed=2).double()
+    x = inside @ kept + 10 ** (3 + torch.arange(batch)[:, None] % 6) * basis[-1]
+    op = Mahalanobis(means @ kept, kept.T @ kept, background=(means[0] @ kept, 4 * kept.T @ kept))
+    op = Mahalanobis.from_state_dict(op.state_dict()).to(device)
+    distances, classes, background = op.nearest_and_background(x.to(device))
+    exact = torch.cdist(inside, means).square()
+    assert_relative(distances, exact.amin(1), 1e-3)
+    assert_relative(background, exact[:, 0] / 4, 1e-3)
+    assert classes.tolist() == exact.argmin(1).tolist()
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_columns_in_very_different_units(device, repeat):
+    rows, units = draw(210, 12, dtype=torch.float64) @ draw(12, 12, seed=1).double(), torch.logspace(-8, 8, 12)
+    exact = mahalanobis_distances(*gaussian(rows[10:], 5), rows[:10])
+    rows = rows * units
+    rows = torch.cat([rows, rows[:, 5:6]], 1) if repeat else rows
+    op = Mahalanobis(*gaussian(rows[10:], 5)).to(device)
+    assert op.rank == 12
+    assert_relative(op.nearest(rows[:10].to(device))[0], exact.amin(1), 1e-3)
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("far_classes", [2, 38])
+def test_classes_too_close_for_float64_scores(device, far_classes):
+    means = draw(40, 24, dtype=torch.float64)
+    means[:far_classes] += 1e10 * (-1) ** torch.arange(far_classes)[:, None]
+    x = means.repeat(3, 1) + draw(120, 24, seed=1) * torch.tensor([1, 1e-5, 0]).repeat_interleave(40)[:, None]
+    op = Mahalanobis(means, torch.eye(24))
+    check_mahalanobis(means, torch.eye(24), x, device, op)
+    assert torch.equal(torch.cat([op.nearest(row)[0] for row in x.split(1)]), op.nearest(x)[0])

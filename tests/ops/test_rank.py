@@ -26,3 +26,27 @@ def test_a_constant_column_does_not_count():
     rows = draw(999, 20)
     rows[:, 4] = 7.3
     assert Mahalanobis(rows[:1], rows.T.cov()).rank == 19
+
+
+def test_one_large_variance_does_not_hide_the_others():
+    variances, x = torch.ones(2048), torch.ones(1, 2048)
+    variances[0], x[0, 0] = 5000**2, 0
+    op = Mahalanobis(0 * x, variances.diag())
+    assert (op.rank, float(op.nearest(x)[0])) == (2048, 2047)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("dtype", "decades"), [(torch.float32, 4), (torch.float32, 15), (torch.float64, 100)])
+def test_the_units_of_the_columns_change_no_distance(dtype, decades, seed):
+    rows = (draw(405, 30, seed=seed) @ (torch.eye(30) + 0.1 * draw(30, 30)) + 2).double()
+    scaled = rows * 10 ** (decades * draw(30, seed=seed + 9).double().tanh())
+    op = Mahalanobis(scaled[5:6].to(dtype), scaled[5:].T.cov().to(dtype))
+    exact = ((rows[:5] - rows[5]) @ rows[5:].T.cov().inverse() * (rows[:5] - rows[5])).sum(1)
+    assert op.rank == 30
+    assert_relative(op.nearest(scaled[:5])[0], exact, 1e-3)
+
+
+def test_a_small_column_that_contradicts_the_others_is_noise():
+    covariance = torch.tensor([[1, 0, 1e-9], [0, 1, 0], [1e-9, 0, 1e-30]], dtype=torch.float64)
+    op = Mahalanobis(torch.zeros(1, 3), covariance)
+    assert (op.rank, float(op.nearest(torch.ones(1, 3))[0])) == (2, 2)

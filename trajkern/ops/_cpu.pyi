@@ -18,7 +18,7 @@ class Knn:
 
 class Mahalanobis:
     def __init__(
-        self, target: str, means: ndarray, centre: ndarray, whitened: Knn, factor: ndarray, background: ndarray, /
+        self, target: str, means: ndarray, centre: ndarray, whitened: Knn, /, *scores_then_factors: ndarray
     ) -> None: ...
     def run(self, x: ndarray, with_background: bool, threads: int, /) -> tuple[ndarray, ndarray, ndarray]: ...
 

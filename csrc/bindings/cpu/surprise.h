@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/cpu/arrays.h"
+#include "bindings/cpu/signals.h"
 #include "cpu/surprise.h"
 
 namespace trajkern::cpu::bindings {
@@ -26,10 +27,7 @@ inline void bind_surprise(py::module_& module) {
         const Values input = values(states, {batch, layers, op.model().width});
         const int64_t* labels = checked<int64_t>(classes, {batch});
         py::array_t<float> terms({batch, layers - 1});
-        {
-          py::gil_scoped_release release;
-          op.run(input, labels, batch, terms.mutable_data(), threads);
-        }
+        interruptibly([&] { op.run(input, labels, batch, terms.mutable_data(), threads); });
         return terms;
       });
 }

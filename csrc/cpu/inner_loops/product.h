@@ -13,6 +13,21 @@ struct FloatProduct {
   }
 };
 
+// A float64 fills two words, so a panel has half as many columns.
+struct DoubleProduct {
+  using Sums = double __attribute__((vector_size(4 * kLanes)));
+  static constexpr int kRows = kFloatRows;
+  static TRAJKERN_INLINE Sums add(Sums sums, Words column, const void* row) {
+#ifdef __FP_FAST_FMA
+    Sums result;
+    for (int i = 0; i < kLanes / 2; ++i) result[i] = __builtin_fma(Sums(column)[i], load<double>(row), sums[i]);
+    return result;
+#else
+    return Sums(column) * load<double>(row) + sums;
+#endif
+  }
+};
+
 struct CodeProduct {
   using Sums = Words;
   static constexpr int kRows = kCodeRows;
@@ -40,24 +55,34 @@ constexpr int vectors_across(int rows) {
 
 // Far enough to cover the latency of main memory at the rate of a full tile.
 constexpr int kPrefetchBytes = 4096;
+constexpr int kRowsInRegisters = 9;
 
-template <class Product, int Rows>
-__attribute__((noinline)) void multiply_rows(const void* const* rows, const Word* panel, int depth, Word* tile) {
+template <class Product, class Input, int Rows>
+__attribute__((noinline)) void multiply_rows(const void* const* rows, const Word* panel, int depth, int words,
+                                             uintptr_t later, Word* tile) {
   constexpr int kVectors = vectors_across(Rows);
-  const Word* row[Rows];
-  for (int r = 0; r < Rows; ++r) row[r] = static_cast<const Word*>(rows[r]);
-  for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+  // The index counts up to zero, which saves a register that the largest tile needs.
+  const Input* row[Rows];
+  // GCC would keep the addresses that still do not fit in vectors, and moving them back takes a multiplier's port.
+  const Input* volatile row_in_memory[Rows];
+  for (int r = 0; r < Rows; ++r) row[r] = static_cast<const Input*>(rows[r]) + depth;
+  for (int r = kRowsInRegisters; r < Rows; ++r) row_in_memory[r] = row[r];
+  later += int64_t{depth} * kLaterBytes;
+  for (int first = 0; first < words; first += kVectors * kLanes) {
     typename Product::Sums sums[Rows][kVectors] = {};
     const Word* columns = panel + first;
-    for (int64_t i = 0; i < depth; ++i, columns += kPanel) {
+    for (int64_t i = -depth; i < 0; ++i, columns += kPanel) {
       for (int line = 0; line < kVectors * kLanes; line += 16) {
         __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(columns + line) + kPrefetchBytes));
       }
+      // Only a tile of full height outruns the last-level cache.
+      if (Rows == kTileRows) __builtin_prefetch(reinterpret_cast<const void*>(later + i * kLaterBytes), 0, 2);
       Words column[kVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) column[v] = load<Words>(columns + v * kLanes);
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
+        if (r >= kRowsInRegisters) row[r] = row_in_memory[r];
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) sums[r][v] = Product::add(sums[r][v], column[v], row[r] + i);
       }
@@ -70,14 +95,27 @@ __attribute__((noinline)) void multiply_rows(const void* const* rows, const Word
   }
 }
 
-template <class Product, class Result, int Rows = Product::kRows>
-void multiply(const void* const* rows, int count, const Word* panel, int depth, Result* tile) {
+// Multiplies by at least the first `words` of the panel's width.
+template <class Product, class Input, int Rows = Product::kRows>
+void multiply_tile(const void* const* rows, int count, const Word* panel, int depth, int words, uintptr_t later,
+                   Word* tile) {
   for (; count >= Rows; count -= Rows, rows += Rows, tile += Rows * kPanel) {
-    multiply_rows<Product, Rows>(rows, panel, depth, reinterpret_cast<Word*>(tile));
+    multiply_rows<Product, Input, Rows>(rows, panel, depth, words, later, tile);
   }
   if constexpr (Rows > 1) {
-    if (count > 0) multiply<Product, Result, Rows - 1>(rows, count, panel, depth, tile);
+    if (count > 0) multiply_tile<Product, Input, Rows - 1>(rows, count, panel, depth, words, later, tile);
   }
+}
+
+template <class Product, class Result>
+void multiply(const void* const* rows, int count, const Word* panel, int depth, Result* tile, uintptr_t later = 0) {
+  multiply_tile<Product, Word>(rows, count, panel, depth, kPanel, later ? later : reinterpret_cast<uintptr_t>(panel),
+                               reinterpret_cast<Word*>(tile));
+}
+
+void multiply_doubles(const void* const* rows, int count, const double* panel, int depth, int columns, double* tile) {
+  multiply_tile<DoubleProduct, double>(rows, count, reinterpret_cast<const Word*>(panel), depth, 2 * columns,
+                                       reinterpret_cast<uintptr_t>(panel), reinterpret_cast<Word*>(tile));
 }
 
 }  // namespace

@@ -72,12 +72,27 @@ void run(Checkers& checkers, const Case& c) {
   const auto exact = squared_distances(whiten(factor, x, centre, true), whiten(factor, means, centre, true));
   const auto background = squared_distances(whiten(background_factor, x, centre, true), Matrix(1, c.background_rank));
   const bool with_background = c.background_rank > 0;
+  const Matrix exact_means = whiten(factor, means, centre, true);
+  std::vector<double> weights(c.classes * c.width), offsets(c.classes);
+  for (int label = 0; label < c.classes; ++label) {
+    for (int j = 0; j < c.rank; ++j) {
+      offsets[label] += std::pow(exact_means(label, j), 2);
+      for (int i = j; i < c.width; ++i) weights[label * c.width + i] -= 2 * exact_means(label, j) * factor(j, i);
+    }
+  }
+  const std::vector<double> wide_factor(factor.floats(), factor.floats() + c.rank * c.width);
 
   for (Checker& check : checkers) {
     check.context = describe(c.kind, {c.classes, c.width, c.rank, c.background_rank, c.batch});
     const EncodedBank bank(check.target, whitened_means, layout, 1);
-    const Mahalanobis op(check.target, {c.width, c.background_rank, means.values(), centre.values(), &bank.knn(),
-                                        factor.floats(), background_factor.floats()});
+    const Mahalanobis op(check.target, {c.width,
+                                        means.values(),
+                                        centre.values(),
+                                        &bank.knn(),
+                                        weights.data(),
+                                        offsets.data(),
+                                        {c.rank, factor.floats(), c.rank < c.width ? wide_factor.data() : nullptr},
+                                        {c.background_rank, background_factor.floats(), nullptr}});
     const Found found = nearest(op, x, with_background, 1);
     for (int row = 0; row < c.batch; ++row) {
       const int64_t label = found.classes[row];

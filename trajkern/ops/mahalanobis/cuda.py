@@ -7,7 +7,7 @@ from torch import Tensor, float64, int64, uint8
 
 from trajkern.ops import _cuda
 from trajkern.ops.cuda import CudaKernel, address, padded
-from trajkern.ops.mahalanobis.whitening import discriminants
+from trajkern.ops.mahalanobis.whitening import discriminants_and_whitened, exact_if_leaking, unrounded
 from trajkern.ops.self_check import WIDTH, SelfCheck
 
 # Up to this many samples, Mahalanobis takes the kernel with one grid barrier. It holds at most 32.
@@ -21,18 +21,25 @@ class CudaMahalanobis(CudaKernel):
         factor: Tensor,
         background_mean: Tensor | None = None,
         background_factor: Tensor | None = None,
+        remainder: Tensor | None = None,
+        background_remainder: Tensor | None = None,
     ) -> None:
         super().__init__(means)
         if background_factor is None:
             background_factor = factor[:0]
-        centre, weights, offsets = discriminants(means, factor, background_mean)
+        (centre, weights, offsets), whitened = discriminants_and_whitened(
+            means, unrounded(factor, remainder), background_mean
+        )
+        exact = exact_if_leaking(factor, remainder), exact_if_leaking(background_factor, background_remainder)
         centred_means, column_norms = means.double() - centre, factor.double().norm(dim=0)
         self._native = _cuda.Mahalanobis(
             *(self._index, *means.shape, len(factor), len(background_factor)),
             *(*self._hold(means), means.dtype is float64),
             *self._hold(centre, weights, offsets, padded(weights), offsets.float(), weights.norm(dim=1).float()),
             *self._hold(padded(factor), padded(background_factor)),
-            *self._hold((centred_means @ factor.double().T).float(), column_norms.float()),
+            *self._hold(whitened.float(), column_norms.float()),
+            *(self._hold(matrix)[0] if len(matrix) else 0 for matrix in exact),
+            *self._hold(background_factor.double().norm(dim=0).float()),
         )
         # The small-batch kernel whitens a sample again, slowly, where taking away the whitened mean cancels too much.
         terms = (centred_means * column_norms).square().sum(1)

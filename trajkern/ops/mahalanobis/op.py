@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from trajkern.ops.base import Op
 from trajkern.ops.custom import packed_op
 from trajkern.ops.inputs import Array, as_batch, as_parameter
-from trajkern.ops.mahalanobis.whitening import whitening_factor
+from trajkern.ops.mahalanobis.whitening import whitening_state
 
 
 class Mahalanobis(Op):
@@ -20,7 +20,8 @@ class Mahalanobis(Op):
 
     Args:
         means: The (C, D) class means.
-        covariance: The (D, D) covariance within classes. Its pseudo-inverse is used, so it may be singular.
+        covariance: The (D, D) covariance within classes. Its pseudo-inverse is used, so it may be singular. Its
+            columns may be in any units.
         background: The (mean, covariance) of the second Gaussian that the relative distance needs.
 
     Raises:
@@ -38,13 +39,14 @@ class Mahalanobis(Op):
     def __init__(self, means: Array, covariance: Array, background: tuple[Array, Array] | None = None) -> None:
         means = as_parameter(means, "means", ("C", "D"))
         width = means.shape[1]
-        state = {"means": means, "factor": whitening_factor(covariance, "covariance", width)}
+        state = {"means": means} | whitening_state(covariance, "covariance", means)
         if background is not None:
             if len(background) != 2:
                 raise ValueError("background must be a pair: (mean, covariance)")
             mean, background_covariance = background
             state["background_mean"] = as_parameter(mean, "the background mean", (width,))
-            state["background_factor"] = whitening_factor(background_covariance, "the background covariance", width)
+            whitening = whitening_state(background_covariance, "the background covariance", state["background_mean"])
+            state |= {f"background_{name}": tensor for name, tensor in whitening.items()}
         self._start(state)
 
     @classmethod
@@ -55,8 +57,11 @@ class Mahalanobis(Op):
         if "background_mean" in state:
             shapes |= {"background_mean": (width,), "background_factor": ("R", width)}
         checked |= {name: as_parameter(state[name], name, shape) for name, shape in shapes.items()}
-        for name, factor in checked.items():
-            if name.endswith("factor") and (len(factor) > width or factor.tril(-1).any()):
+        for name, factor in {"remainder": "factor", "background_remainder": "background_factor"}.items():
+            if name in state and factor in checked:
+                checked[name] = as_parameter(state[name], name, tuple(checked[factor].shape))
+        for name, matrix in checked.items():
+            if name.endswith(("factor", "remainder")) and (len(matrix) > width or matrix.tril(-1).any()):
                 raise ValueError(f"{name} must be upper triangular, with at most {width} rows")
         op = cls.__new__(cls)
         op._start(checked)

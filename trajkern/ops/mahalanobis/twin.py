@@ -7,17 +7,22 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import linear
 
-from trajkern.ops.mahalanobis.whitening import discriminants
+from trajkern.ops.mahalanobis.whitening import discriminants, unrounded
 from trajkern.ops.precision import wide
 from trajkern.ops.streams import reading
 
 
 def pack(
-    means: Tensor, factor: Tensor, background_mean: Tensor | None = None, background_factor: Tensor | None = None
+    means: Tensor,
+    factor: Tensor,
+    background_mean: Tensor | None = None,
+    background_factor: Tensor | None = None,
+    remainder: Tensor | None = None,
+    background_remainder: Tensor | None = None,
 ) -> Callable[..., Any]:
+    means, factor = wide(means), unrounded(factor, remainder)
+    background_factor = None if background_factor is None else unrounded(background_factor, background_remainder)
     centre, weights, offsets = discriminants(means, factor, background_mean)
-    means, factor = wide(means), wide(factor)
-    background_factor = None if background_factor is None else wide(background_factor)
 
     def nearest(x: Tensor, with_background: bool) -> tuple[Tensor, ...]:
         x = wide(x)
@@ -35,7 +40,12 @@ def pack(
 
 
 def pack_for_export(
-    means: Tensor, factor: Tensor, background_mean: Tensor | None = None, background_factor: Tensor | None = None
+    means: Tensor,
+    factor: Tensor,
+    background_mean: Tensor | None = None,
+    background_factor: Tensor | None = None,
+    remainder: Tensor | None = None,
+    background_remainder: Tensor | None = None,
 ) -> Callable[..., Any]:
     """Returns a search among whitened means, since linear class scores would cancel in float32."""
     centre = (means.mean(0) if background_mean is None else background_mean).to(factor.dtype)
