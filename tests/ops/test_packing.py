@@ -76,6 +76,16 @@ def test_a_huge_row_does_not_move_the_centre(size):
     assert (centre_of(rows) - 1000).abs().max() < 0.5
 
 
+def test_large_rows_are_checked_and_copied_in_pieces(monkeypatch):
+    monkeypatch.setattr("trajkern.ops.inputs._PIECE_ELEMENTS", 30)
+    rows = draw(50, 4)
+    rows[:2] = 3e38
+    assert torch.equal(KnnBank(rows).rows, rows)
+    rows[:2], rows[49, 3] = 0, torch.inf
+    with pytest.raises(ValueError, match="in row 49"):
+        KnnBank(rows)
+
+
 def test_the_order_keeps_clusters_in_whole_panels():
     labels = torch.arange(8 * _cpu.PANEL) % 8
     keys = 0.01 * draw(len(labels), _cpu.KEY_WIDTH) + labels[:, None]

@@ -10,6 +10,7 @@ from trajkern.core.tensors import as_dense_tensor
 
 Array = Tensor | np.ndarray
 
+_PIECE_ELEMENTS = 1 << 24
 _KERNEL_DTYPES = (torch.float32, torch.float64)
 _INTEGER_DTYPES = {getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
@@ -62,8 +63,16 @@ def as_filled(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
     return tensor
 
 
+def in_pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Splits the rows so that an operator is soon done with each piece, since Ctrl-C cannot stop one."""
+    if not tensor.is_cpu or tensor.numel() <= _PIECE_ELEMENTS:
+        return (tensor,)
+    return tensor.split(max(1, _PIECE_ELEMENTS // tensor[0].numel()))
+
+
 def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
-    if tensor.sum().isfinite():  # one quick pass, which fails only for such a value or for a sum that overflows
+    # One quick pass, which fails only for such a value or for a sum that overflows.
+    if tensor.numel() == 0 or all(piece.sum().isfinite() for piece in in_pieces(tensor)):
         return
     rows = tensor.view(len(tensor), -1)
     bad = ~(rows.amin(1).isfinite() & rows.amax(1).isfinite())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trajkern.io import storage
 from trajkern.io.store import TensorStore
-from trajkern.ops.inputs import Array, as_floats, check_finite
+from trajkern.ops.inputs import Array, as_floats, check_finite, in_pieces
 
 
 def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -27,7 +27,11 @@ def joined(chunks: list[Tensor]) -> Tensor:
     first = chunks[0]
     if not first.is_cpu:
         return torch.cat(chunks)
-    return torch.cat(chunks, out=empty_on_huge_pages((sum(map(len, chunks)), *first.shape[1:]), first.dtype))
+    result = empty_on_huge_pages((sum(map(len, chunks)), *first.shape[1:]), first.dtype)
+    pieces = [piece for chunk in chunks for piece in in_pieces(chunk)]
+    for part, piece in zip(result.split(list(map(len, pieces))), pieces, strict=True):
+        part.copy_(piece)
+    return result
 
 
 class RowCollector:

@@ -55,6 +55,11 @@ def pack_for_export(metric: str, rows: Tensor) -> Search:
     return search
 
 
+def _rows_at_once(rows: Tensor) -> int:
+    """A CPU wants its temporaries in the cache, and a GPU wants few launches."""
+    return max(1, (1 << 17 if rows.is_cpu else 1 << 23) // rows.shape[1])
+
+
 def _polar(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the rows at unit length and their (N, 1) lengths, in float64. A zero row becomes NaN, of length 0."""
     largest = wide(rows.abs().amax(1, keepdim=True))
@@ -69,12 +74,13 @@ class _SearchByDirection:
     zero_cost: float
 
     def __init__(self, rows: Tensor, pack_rows: PackRows) -> None:
-        lengths = torch.cat([_polar(chunk)[1] for chunk in in_chunks(rows, rows.shape[1])])[:, 0]
+        step = _rows_at_once(rows)
+        lengths = torch.cat([_polar(chunk)[1] for chunk in rows.split(step)])[:, 0]
         self._rows, self._zeros = rows, (lengths == 0).nonzero()[:, 0]
         self._groups: list[tuple[Tensor, float, Search]] = []
         for places in self._grouped(lengths):
             longest = float(lengths[places].max())
-            chunks = (self._transformed(rows[part], longest) for part in in_chunks(places, rows.shape[1]))
+            chunks = (self._transformed(rows[part], longest) for part in places.split(step))
             self._groups.append((places, longest, pack_rows(collected(chunks))))
         self._hold = reading(lambda queries: None, rows, self._zeros, *(places for places, _, _ in self._groups))
 
@@ -179,7 +185,7 @@ class ProductSearch(_SearchByDirection):
     def _costs(self, queries: Tensor, places: Tensor) -> Tensor:
         """A matrix product would round by a row's position, and equal rows would no longer tie."""
         owners = torch.arange(len(queries), device=queries.device).repeat_interleave(places.shape[1])
-        step = max(1, (1 << 17 if queries.is_cpu else 1 << 23) // queries.shape[1])  # a CPU wants them in its cache
+        step = _rows_at_once(queries)
         queries = wide(queries)
         sums = [
             queries.index_select(0, some).mul_(self._rows.index_select(0, rows)).sum(1)
