@@ -30,3 +30,21 @@ def test_a_file_that_cannot_go_on_says_so_before_an_image_is_read(run):
     assert (status, "cannot go on learning" in err, "0.png" in err) == (1, True, False)
     np.save("x", np.eye(3))
     assert "was fitted with a model, so it takes images" in run("calibrate file x.npy")[2]
+
+
+def test_the_precision_of_the_fit_is_used_by_every_later_command(run):
+    def scores(line):
+        assert run(f"score {line} --out out.csv")[0] == 0
+        with open("out.csv", encoding="utf-8") as file:
+            return [row["score"] for row in csv.DictReader(file)]
+
+    assert run("fit train --model model --out file --precision bfloat16")[0] == 0
+    low = scores("file test/blue")
+    assert low != scores("scorer test/blue --precision float32")
+    assert run("calibrate file test")[0] == 0
+    assert scores("file test/blue --precision bfloat16") == low
+    for line in ("score file test --out new.csv", "update file test", "calibrate file test"):
+        status, _, err = run(f"{line} --precision float32")
+        assert (status, "was fitted in bfloat16" in err) == (1, True)
+    np.save("x", np.eye(3))
+    assert "leave out --precision" in run("fit x.npy --out vectors --precision bfloat16")[2]

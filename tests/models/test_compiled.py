@@ -48,7 +48,7 @@ def fields(acts):
     return [acts.features, acts.logits, *acts.states]
 
 
-@pytest.mark.parametrize("compiled", [torch.compile, in_place, pytest.param(its_forward, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [torch.compile, in_place, its_forward])
 def test_each_side_keeps_its_own_graph(backend, compiled):
     x, model = images(5)[0], compiled(TinyNet(), backend=backend, fullgraph=True)
     expected, recorder = Recorder(TinyNet())(x), Recorder(model)
@@ -67,7 +67,7 @@ class Breaks(Block):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("layers", [pytest.param(None, marks=pytest.mark.slow), ["blocks.0"]])
+@pytest.mark.parametrize("layers", [None, ["blocks.0"]])
 def test_graph_breaks_do_not_share_graphs_with_the_users_calls(backend, layers):
     x, model = images(5)[0], TinyNet()
     model.blocks = nn.Sequential(nn.Sequential(Block(8, 8)), Breaks(8, 12), nn.Sequential(Block(12, 12))).eval()
@@ -106,7 +106,6 @@ def test_a_scorer_in_several_threads_beside_the_users_calls(backend):
     assert len(backend.graphs) == 2
 
 
-@pytest.mark.slow
 def test_changed_weights_and_attributes_are_followed(backend):
     class Scaled(TinyNet):
         scale = 1
@@ -122,7 +121,6 @@ def test_changed_weights_and_attributes_are_followed(backend):
     assert len(backend.runs) == 2
 
 
-@pytest.mark.slow
 def test_results_outlive_a_backend_that_reuses_its_memory(backend):
     def reusing(graph, examples):
         kept = graph(*examples)
@@ -194,7 +192,7 @@ def with_a_value_passed_by_a_hook(backend):
     [
         (with_a_compiled_part, "ebo", "only parts of it are compiled"),
         (with_a_failing_backend, "ebo", "compiled pass failed"),
-        pytest.param(with_blocks_in_a_list, "ebo", "'blocks.0' is not reached", marks=pytest.mark.slow),
+        (with_blocks_in_a_list, "ebo", "'blocks.0' is not reached"),
         (with_a_value_passed_by_a_hook, "ebo", "sets its attribute 'seen'"),
         (lambda backend: torch.compile(TinyNet(), backend=backend), "gram", "feature maps"),
         (lambda backend: torch.compile(TinyNet(), backend=backend), "odin", "gradient"),
@@ -214,7 +212,6 @@ def test_what_cannot_stay_compiled_is_said_once_and_is_right(backend, make, dete
     torch.testing.assert_close([fields(first), fields(second)], 2 * [fields(expected)])
 
 
-@pytest.mark.slow
 def test_a_bad_input_raises_and_leaves_the_model_compiled(backend):
     x, recorder = images(3)[0], Recorder(torch.compile(TinyNet(), backend=backend))
     recorder(x)
@@ -224,7 +221,6 @@ def test_a_bad_input_raises_and_leaves_the_model_compiled(backend):
     assert len(backend.runs) == 2
 
 
-@pytest.mark.slow
 def test_a_recorder_that_has_run_can_be_pickled(backend):
     x, recorder = images(3)[0], Recorder(torch.compile(TinyNet(), backend="eager"))
     expected = recorder(x)

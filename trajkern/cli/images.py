@@ -1,20 +1,42 @@
-"""Finds the images of the commands that learn from them."""
+"""Finds the images of the commands that make or use a scorer, and feeds them to the model at its best rate."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from trajkern.cli.console import SkippedImages
+from trajkern.cli.options import batch_size_of
 from trajkern.data import ImageBatches, find_images
 from trajkern.data.files import check_disjoint, match_spelling
-from trajkern.data.preprocessing import Preprocess
+from trajkern.data.preprocessing import Preprocess, sample_images
+from trajkern.models import LoadedModel
+from trajkern.models.memory_format import prefer_channels_last
+
+
+def image_batches(
+    options: argparse.Namespace,
+    paths: Sequence[Path],
+    preprocess: Preprocess,
+    skipped: SkippedImages,
+    labels: Sequence[Any] | None = None,
+) -> ImageBatches:
+    return ImageBatches(paths, preprocess, labels, batch_size_of(options), skipped, prefetch=True)
+
+
+def choose_memory_format(loaded: LoadedModel, precision: str | None) -> None:
+    """Makes the model channels-last where that is faster. It must be on its device."""
+    image = loaded.preprocess(sample_images()[0])
+    prefer_channels_last(loaded.model, torch.stack([image, image]), precision)
 
 
 class TrainingImages:
     """This lists the images of DATA and `--val`, before any model is loaded."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._train, self._batch_size = find_images(options.data), options.batch_size
+        self._train, self._options = find_images(options.data), options
         self._val = val = None if options.val is None else find_images(options.val)
         self.classes = self._train.classes()
         if val is not None:
@@ -30,7 +52,7 @@ class TrainingImages:
 
         def of(paths: list[Any], classes: list[str] | None) -> ImageBatches:
             labels = classes and match_spelling(classes, spellings)
-            return ImageBatches(paths, preprocess, labels, self._batch_size, self.skipped)
+            return image_batches(self._options, paths, preprocess, self.skipped, labels)
 
         val = None if self._val is None else of(self._val.paths, self._val_classes)
         return of(self._train.paths, self.classes), val

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trajkern.models import LoadedModel, load_model
+from trajkern.models.precision import PRECISIONS
 
 
 def add_labelled_data_argument(parser: argparse.ArgumentParser) -> None:
@@ -72,6 +73,25 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     """Adds the options of a command that runs a model on many images."""
     add_device_option(parser)
     parser.add_argument("--batch-size", type=positive, default=32, metavar="N", help="(default: %(default)s)")
+
+
+def add_scorer_run_options(parser: argparse.ArgumentParser, *, fits: bool = False) -> None:
+    """Adds the same for a command that makes or uses a scorer's file."""
+    add_device_option(parser)
+    parser.add_argument("--batch-size", type=positive, metavar="N", help="(default: 8 to 32 on a CPU, else 32)")
+    use = "which the file keeps (default: float32)" if fits else "which must be the fit's (default: what FILE says)"
+    parser.add_argument("--precision", choices=PRECISIONS, help=f"what to run the model in, {use}")
+
+
+def batch_size_of(options: argparse.Namespace) -> int:
+    """Returns `--batch-size` or its default. On a CPU, the activations of a small batch stay in the caches."""
+    return options.batch_size or (min(32, max(8, torch.get_num_threads())) if options.device.type == "cpu" else 32)
+
+
+def precision_of(options: argparse.Namespace) -> str | None:
+    """Returns `--precision` for a `Scorer`. Models are loaded in float32, so a file need not name that."""
+    precision = getattr(options, "precision", None)
+    return None if precision == "float32" else precision
 
 
 def _device(name: str) -> torch.device:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trajkern.cli.images import choose_memory_format
 from trajkern.cli.options import model_choices
 from trajkern.core.errors import ModelMismatchError
 from trajkern.data.preprocessing import describe_preprocessing
@@ -44,9 +45,17 @@ def open_for_vectors(options: argparse.Namespace) -> Scorer:
 
 def open_for_images(options: argparse.Namespace) -> tuple[Scorer, LoadedModel]:
     """Loads FILE with its model, as the options of `add_saved_model_options` say."""
-    return open_scorer(
+    scorer, loaded = open_scorer(
         options.scorer, options.device, options.model, options.architecture, options.verify, **model_choices(options)
     )
+    asked, fitted = getattr(options, "precision", None), scorer.precision or "float32"
+    if asked not in (None, fitted):
+        raise ValueError(
+            f"{options.scorer} was fitted in {fitted}, and its false-alarm rate would not hold in {asked}: "
+            f"leave out --precision, or fit again with --precision {asked}"
+        )
+    choose_memory_format(loaded, scorer.precision)
+    return scorer, loaded
 
 
 def open_scorer(

@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 
 from trajkern.cli.console import SkippedImages, Status
-from trajkern.cli.options import add_run_options, add_saved_model_options
+from trajkern.cli.images import image_batches
+from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_for_images, open_for_vectors
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
-from trajkern.data import ImageBatches, find_images
+from trajkern.data import find_images
 from trajkern.io.storage import read_metadata
 
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="images or vectors, as for `score`")
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the result (default: over FILE)")
     add_saved_model_options(parser)
-    add_run_options(parser)
+    add_scorer_run_options(parser)
     add_vector_options(parser)
 
 
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> Status:
         paths = find_images(options.data).paths
         check_output(out, [options.data, options.model and Path(options.model), *paths])
         scorer, loaded = open_for_images(options)
-        scorer.calibrate(ImageBatches(paths, loaded.preprocess, batch_size=options.batch_size, on_unreadable=skipped))
+        scorer.calibrate(image_batches(options, paths, loaded.preprocess, skipped))
     scorer.save(out, metadata)
     print(
         f"Calibrated a false-alarm rate of {100 * scorer.false_alarm_rate:g}% on {scorer.calibration_size} "

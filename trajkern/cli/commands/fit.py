@@ -7,8 +7,8 @@ from torch import nn
 
 from trajkern.cli.columns import Columns
 from trajkern.cli.console import Status, print_classes
-from trajkern.cli.images import TrainingImages
-from trajkern.cli.options import add_model_options, add_run_options, model_of, setting
+from trajkern.cli.images import TrainingImages, choose_memory_format
+from trajkern.cli.options import add_model_options, add_scorer_run_options, model_of, precision_of, setting
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import save_scorer
 from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--path-head", action="store_const", const="path", dest="fit_head", help="fit path probes as the head"
     )
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
-    add_run_options(parser)
+    add_scorer_run_options(parser, fits=True)
     add_vector_options(parser, labels=True)
     parser.set_defaults(usage_error=parser.error)
 
@@ -79,7 +79,9 @@ def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
         )
     check_output(options.out, [options.data, options.val, Path(options.model), *images.paths])
     loaded = model_of(options)
-    scorer = _new_scorer(options, loaded.model, detector).fit(*images.batches(loaded.preprocess))
+    scorer = _new_scorer(options, loaded.model, detector)
+    choose_memory_format(loaded, scorer.precision)
+    scorer.fit(*images.batches(loaded.preprocess))
     save_scorer(scorer, loaded, options.out)
 
     if images.classes is not None:
@@ -108,7 +110,9 @@ def _fit_vectors(options: argparse.Namespace, detector: Detector) -> Status:
 
 def _new_scorer(options: argparse.Namespace, model: nn.Module | None, detector: Detector) -> Scorer:
     settings = {"layers": options.layers, "fit_head": options.fit_head, "seed": options.seed}
-    return Scorer(model, detector, options.false_alarm_rate, **settings).to(options.device)
+    return Scorer(model, detector, options.false_alarm_rate, precision=precision_of(options), **settings).to(
+        options.device
+    )
 
 
 def _report(options: argparse.Namespace, scorer: Scorer, count: str) -> None:

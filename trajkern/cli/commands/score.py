@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status, print_notice
-from trajkern.cli.options import add_run_options, add_saved_model_options
+from trajkern.cli.images import image_batches
+from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_for_images, open_for_vectors
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
 from trajkern.core.progress import progress_bar
-from trajkern.data import ImageBatches, find_images
+from trajkern.data import find_images
 from trajkern.io.storage import read_metadata
 from trajkern.io.tables import write_csv
 from trajkern.scorer import Scorer, ScorerOutput
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="CSV", help=columns)
     add_saved_model_options(parser)
     parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
-    add_run_options(parser)
+    add_scorer_run_options(parser)
     add_vector_options(parser)
 
 
@@ -57,7 +58,7 @@ def _score_images(options: argparse.Namespace) -> Status:
     check_output(options.out, [options.scorer, options.data, options.model and Path(options.model), *paths])
     scorer, loaded = open_for_images(options)
     skipped = SkippedImages()
-    batches = ImageBatches(paths, loaded.preprocess, batch_size=options.batch_size, on_unreadable=skipped)
+    batches = image_batches(options, paths, loaded.preprocess, skipped)
     scored = (([batch.paths], scorer(batch.inputs)) for batch in progress_bar("Scoring", " batches", True, batches))
     _write(options, scorer, ["path"], scored, "image")
     return skipped.finish()

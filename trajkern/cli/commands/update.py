@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trajkern.cli.console import Status, print_classes
 from trajkern.cli.images import TrainingImages
-from trajkern.cli.options import add_run_options, add_saved_model_options
+from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_for_images, open_for_vectors
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--val", type=Path, metavar="DATA", help="more like DATA, to calibrate on (default: part of DATA)"
     )
     add_saved_model_options(parser)
-    add_run_options(parser)
+    add_scorer_run_options(parser)
     add_vector_options(parser, labels=True)
 
 
