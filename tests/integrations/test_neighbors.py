@@ -8,7 +8,7 @@ from sklearn import neighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from trajkern.integrations.neighbors import KNeighborsTransformer
+from trajkern.integrations.sklearn import KNeighborsTransformer
 
 ROWS, QUERIES = np.split(np.random.default_rng(0).normal(size=(130, 6)), [100])
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from oracles import draw
+from oracles import draw, linear_predictor, predictor, surprise_on
 
-from trajkern.ops import KnnBank, backend
+from trajkern.ops import KnnBank, LinearSurprise, Mahalanobis, backend
 
 pytestmark = pytest.mark.skipif(not backend.cpu_targets(), reason="the CPU kernels are not built")
 
@@ -47,7 +47,22 @@ def knn():
     return lambda x: bank.topk(x, 3), draw(60_000, 100, seed=1)
 
 
-@pytest.mark.parametrize(("make", "count"), [(knn, 1), (knn, 2)])
+def mahalanobis():
+    op = Mahalanobis(draw(30_000, 100), torch.eye(100))
+    return op.nearest, draw(60_000, 100, seed=1)
+
+
+def surprise():
+    op = surprise_on(torch.device("cpu"), predictor(2, 3, 32, 8192))
+    return lambda x: op(x, torch.zeros(len(x), dtype=torch.int64)), draw(60_000, 3, 32)
+
+
+def linear_surprise():
+    op = LinearSurprise(**linear_predictor(2, [2048, 2048]))
+    return lambda x: op(x, torch.zeros(len(x), dtype=torch.int64)), draw(10, 4096).repeat(1000, 1)
+
+
+@pytest.mark.parametrize(("make", "count"), [(knn, 1), (knn, 2), (mahalanobis, 2), (surprise, 2), (linear_surprise, 1)])
 def test_a_long_call_stops_and_the_op_still_works(make, count, threads):
     threads(count)
     call, x = make()
@@ -71,3 +86,16 @@ def test_a_handler_may_search_the_bank_that_it_interrupts(threads):
         outer = call(x[:1000])
     torch.testing.assert_close(outer, expected, rtol=0, atol=0)
     torch.testing.assert_close(inner, [[part[:2] for part in expected]] * max(1, len(inner)), rtol=0, atol=0)
+
+
+def test_packing_that_was_stopped_can_be_done_again():
+    def stop(frame):
+        if frame.f_code.co_filename.endswith("index.py"):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            raise KeyboardInterrupt
+
+    bank = KnnBank(draw(30_000, 128))
+    before = bank.topk(bank.rows[:5], 3)
+    with signalled(stop), pytest.raises(KeyboardInterrupt):
+        bank.pack()
+    torch.testing.assert_close(bank.pack().topk(bank.rows[:5], 3), before, rtol=0, atol=0)

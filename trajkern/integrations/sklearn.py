@@ -15,6 +15,7 @@ from trajkern.core.sampling import Reservoir
 from trajkern.core.tensors import as_tensor
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
+from trajkern.integrations.neighbors import KNeighborsTransformer
 from trajkern.pipeline.assumptions import warn_of_few_distinct_rows
 from trajkern.pipeline.calibration import Calibration, checked_rate, samples_needed
 from trajkern.pipeline.head import Head
@@ -27,6 +28,8 @@ if not TYPE_CHECKING:
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
+
+__all__ = ["KNeighborsTransformer", "OutlierDetector"]
 
 _FLOATS = (np.float64, np.float32)
 
