@@ -31,6 +31,16 @@ def test_vim_tells_large_logits_apart():
     assert scores.tolist() == pytest.approx([150, 300])
 
 
+@pytest.mark.parametrize(("decades", "size"), [(1, 1), (3, 1), (5, 1), (1, 1e-21), (1, 1e18)])
+def test_vim_finds_the_subspace_that_float64_finds(decades, size):
+    generator = torch.Generator().manual_seed(0)
+    rotation = torch.linalg.qr(torch.randn(12, 12, generator=generator)).Q
+    rows = size * (torch.randn(3000, 12, generator=generator) * torch.logspace(0, -decades, 12)) @ rotation
+    detector = create("vim", dim=9).fit(Activations(rows), head=(torch.eye(2, 12) / size, None))
+    least = torch.linalg.eigh(rows.double().T @ rows.double()).eigenvectors[:, :3]
+    torch.testing.assert_close(detector.basis @ detector.basis.T, (least @ least.T).float(), rtol=0, atol=1e-3)
+
+
 def test_vim_ignores_the_rounding_of_a_head_whose_rows_sum_to_zero():
     weight = HEAD[0].double() - HEAD[0].double().mean(0)
     detector = create("vim", dim=5).fit(TRAIN, head=(weight, HEAD[1]))

@@ -8,7 +8,8 @@ from synthetic_paths import classified, create, head, pieces, with_readings
 
 import trajkern
 from trajkern import rank_detectors, tune
-from trajkern.detectors.statistics import gaussians, routes
+from trajkern.detectors.statistics import routes
+from trajkern.detectors.statistics.moments import RoundedClassMoments
 from trajkern.errors import MissingInputError, TooLittleDataError
 from trajkern.ops import KnnBank
 
@@ -95,7 +96,7 @@ def test_the_knn_grid_costs_one_search_of_each_set_and_skips_what_is_too_large(n
 
 def test_vim_is_refitted_for_each_dimension_from_one_pass(monkeypatch):
     chunks, decompositions = (
-        counting(monkeypatch, gaussians.ClassMoments, "add"),
+        counting(monkeypatch, RoundedClassMoments, "add"),
         counting(monkeypatch, torch.linalg, "eigh"),
     )
     result = tune("vim", TRAIN, ID, OOD, head=HEAD, grid={"dim": torch.tensor([5, 30, 60])})

@@ -1,5 +1,6 @@
 """Virtual-logit matching combines the energy with the distance from the principal subspace."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,38 +11,64 @@ from trajkern.core.checks import check_count, warn_small_data, warn_unsuitable, 
 from trajkern.core.errors import TooLittleDataError
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.softmax import energy
-from trajkern.detectors.statistics.gaussians import FeatureMoments
 from trajkern.detectors.statistics.head import LinearHead
+from trajkern.detectors.statistics.moments import ClassMoments, RoundedClassMoments
 from trajkern.io.store import ActivationStore
 
 _DEFAULT_DIM = 256
+_FLOAT32_RESOLUTION = 1e-5
+"""Float32 products err by about 1e-7 of the covariance's trace at most, so an eigenvalue over this share is real."""
+_LEAST_FLOAT32_TRACE = 1e-25
 
 
 class PrincipalAxes(Component, kind="principal-axes"):
-    """This component finds the axes of the second moment about −W⁺b, where every logit is 0, and stores that point."""
+    """This component finds the axes of the second moment about −W⁺b, where every logit is 0, and stores that point.
+
+    It multiplies the rows in float32, and again in float64 only if it is asked for axes that float32 cannot resolve.
+    """
 
     head: LinearHead = uses(lambda _: LinearHead())
-    moments: FeatureMoments = uses(lambda _: FeatureMoments(unit=False))
     origin: Tensor = stored()
 
     def start(self, fitting: Fitting) -> None:
         self._rows = ActivationStore()  # α needs the axes, which only the whole stream gives
+        self._moments: ClassMoments = RoundedClassMoments(fitting.layout["features"][0], fitting.device)
         self._top_logits = 0.0
 
     def update(self, batch: Batch) -> None:
         self._rows.add(Activations(batch.features))
+        self._add(batch.features)
         self._top_logits += float(batch[self.head].amax(1).sum())
 
     def finish(self, fitting: Fitting) -> None:
-        origin = -_least_squares(self.head.weight.double(), self.head.bias.double())
-        mean, covariance = self.moments.result().background()
-        values, self._axes = torch.linalg.eigh(covariance + torch.outer(mean - origin, mean - origin))
-        self._rank = int((values > 1e-12 * values[-1]).sum())
-        self.origin = origin.float()
+        self._origin = -_least_squares(self.head.weight.double(), self.head.bias.double())
+        self.origin = self._origin.float()
+        self._axes, self._rank = self._decompose()
 
-    def result(self) -> tuple[Tensor, int, float]:
-        """Returns the axes from least to most important, the rank of the data, and the sum of its top logits."""
+    def result(self, dim: int) -> tuple[Tensor, int, float]:
+        """Returns the axes from least to most important, the rank of the data, and the sum of its top logits.
+
+        A rank over `dim` may be only a lower bound.
+        """
+        if self._rank <= dim and isinstance(self._moments, RoundedClassMoments):
+            self._moments = ClassMoments(len(self.origin), self.origin.device)
+            for rows in self.rows():
+                self._add(rows)
+            self._axes, self._rank = self._decompose()
         return self._axes, self._rank, self._top_logits
+
+    def _add(self, rows: Tensor) -> None:
+        self._moments.add(rows, rows.new_zeros(len(rows), dtype=torch.int64))
+
+    def _decompose(self) -> tuple[Tensor, int]:
+        (mean,), covariance = self._moments.finish()
+        floor = 0.0
+        if isinstance(self._moments, RoundedClassMoments):
+            if not _LEAST_FLOAT32_TRACE < (trace := float(covariance.trace())) < math.inf:
+                return covariance[:0], 0
+            floor = _FLOAT32_RESOLUTION * trace
+        values, axes = torch.linalg.eigh(covariance.addr_(mean - self._origin, mean - self._origin))
+        return axes, int((values > max(floor, 1e-12 * float(values[-1]))).sum())
 
     def rows(self) -> Iterator[Tensor]:
         return (Batch(chunk).features.to(self.origin.device) for chunk in self._rows)
@@ -78,7 +105,7 @@ class VirtualLogit(Detector):
         check_count("dim", self.dim, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
-        axes, rank, top_logits = self.axes.result()
+        axes, rank, top_logits = self.axes.result(self.dim or _DEFAULT_DIM)
         if rank < 2:
             raise TooLittleDataError(f"vim needs training features that span two dimensions, but these span {rank}")
         # Beyond the rank, the residual is only rounding. Just below it, it is little more.
