@@ -4,12 +4,15 @@ import subprocess
 import sys
 import time
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from statistics import median
 
 import pytest
 import torch
 
 import trajkern
+from trajkern.cli.allocator import keep_freed_memory
 from trajkern.data import ImageBatches, find_images
 from trajkern.models import load_model
 
@@ -61,6 +64,7 @@ def command(*arguments):
 
 def best_bare_time(paths):
     """Seconds for each image that is decoded already, in the fastest layout and batch size, and which those are."""
+    keep_freed_memory()  # as the command does
     loaded, times = load_model(MODEL), {}
     (images, *_), *_ = ImageBatches(paths[:32], loaded.preprocess)
     for layout, sizes in (("contiguous_format", (4, 8)), ("channels_last", (2, 4, 8, 16, 32))):
@@ -78,7 +82,8 @@ def test_trajkern_score(record, note, imagenette, tmp_path):
     paths, file, few = find_images(imagenette / "train").paths, tmp_path / "scorer.safetensors", tmp_path / "few.txt"
     few.write_text("\n".join(map(str, paths[:16])))
     command("fit", imagenette / "test", "--model", MODEL, "--out", file)
-    bare, setting = best_bare_time(paths)
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        bare, setting = pool.submit(best_bare_time, paths).result()
     short, long = (
         seconds(command, "score", file, data, "--out", tmp_path / "scores.csv") for data in (few, imagenette / "train")
     )

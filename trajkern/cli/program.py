@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from PIL import Image
 
 from trajkern.cli import commands
+from trajkern.cli.allocator import keep_freed_memory
 from trajkern.cli.console import Status, plain_output, print_notice
 from trajkern.core.errors import describe
 from trajkern.core.version import __version__
@@ -21,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     # Pillow refuses above twice this. It is the whole process's setting, so only the program raises it.
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+    if arguments is None:  # the process is the program's own
+        keep_freed_memory()
     with warnings.catch_warnings(), plain_output():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
