@@ -180,7 +180,7 @@ PYBIND11_MODULE(_cuda, module) {
       .def(
           "run",
           [](const Knn& op, Address queries, bool wide, int count, int k, int capacity, int first_segment, int growth,
-             int tile, Address overflows, Address kth, Address nearest, float at_most, Address workspace,
+             int tile, Address overflows, Address distances, Address indices, float at_most, Address workspace,
              Address stream) {
             op.run({{at(queries), wide},
                     count,
@@ -190,8 +190,8 @@ PYBIND11_MODULE(_cuda, module) {
                     growth,
                     tile,
                     at<unsigned>(overflows),
-                    at<float>(kth),
-                    at<uint64_t>(nearest),
+                    at<float>(distances),
+                    at<int64_t>(indices),
                     at_most},
                    at(workspace), at(stream));
           },

@@ -10,6 +10,9 @@
 namespace trajkern::cuda {
 namespace {
 
+// About a block for each multiprocessor of a large GPU. More queries are better served by kernels with more blocks.
+constexpr int kMostResolvedQueries = 128;
+
 Queries lay_out(Arena& arena, int width, int count, int capacity) {
   const int64_t slots = int64_t{count} * capacity;
   return {count,
@@ -73,10 +76,11 @@ void Knn::run(const KnnSearch& search, void* workspace, Stream stream) const {
          queries.codes, queries.stats, queries.progress, queries.overflow_count, search.at_most);
 
   const Launch block_per_query{dim3(search.count), kSelectThreads, sizeof(SelectStorage), stream};
+  const int span = lesser(2 * search.count, 32);
   const auto rerank = [&](bool leaders_only) {
     const int blocks = lesser(ceil_div(16 * multiprocessors_, search.count), ceil_div(search.capacity, 32));
     launch(rerank_kernel, {dim3(blocks, search.count), kRerankThreads, 0, stream}, bank_, search.queries, queries,
-           leaders_only, lesser(2 * search.count, 32));
+           leaders_only, span);
   };
   // Most of an early segment's leaders are overtaken later, so re-ranking them pays only on a long list.
   const unsigned short_list = greater<int64_t>(2 * int64_t{search.k}, search.first_segment / search.growth);
@@ -86,6 +90,12 @@ void Knn::run(const KnnSearch& search, void* workspace, Stream stream) const {
   while (std::gcd(segment.stride, tiles) != 1) ++segment.stride;
   // One tile more than k needs, since the bank's last, short tile may be among them.
   int64_t end = greater(ceil_div(search.first_segment, kTileRows), ceil_div(search.k, kTileRows) + 1);
+  if (end >= tiles && search.capacity >= bank_.count && search.count <= kMostResolvedQueries) {
+    filter(bank_, queries, segment, tiles, search.tile, turing_, stream);
+    const int parts = lesser<int>(multiprocessors_, ceil_div(4 * multiprocessors_, search.count));
+    return launch(resolve_kernel, {dim3(multiprocessors_), kResolveThreads, sizeof(SelectStorage), stream, true}, bank_,
+                  search, queries, parts, span);
+  }
   for (; segment.first < tiles; segment.first = end, end *= search.growth) {
     if (3 * end > 2 * tiles && segment.first > 0) end = tiles;  // a short last segment is not worth its launches
     filter(bank_, queries, segment, lesser(end, tiles) - segment.first, search.tile, turing_, stream);

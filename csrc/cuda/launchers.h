@@ -179,9 +179,9 @@ struct KnnSearch {
   int growth;         // how many times more rows have been scanned after each further segment
   int tile;
   unsigned* overflows;  // null, or a counter of the queries that needed the full scan
-  float* kth;           // (count), or null to ask for the next
-  uint64_t* nearest;    // (count, k), in no order: a distance's bits above its row
-  // Rows that are farther count as absent: a neighbour that is then missing gets this distance, and the row ~0u.
+  float* distances;     // (count, k), ascending, or without `indices` only each query's k-th
+  int64_t* indices;     // (count, k), or null
+  // Rows that are farther count as absent: a neighbour that is then missing gets this distance, and the index -1.
   float at_most = kInfinity;
 };
 

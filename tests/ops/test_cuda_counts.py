@@ -75,6 +75,17 @@ def test_id_queries_read_the_codes_once_and_few_rows(search, count):
     assert K <= work.rows_measured / count <= 5 * K
 
 
+@pytest.mark.parametrize("queries", [id_rows(1, 1), id_rows(32, 1), far_queries(5)], ids=["one", "many", "far"])
+def test_few_queries_search_a_bank_of_two_segments_in_three_launches(device, queries):
+    bank = ops.KnnBank(id_rows(1000, 0)).pack()
+    emulated_gpu().count_reads()
+    distances, indices = bank.topk(queries, K)
+    assert emulated_gpu().launches == 3
+    exact = squared_distances(bank.rows, queries)
+    assert_relative(distances, exact.topk(K, largest=False).values, 2e-5)
+    assert_relative(distances, exact.gather(1, indices), 2e-5)
+
+
 def test_far_queries_do_not_overflow(search):
     work = search(far_queries(20))
     assert (work.launches, work.overflowed, work.passes_over_codes) == (LAUNCHES, 0, 1)

@@ -16,6 +16,7 @@ It cannot show:
 - an operator or a dtype that torch has on the CPU but not on CUDA;
 - a race between streams, or memory that the allocator reuses too early, because all work is done when it is queued;
 - a host wait inside one of torch's CUDA kernels that `waits.py` does not know of;
+- that one of torch's operators takes several launches, as a product that cuBLAS splits does;
 - whether the driver can capture a launch. Work also runs while it is captured, which on a GPU it does not;
 - `torch.compile`, `torch.export`, a default device, or a device's copies inside the backward pass.
 
@@ -25,6 +26,7 @@ A child process does not inherit it.
 from stand_in.emulator import build_emulator
 from stand_in.launchers import Launch, launches
 from stand_in.memory import recorded_streams
+from stand_in.operators import launching_operators
 from stand_in.runtime import install, is_installed, shrink_thresholds
 from stand_in.waits import host_waits
 
@@ -35,6 +37,7 @@ __all__ = [
     "install",
     "is_installed",
     "launches",
+    "launching_operators",
     "recorded_streams",
     "shrink_thresholds",
 ]

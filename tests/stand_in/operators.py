@@ -1,7 +1,7 @@
 """Runs a torch function on a device's tensors, and checks its ATen operators for waits and nondeterminism."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -9,9 +9,19 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stand_in import graphs, memory, streams, waits
+from stand_in.logs import Logs
 
 # From the list in the documentation of torch.use_deterministic_algorithms, those that statistics are likely to use.
 _NONDETERMINISTIC = {"aten.median.dim", "aten.nanmedian.dim", "aten.histc.default"}
+_ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_UNTAGGED_VIEWS = {"_unsafe_view"}
+
+_logs = Logs[str]()
+
+
+def launching_operators() -> AbstractContextManager[list[str]]:
+    """Gives a list that gains the name of each ATen operator inside the block that would launch a kernel on a GPU."""
+    return _logs.listen()
 
 
 def run_on(
@@ -22,7 +32,7 @@ def run_on(
     host_inputs: Sequence[Tensor] = (),
 ) -> Any:
     """The function's result, with its new tensors on `device`."""
-    is_watched = waits.are_watched() or torch.are_deterministic_algorithms_enabled()
+    is_watched = waits.are_watched() or bool(_logs) or torch.are_deterministic_algorithms_enabled()
     follows_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
     if follows_autocast or is_watched:
         with ExitStack() as stack:
@@ -63,6 +73,9 @@ class _Watcher(TorchDispatchMode):
         if waits.operator_waits(operator, args, kwargs, value_is_on_gpu):
             streams.wait_for(self._device, operator.overloadpacket.__name__)
         result = operator(*args, **kwargs)
+        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if not is_view and operator.overloadpacket.__name__ not in _ONLY_ALLOCATE | _UNTAGGED_VIEWS:
+            _logs.add(operator.overloadpacket.__name__)
         if graph := graphs.captured_graph():
             graph.add_operator(operator, args, kwargs, result)
         return result

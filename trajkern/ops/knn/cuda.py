@@ -16,8 +16,16 @@ CANDIDATE_BUDGET = 80 << 20
 FIRST_SEGMENT = 1 << 14
 # How many times more rows have been scanned after each further segment. Lists of candidates grow in proportion.
 SEGMENT_GROWTH = 4
+# Up to this many queries take a bank of two segments as one. Their time would otherwise go in launches.
+FEW_QUERIES = 32
 QUERY_TILE = 128
 MAX_QUERIES = 1 << 14
+
+
+def first_segment(rows: int, queries: int, k: int) -> int:
+    """Returns how many rows are scanned before the first threshold. If all are, a search takes three launches."""
+    is_small = queries <= FEW_QUERIES and rows <= SEGMENT_GROWTH * FIRST_SEGMENT
+    return rows if is_small else max(FIRST_SEGMENT, 4 * k)
 
 
 class CudaKnn(CudaKernel):
@@ -51,21 +59,19 @@ class CudaKnn(CudaKernel):
     ) -> tuple[Tensor, Tensor | None]:
         count = queries.shape[0]
         together, capacity = self.plan(count, k)
-        found = self._empty(count, 1) if kth_only else self._empty(count, k, dtype=int64)
+        columns = 1 if kth_only else k
+        distances, indices = self._empty(count, columns), None if kth_only else self._empty(count, k, dtype=int64)
         workspace = self._empty(self._native.workspace_bytes(together, capacity), dtype=uint8)
         for first in range(0, count, together):
-            output = found.data_ptr() + first * found.shape[1] * found.element_size()
             self._native.run(
                 queries.data_ptr() + first * queries.shape[1] * queries.element_size(),
-                *(queries.dtype is float64, min(together, count - first), k, capacity, max(FIRST_SEGMENT, 4 * k)),
-                *(SEGMENT_GROWTH, self.tile, address(self.overflowed)),
-                *((output, 0) if kth_only else (0, output)),
+                *(queries.dtype is float64, min(together, count - first), k, capacity),
+                *(first_segment(self._count, count, k), SEGMENT_GROWTH, self.tile, address(self.overflowed)),
+                distances.data_ptr() + 4 * first * columns,
+                0 if indices is None else indices.data_ptr() + 8 * first * k,
                 *(at_most, workspace.data_ptr(), self._stream()),
             )
-        if kth_only:
-            return found, None
-        halves = found.sort().values.view(torch.int32)
-        return halves[:, 1::2].contiguous().view(float32), halves[:, ::2].long()
+        return distances, indices
 
 
 pack = CudaKnn
@@ -74,7 +80,7 @@ pack = CudaKnn
 def self_check(check: SelfCheck) -> None:
     width = WIDTH // 2 + 2  # a multiple of four, like most features, which the kernels read four at a time
     kernel = check.pack(rows=check.draw(FIRST_SEGMENT + 300, width))
-    one, few, many = (check.draw(count, width) for count in (1, 3, 18))
+    one, few, many = (check.draw(count, width) for count in (1, 3, FEW_QUERIES + 1))
     check.compare(one, 5, True)
     check.compare(few, 5, False, 1.5 * width)  # about the distance of the nearest rows
     check.compare(many, 5, False, every_tile=True)
