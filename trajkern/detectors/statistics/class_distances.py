@@ -130,7 +130,10 @@ class ClassContrasts(Component, kind="class-contrasts"):
 
     def projected(self, batch: Batch) -> Tensor:
         """Returns x − μ times `between`."""
-        return self._project([self.offsets(batch)], [self.between], unit_states=False)[:, 0]
+        if not (offsets := self.offsets(batch)).is_cpu:
+            return offsets @ self.between
+        # Unlike torch's product, this gives the same bits for any batch.
+        return self._project([offsets], [self.between], unit_states=False)[:, 0]
 
     def of(self, offsets: Tensor, projected: Tensor, distance: Tensor, classes: Tensor) -> Contrasts:
         """Computes the result in a form that can be part of a `fused` method."""
