@@ -41,15 +41,15 @@ def real_activations(cache):
 
 @pytest.fixture(scope="module", params=["real", "synthetic"])
 def case(request, model):
-    """A scorer, and images for it. Every image is far from the synthetic bank, so that nothing can be pruned."""
+    """A scorer, and images for it. Every image is far from the synthetic bank, which needs no option."""
     if request.param == "real":
         cache, data = option(request, "activations"), option(request, "data")
         train, val = real_activations(cache), next(real_activations(cache))[:2000]
         sets = [next(backbones.batches(data, f"{name}_test"))[0] for name in ("cifar10", "textures32")]
         images = torch.stack(sets, 1).flatten(0, 1)
     else:
-        train, val = workloads.resnet50_like(50_000), workloads.resnet50_like(2000)
-        images = workloads.noise(32, 3, 224, 224)
+        train = workloads.resnet50_like(52_000)
+        val, images = next(train), workloads.noise(32, 3, 224, 224)
     detector = trajkern.create_detector("default").fit(train, val, progress=False)
     scorer = trajkern.Scorer(model)
     scorer._state = State(detector, Head(None, None), Calibration(workloads.noise(2500)), "")

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 BUDGET = 0.5
 FIT_BATCH = 256
+H100_TARGETS = {1: "under 5%", 32: "under 2%"}
 
 
 def labelled_images(sizes, count, seed):
@@ -53,6 +54,19 @@ def fitted(model, sizes):
     return scorer, any("torch fallback" in str(warning.message) for warning in caught)
 
 
+def captured(run, images):
+    """Returns a function that replays the whole call, after checking that a replay gives what a call does."""
+    graph, slot = torch.cuda.CUDAGraph(), torch.zeros_like(images)
+    with torch.no_grad():
+        expected = run(images)
+        with torch.cuda.graph(graph):
+            result = run(slot)
+    slot.copy_(images)
+    graph.replay()
+    torch.testing.assert_close(getattr(result, "score", result), getattr(expected, "score", expected))
+    return lambda _: graph.replay() or (slot, result)
+
+
 @pytest.mark.parametrize("batch", [1, 32, 256], ids="b{}".format)
 @pytest.mark.parametrize("bank", ["fitted", "large"])
 def test_scorer(measure, results, monkeypatch, model, fitted, cases, sizes, bank, batch):
@@ -69,4 +83,9 @@ def test_scorer(measure, results, monkeypatch, model, fitted, cases, sizes, bank
     )
     cells = {"Work": work + ", partly on the fallback" * fell_back, "Model alone": duration(alone)}
     cells |= {"With the `Scorer`": duration(scored), "Added": f"{scored / alone - 1:.1%}"}
+    cells |= dict.fromkeys(("Model in a graph", "Added in a graph"), "")
+    if not fell_back:  # its kNN waits for the GPU, so it cannot be captured
+        alone, scored = (measure(captured(run, images), calls, BUDGET) for run in (model, scorer))
+        cells |= {"Model in a graph": duration(alone), "Added in a graph": f"{scored / alone - 1:.1%}"}
+    cells["Target on an H100"] = H100_TARGETS.get(batch, "")
     results.add_row("A whole `Scorer`", cells)

@@ -53,6 +53,13 @@ def test_scoring(run, page):
     assert run(page)["out"].is_ood.all()
 
 
+@pytest.mark.gpu
+def test_capturing_a_call(run):
+    scorer = trajkern.Scorer(TinyNet()).fit(batches(100), batches(60, 1)).to("cuda")
+    pixels = torch.cat([images(3, seed=2)[0], outliers(3)]).cuda()
+    assert torch.equal(run("cuda.md", torch=torch, scorer=scorer, images=pixels)["out"].score, scorer(pixels).score)
+
+
 def test_choosing(run):
     assert run("choosing.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
 
@@ -136,10 +143,14 @@ def test_search(run):
 
 def test_adding_a_detector(run, monkeypatch):
     for table in (component_base.KINDS, registry._DETECTORS):  # so that they are gone afterwards
-        for name in ("feature-norm", "growing-norm", "root-mahalanobis"):
+        for name in ("feature-norm", "growing-norm", "root-mahalanobis", "soft-peak"):
             monkeypatch.setitem(table, name, None)
             del table[name]
     run("extending.md")
+    rows = trajkern.Activations(torch.tensor([[1.0, -3.0]]))
+    assert trajkern.create_detector("soft-peak").fit(rows).score(rows).item() == pytest.approx(
+        torch.tensor(1.75).log().item()
+    )
     assert trajkern.Scorer(TinyNet(), "root-mahalanobis").fit(batches(300))(10 * outliers(4)).is_ood.all()
     trajkern.Scorer(TinyNet(), "feature-norm", order=1).fit(batches(300)).save("file")
     assert trajkern.Scorer.load("file", TinyNet())(10 * outliers(4)).is_ood.all()

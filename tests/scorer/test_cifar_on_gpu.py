@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:trajkern runs on its slow torch fallback, because this copy"),
 ]
 
-LAUNCHERS = ("Knn", "Mahalanobis", "Surprise")
+LAUNCHERS = ("Knn", "Mahalanobis", "LinearSurprise")
 MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 BATCH = 16  # small enough for the fused surprise kernel
 
@@ -95,7 +95,6 @@ def test_a_saved_scorer_gives_the_cpus_verdicts(fitted, scored, launcher_calls, 
     assert torch.equal(on_gpu["is_ood"], on_cpu["is_ood"])
     assert torch.equal(on_gpu["label"], on_cpu["label"])
     torch.testing.assert_close(on_gpu["score"], on_cpu["score"], rtol=1e-3, atol=1e-3)
-    # Training the predictor amplifies the devices' different rounding.
     assert (on_gpu["is_ood"] == fitted_on_cpu["is_ood"]).float().mean() > 0.97
     assert accuracy > 0.75
     assert flagged["cifar10"] < 0.2 < flagged["cifar100"] < flagged["textures32"]

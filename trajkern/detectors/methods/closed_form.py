@@ -159,7 +159,8 @@ class GatedRidge(Detector, kind="gated-ridge"):
         near, terms = self.bank.kth_distance(batch, self.neighbour), batch[self.transitions]
         return _Measures(
             batch.features,
-            *batch[self.distances],
+            batch[self.distances].distance,
+            batch[self.distances].classes,
             near,
             farther,
             offsets,

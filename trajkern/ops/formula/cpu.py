@@ -19,7 +19,7 @@ def pack(target: str, program: Program) -> Callable[..., Any]:
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         arrays = [x.numpy(force=True) for x in inputs]
         batch = len(arrays[0])
-        outputs = [np.empty((batch, *shape), dtype) for shape, dtype in results]
+        outputs: list[np.ndarray] = [np.empty((batch, *shape), dtype) for shape, dtype in results]
         _cpu.run_formula(code, constants, program.scratch_size, (*arrays, *outputs, *tables), batch, get_num_threads())
         return tuple(map(from_numpy, outputs))
 

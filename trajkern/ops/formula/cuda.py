@@ -17,10 +17,11 @@ class CudaFormula(CudaKernel):
         self._program, self._native = program, (self._index, code, len(program.code), constants, program.scratch_size)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        batch, program, arrays = inputs[0].shape[0], self._program, []
+        batch, program = inputs[0].shape[0], self._program
         if any(x.shape[0] != batch for x in inputs):
             raise ValueError("a formula's inputs must have the same number of rows")
         outputs = tuple(self._empty(batch, *shape, dtype=dtype) for shape, dtype in program.outputs)
+        arrays: list[int] = []
         for x in (*inputs, *outputs, *program.tables):
             arrays += x.data_ptr(), x.shape[0], x.stride(0), DTYPES.index(x.dtype)
         workspace = self._empty(_cuda.formula_workspace_bytes(program.scratch_size, batch), dtype=uint8)

@@ -33,7 +33,8 @@ def fused(method: Method) -> Method:
     def call(owner: Any, *arguments: Any) -> tuple[Tensor, ...]:
         if is_compiling():
             return method(owner, *arguments)
-        key, tensors = [method], []
+        key: list[Any] = [method]
+        tensors = []
         for x in arguments:
             if isinstance(x, Tensor):
                 key.append((x.shape[1:], x.dtype, x.device))

@@ -27,7 +27,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def pack(program: Program) -> Callable[..., Any]:
-    code = [(Operation(operation).name, *rest) for operation, *rest in program.code.tolist()]
+    code: list[Any] = [(Operation(operation).name, *rest) for operation, *rest in program.code.tolist()]
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = [inputs[0].new_empty(len(inputs[0]), *shape, dtype=dtype) for shape, dtype in program.outputs]

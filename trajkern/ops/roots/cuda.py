@@ -11,7 +11,8 @@ _MOST_COLUMNS = 1 << 30
 
 
 def fold(states: Sequence[Tensor], width: int) -> Tensor | None:
-    rows, device, path_width, described = states[0].shape[:1], states[0].device, 0, []
+    rows, device, path_width = states[0].shape[:1], states[0].device, 0
+    described: list[int] = []
     for state in states:
         shape, strides = state.shape, state.stride()
         if len(shape) != 2 or shape[:1] != rows or not 0 < shape[1] <= _MOST_COLUMNS or width < 1:

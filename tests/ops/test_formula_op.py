@@ -79,7 +79,8 @@ def test_a_row_that_a_table_lacks_is_nan(device):
 def test_copies_and_changed_constants_are_traced_again(device):
     formulas, rows = Formulas(3, device), torch.tensor([1], device=device)
     formulas.lookup(rows)
-    copies = copy.deepcopy(formulas), pickle.loads(pickle.dumps(formulas))
+    copies = [copy.deepcopy(formulas), pickle.loads(pickle.dumps(formulas))]
+    copies[1].table = copies[1].table.to(device)  # the stand-in's tensors come back on the CPU
     forget_traces(formulas)
     for number, each in enumerate((formulas, *copies)):
         each.table = each.table + number + 1
