@@ -57,10 +57,10 @@ constexpr int vectors_across(int rows) {
 constexpr int kPrefetchBytes = 4096;
 constexpr int kRowsInRegisters = 9;
 
-template <class Product, class Input, int Rows>
+template <class Product, class Input, int Rows, int MaxVectors>
 __attribute__((noinline)) void multiply_rows(const void* const* rows, const Word* panel, int depth, int words,
                                              uintptr_t later, Word* tile) {
-  constexpr int kVectors = vectors_across(Rows);
+  constexpr int kVectors = lesser(vectors_across(Rows), MaxVectors);
   // The index counts up to zero, which saves a register that the largest tile needs.
   const Input* row[Rows];
   // GCC would keep the addresses that still do not fit in vectors, and moving them back takes a multiplier's port.
@@ -96,14 +96,14 @@ __attribute__((noinline)) void multiply_rows(const void* const* rows, const Word
 }
 
 // Multiplies by at least the first `words` of the panel's width.
-template <class Product, class Input, int Rows = Product::kRows>
+template <class Product, class Input, int Rows = Product::kRows, int MaxVectors = kPanel>
 void multiply_tile(const void* const* rows, int count, const Word* panel, int depth, int words, uintptr_t later,
                    Word* tile) {
   for (; count >= Rows; count -= Rows, rows += Rows, tile += Rows * kPanel) {
-    multiply_rows<Product, Input, Rows>(rows, panel, depth, words, later, tile);
+    multiply_rows<Product, Input, Rows, MaxVectors>(rows, panel, depth, words, later, tile);
   }
   if constexpr (Rows > 1) {
-    if (count > 0) multiply_tile<Product, Input, Rows - 1>(rows, count, panel, depth, words, later, tile);
+    if (count > 0) multiply_tile<Product, Input, Rows - 1, MaxVectors>(rows, count, panel, depth, words, later, tile);
   }
 }
 
@@ -114,8 +114,10 @@ void multiply(const void* const* rows, int count, const Word* panel, int depth, 
 }
 
 void multiply_doubles(const void* const* rows, int count, const double* panel, int depth, int columns, double* tile) {
-  multiply_tile<DoubleProduct, double>(rows, count, reinterpret_cast<const Word*>(panel), depth, 2 * columns,
-                                       reinterpret_cast<uintptr_t>(panel), reinterpret_cast<Word*>(tile));
+  const auto run = 2 * columns <= kLanes ? multiply_tile<DoubleProduct, double, DoubleProduct::kRows, 1>
+                                         : multiply_tile<DoubleProduct, double>;
+  run(rows, count, reinterpret_cast<const Word*>(panel), depth, 2 * columns, reinterpret_cast<uintptr_t>(panel),
+      reinterpret_cast<Word*>(tile));
 }
 
 }  // namespace
