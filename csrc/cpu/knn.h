@@ -31,6 +31,8 @@ struct KnnSearch {
   int64_t* indices;
   // Rows that are farther count as absent: a neighbour that is then missing gets this distance, and the index -1.
   float at_most = kInfinity;
+
+  int64_t columns() const { return indices ? k : 1; }
 };
 
 class Knn {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 namespace trajkern::cpu {
 namespace {
@@ -9,13 +10,15 @@ namespace {
 constexpr auto kLower = [](const Candidate& c) { return c.lower; };
 constexpr auto kUpper = [](const Candidate& c) { return c.upper; };
 constexpr auto kMiddle = [](const Candidate& c) { return 0.5f * c.lower + 0.5f * c.upper; };
-constexpr auto kNearer = [](const Candidate& a, const Candidate& b) {
-  return a.upper != b.upper ? a.upper < b.upper : a.row < b.row;
-};
 
 template <class Key>
 float kth(const Target& target, const Candidates& list, int64_t k, Key key) {
   if (k < 1 || k > static_cast<int64_t>(list.size())) throw_mismatch();
+  if (k <= FewLeast::kMost) {
+    FewLeast least;
+    for (const Candidate& candidate : list) least.add(key(candidate), k);
+    return least.kth(k);
+  }
   thread_local Buffer<float> buffer;
   float* keys = buffer.reserve(list.capacity());
   std::transform(list.begin(), list.end(), keys, key);
@@ -38,36 +41,52 @@ float tighten_by(const Target& target, Candidates& list, int64_t k, Key key) {
   return threshold;
 }
 
+constexpr int64_t kStretchValues = 1 << 16;
+
 struct Job {
   Candidate* candidate;
   uint32_t row, query;
 };
 
-// Measures each query's first `counts[query]` candidates in the order of the bank, so that a row is fetched once.
+// Measures each query's first `counts[query]` candidates, a stretch of the bank at a time, so that a row is fetched
+// once. A stretch's rows fit the second cache, and within it each query's jobs are together.
 void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& search, Candidates* lists,
                     const std::vector<int64_t>& counts, int threads) {
   const int64_t total = std::accumulate(counts.begin(), counts.end(), int64_t{0});
+  if (total == 0) return;
   int shift = 0;
-  while (bank.count >> shift > total) ++shift;
-  std::vector<int64_t> starts((bank.count >> shift) + 2);
+  while (bank.count >> shift > total || int64_t{bank.width} << shift <= kStretchValues / 2) ++shift;
+  const int64_t parts = total < 1 << 14 ? 1 : lesser<int64_t>(threads, 8), stretches = (bank.count >> shift) + 1;
+  std::vector<int64_t> starts(parts * stretches);
   const auto for_each_job = [&](auto visit) {
-    for (uint32_t query = 0; query < search.count; ++query) {
-      for (int64_t i = 0; i < counts[query]; ++i) visit(Job{&lists[query][i], lists[query][i].row, query});
-    }
+    parallel_for(threads, parts, [&](int64_t part, int) {
+      for (uint32_t query = search.count * part / parts; query < search.count * (part + 1) / parts; ++query) {
+        for (Candidate* candidate = lists[query].data(); candidate < lists[query].data() + counts[query]; ++candidate) {
+          visit(Job{candidate, candidate->row, query}, starts[part * stretches + (int64_t{candidate->row} >> shift)]);
+        }
+      }
+    });
   };
-  for_each_job([&](Job job) { ++starts[(int64_t{job.row} >> shift) + 1]; });
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for_each_job([](Job, int64_t& count) { ++count; });
+  for (int64_t stretch = 0, start = 0; stretch < stretches; ++stretch) {
+    for (int64_t part = 0; part < parts; ++part) start += std::exchange(starts[part * stretches + stretch], start);
+  }
   const Buffer<Job> jobs(total);
-  for_each_job([&](Job job) { jobs.data()[starts[int64_t{job.row} >> shift]++] = job; });
+  for_each_job([&](Job job, int64_t& next) { jobs.data()[next++] = job; });
 
-  const int64_t run = std::clamp<int64_t>(total / (8 * threads), 1, 1024);
+  const int64_t run = std::clamp<int64_t>(total / (8 * threads), 1, 2048);
   parallel_for(threads_for(threads, 16.0 * total * bank.width), ceil_div(total, run), [&](int64_t task, int) {
     for (int64_t i = task * run; i < lesser(total, (task + 1) * run); ++i) {
       const Job& job = jobs.data()[i];
-      const Job& later = jobs.data()[lesser(i + 2, total - 1)];
+      const Job& later = jobs.data()[lesser(i + 1, total - 1)];
       __builtin_prefetch(later.candidate, 1);
-      __builtin_prefetch((bank.rows + int64_t{later.row} * bank.width).data);
-      measure(target, bank, search.queries + int64_t{job.query} * bank.width, *job.candidate);
+      const Values query = search.queries + int64_t{job.query} * bank.width;
+      if (query.wide || bank.rows.wide) {
+        measure(target, bank, query, *job.candidate);
+        continue;
+      }
+      const auto row = [&](const Job& of) { return bank.rows.floats() + int64_t{of.row} * bank.width; };
+      *job.candidate = measured(job.row, target.distance_and_fetch(query.floats(), row(job), bank.width, row(later)));
     }
   });
 }
@@ -77,8 +96,8 @@ void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& 
 void throw_mismatch() { throw std::invalid_argument("the bank's codes do not match its rows: its index is damaged"); }
 
 void measure(const Target& target, const KnnBank& bank, Values query, Candidate& candidate) {
-  const float distance = target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width);
-  candidate.lower = candidate.upper = distance == distance ? distance : kInfinity;  // NaN would break the sorting
+  candidate =
+      measured(candidate.row, target.distance(query, bank.rows + int64_t{candidate.row} * bank.width, bank.width));
 }
 
 float tighten(const Target& target, Candidates& list, int64_t k) { return tighten_by(target, list, k, kUpper); }
@@ -89,21 +108,26 @@ float tighten_boldly(const Target& target, Candidates& list, int64_t k, float sh
   });
 }
 
-float keep_nearest(const Target& target, const KnnBank& bank, Values query, Candidates& list, int64_t k) {
-  for (Candidate& candidate : list) {
-    if (candidate.lower != candidate.upper) measure(target, bank, query, candidate);
-  }
+Candidate keep_nearest(Candidates& list, int64_t k) {
   std::nth_element(list.begin(), list.begin() + k - 1, list.end(), kNearer);
   list.resize(k);
-  return list.back().upper;
+  return list.back();
 }
 
-void rerank(const Target& target, const KnnBank& bank, const KnnSearch& search, Candidates* lists, int threads) {
+void rerank(const Target& target, const KnnBank& bank, const KnnSearch& search, const std::vector<int>& ids,
+            Candidates* lists, int threads) {
   const bool kth_only = !search.indices;
-  std::vector<int64_t> ranks(search.count, search.k), counts(search.count);
+  const int64_t columns = search.columns();
+  std::vector<int64_t> ranks(search.count), counts(search.count);
+  for (const int query : ids) {
+    const int64_t found = lists[query].size();
+    ranks[query] = kth_only && found < search.k ? 0 : lesser(found, search.k);
+    std::fill_n(search.distances + query * columns, columns, search.at_most);
+    if (!kth_only) std::fill_n(search.indices + query * columns, columns, -1);
+  }
   const auto for_each_list = [&](auto visit) {
-    parallel_for(threads, search.count, [&](int64_t query, int) {
-      if (!lists[query].empty()) visit(query, lists[query], ranks[query]);
+    for_each_query(threads, ids, [&](int64_t query) {
+      if (ranks[query]) visit(query, lists[query], ranks[query]);
     });
   };
 
@@ -127,14 +151,14 @@ void rerank(const Target& target, const KnnBank& bank, const KnnSearch& search, 
     measure_fronts(target, bank, search, lists, counts, threads);
   }
 
-  const int64_t columns = kth_only ? 1 : search.k;
-  std::fill_n(search.distances, search.count * columns, kNan);
-  if (!kth_only) std::fill_n(search.indices, search.count * columns, -1);
   for_each_list([&](int64_t query, Candidates& list, int64_t rank) {
-    search.distances[query * columns] = tighten(target, list, rank);
-    if (kth_only) return;
+    const float last = tighten(target, list, rank);
+    if (kth_only) {
+      search.distances[query] = lesser(last, search.at_most);
+      return;
+    }
     std::sort(list.begin(), list.end(), kNearer);
-    for (int64_t i = 0; i < search.k; ++i) {
+    for (int64_t i = 0; i < rank && list[i].upper <= search.at_most; ++i) {
       search.distances[query * columns + i] = list[i].upper, search.indices[query * columns + i] = list[i].row;
     }
   });

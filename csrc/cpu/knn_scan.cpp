@@ -1,8 +1,10 @@
 // Filters the bank for a group of queries: their likeliest panels first, for a threshold, then growing segments.
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
-#include "cpu/knn_candidates.h"
+#include "cpu/knn_bounded.h"
+#include "cpu/knn_measured.h"
 
 namespace trajkern::cpu {
 namespace {
@@ -13,14 +15,32 @@ constexpr int64_t kMaxQueries = 1024, kMaxQueryBytes = 1 << 20;
 constexpr int64_t kCandidateBudget = 1 << 23;
 constexpr int kSegmentGrowth = 3;
 
-int64_t list_limit(const KnnBank& bank, int64_t k) { return lesser(bank.count, 16 * k + 8192); }
-
 // A row has four times the bytes of its codes. From 1 GiB on, the rows may be on a disk, where it would cost far more.
 int few_rows(const KnnBank& bank) { return bank.rows.wide || bank.count * bank.width >= 1 << 28 ? 0 : 5; }
 
+// Wider bounds leave more rows to measure. That outweighs the quicker product where k is a large share of the bank, or
+// where so few queries wait for the memory anyway.
+int run_words(const KnnBank& bank, const KnnSearch& search) {
+  return 400 * search.k > bank.count || search.count < 3 ? kShortRun : kLongRun;
+}
+
+// Covers the rounding of two squared norms and of a measured distance, as a share of those norms. On any instruction
+// set, a float32 sum of `add_squares` has at most `terms` terms, and 13 more roundings.
+float norm_slack(int width) {
+  const int terms = lesser(60, width / 16);
+  return (2 * (terms + 13) + 22) * 0x1p-24f;
+}
+
+// The other roundings are a share of |q||r|, so they count as an error of the query. As a share of the squared norms,
+// they would swamp the bounds of a query that is far longer than the rows.
+void allow_for_rounding(CodedQuery& query, float share) {
+  const float error = share * std::sqrt(query.norm2);
+  for (CodedQuery::Part* part : {&query.head, &query.tail}) part->stats.error += error, part->stats.reach += error;
+}
+
 // The part of `search` that is `count` queries from `first` on.
 KnnSearch part_of(const KnnSearch& search, int width, int64_t first, int64_t count) {
-  const int64_t columns = search.indices ? search.k : 1;
+  const int64_t columns = search.columns();
   return {search.queries + first * width,
           count,
           search.k,
@@ -40,45 +60,76 @@ bool is_finite(Values values, int count) {
 
 class Scan {
  public:
-  Scan(const Knn& knn, const KnnSearch& search, int threads, bool bold)
+  Scan(const Knn& knn, const KnnSearch& search, int threads)
       : knn_(knn),
         target_(knn.target_),
         bank_(knn.bank_),
         search_(search),
         threads_(threads),
-        bold_(bold),
-        relative_slack_(knn.coder_.relative_slack()),
+        relative_slack_(norm_slack(bank_.width)),
         few_rows_(few_rows(bank_)),
-        codes_(code_buffer_, search.count, (knn.coder_.head() + knn.coder_.tail()) / 4),
+        run_words_(run_words(bank_, search)),
+        words_((knn.coder_.head() + knn.coder_.tail()) / 4),
+        codes_(code_buffer_, search.count, target_.recode_query ? recoded_words(words_, run_words_) : words_),
         queries_(search.count),
-        seeds_(search.count),
-        lists_(threads * search.count) {}
+        seeds_(search.count) {}
 
   void run() {
     for_each_block(threads_, search_.count, Coder::kBlockRows,
                    [&](int64_t first, int count, int team) { encode_block(first, count, team); });
+    const int64_t columns = search_.columns();
+    std::vector<int> finite;
     for (int query = 0; query < search_.count; ++query) {
-      if (queries_[query].tail.stats.reach < kInfinity || is_finite(original(query), bank_.width))
-        live_.push_back(query);
-    }
-    scan_seeds();
-    scan_segments();
-    for (const int query : live_) {
-      if (lists_[query].empty()) throw_mismatch();  // it would pass for a query that is not finite
-    }
-    rerank(target_, bank_, search_, lists_.data(), threads_);
-
-    // Only rows beyond the threshold were dropped, so an answer within it is proven.
-    const int64_t columns = search_.indices ? search_.k : 1;
-    for (const int query : live_) {
-      if (bold_ && search_.distances[(query + 1) * columns - 1] > queries_[query].threshold) {
-        Scan(knn_, part_of(search_, bank_.width, query, 1), threads_, false).run();
+      if (queries_[query].tail.stats.reach < kInfinity || is_finite(original(query), bank_.width)) {
+        finite.push_back(query);
+        continue;
       }
+      std::fill_n(search_.distances + query * columns, columns, kNan);
+      if (search_.indices) std::fill_n(search_.indices + query * columns, columns, -1);
     }
+    BoundedPass first(target_, bank_, search_, queries_.data(), finite, threads_);
+    scan_seeds(first);
+    filter_bank(first);
+    const OpenQueries open = first.answer();
+    if (!open.filtered.empty()) {
+      MeasuredPass pass(target_, bank_, search_, queries_.data(), open.filtered, threads_);
+      filter_bank(pass);
+      pass.answer();
+    }
+    if (!open.unfiltered.empty()) measure_bank(open.unfiltered);
   }
 
  private:
   Values original(int64_t query) const { return search_.queries + query * bank_.width; }
+
+  // Blank inputs give equal queries, which often defeat the filter, so each is searched once.
+  void measure_bank(std::vector<int> ids) {
+    const auto compare = [&](int a, int b) {
+      return std::memcmp(original(a).data, original(b).data, size_t{search_.queries.wide ? 8u : 4u} * bank_.width);
+    };
+    std::sort(ids.begin(), ids.end(), [&](int a, int b) { return compare(a, b) < 0; });
+    std::vector<int> distinct;
+    std::unique_copy(ids.begin(), ids.end(), std::back_inserter(distinct),
+                     [&](int a, int b) { return !compare(a, b); });
+
+    MeasuredPass pass(target_, bank_, search_, queries_.data(), distinct, threads_);
+    scan_segments(pass, [&](int64_t first, int64_t end, int worker) {
+      for (int64_t panel = first; panel < end; ++panel) {
+        uint32_t rows[kPanel];  // in their own order, which is quicker to read
+        std::iota(rows, rows + kPanel, panel * kPanel);
+        pass.add_all(worker, rows, present_rows(panel), pass.ids());
+      }
+    });
+    pass.answer();
+
+    const int64_t columns = search_.columns();
+    for (size_t i = 1; i < ids.size(); ++i) {
+      if (compare(ids[i - 1], ids[i])) continue;
+      std::copy_n(search_.distances + ids[i - 1] * columns, columns, search_.distances + ids[i] * columns);
+      if (search_.indices)
+        std::copy_n(search_.indices + ids[i - 1] * columns, columns, search_.indices + ids[i] * columns);
+    }
+  }
 
   // Enough panels to hold the k nearest a few times over, unless that is much of the bank.
   int64_t seed_count() const {
@@ -89,14 +140,23 @@ class Scan {
   void encode_block(int64_t first, int count, int threads) {
     thread_local Buffer<float> buffer;
     const Rows<float> heads(buffer, count, bank_.head);
+    thread_local Buffer<Word> scratch_buffer;
+    const Rows<Word> scratch(scratch_buffer, target_.recode_query ? count : 0, words_);
     Word* codes[Coder::kBlockRows];
-    for (int row = 0; row < count; ++row) codes[row] = codes_[first + row];
+    for (int row = 0; row < count; ++row) codes[row] = target_.recode_query ? scratch[row] : codes_[first + row];
     const int levels = lesser<int64_t>(target_.query_levels, INT32_MAX / 127 / knn_.coder_.tail());  // sums fit 32 bits
     knn_.coder_.encode(
         threads, count, [&](int row) { return original(first + row); }, levels, codes,
-        [&](int row, const CodedQuery& coded, const float* head) {
-          queries_[first + row] = coded;
-          std::copy_n(head, bank_.head, heads[row]);
+        [&](int row, const CodedQuery& coded, const float* rotated) {
+          CodedQuery& query = queries_[first + row] = coded;
+          std::copy_n(rotated, bank_.head, heads[row]);
+          if (target_.recode_query) {
+            Word* words = codes_[first + row];
+            target_.recode_query(rotated, bank_.head, run_words_, query.head, words);
+            target_.recode_query(rotated + bank_.head, knn_.coder_.tail(), run_words_, query.tail,
+                                 words + recoded_words(bank_.head / 4, run_words_));
+          }
+          allow_for_rounding(query, knn_.coder_.relative_slack());
         });
     if (seed_count()) choose_seeds(first, count, heads, threads);
   }
@@ -125,10 +185,10 @@ class Scan {
   }
 
   // Only the thresholds are kept: the segments find these rows again.
-  void scan_seeds() {
+  void scan_seeds(BoundedPass& pass) {
     if (!seed_count()) return;
     std::vector<std::pair<int, int>> pairs;
-    for (const int query : live_) {
+    for (const int query : pass.ids()) {
       for (const int panel : seeds_[query]) pairs.emplace_back(panel, query);
     }
     std::sort(pairs.begin(), pairs.end());
@@ -139,86 +199,79 @@ class Scan {
     }
     starts.push_back(pairs.size());
     parallel_for(threads_, starts.size() - 1, [&](int64_t i, int worker) {
-      scan_panel(pairs[starts[i]].first, &ids[starts[i]], starts[i + 1] - starts[i], worker);
+      filter_panel(pass, pairs[starts[i]].first, &ids[starts[i]], starts[i + 1] - starts[i], worker);
     });
-    merge_lists();
-    for (const int query : live_) lists_[query].clear();
+    pass.keep_only_thresholds();
   }
 
-  // Stretches of panels are visited with a stride, so that the early ones are a fair sample of the ordered bank.
-  void scan_segments() {
-    const int64_t panels = bank_.panels(), length = std::clamp<int64_t>(panels / (128 * threads_), 1, 16);
+  // Calls visit(first, end, worker) for stretches of panels. They are taken with a stride, so that the early ones are a
+  // fair sample of the ordered bank.
+  template <class Pass, class Visit>
+  void scan_segments(Pass& pass, Visit visit) {
+    const int64_t panels = bank_.panels();
+    const int64_t length = std::clamp<int64_t>(panels / (128 * threads_), 1, 16) * (search_.count == 1 ? kStreams : 1);
     const int64_t stretches = ceil_div(panels, length);
     int64_t stride = stretches * 5 / 8;
     while (std::gcd(stride, stretches) != 1) ++stride;
     int64_t end = greater<int64_t>(threads_, ceil_div(2 * search_.k, length * kPanel));
-    for (int64_t first = 0; first < stretches; first = end, end *= kSegmentGrowth) {
+    for (int64_t first = 0; first < stretches && !pass.ids().empty(); first = end, end *= kSegmentGrowth) {
       if (3 * end > 2 * stretches) end = stretches;
       parallel_for(threads_, end - first, [&](int64_t i, int worker) {
         const int64_t start = (first + i) * stride % stretches * length;
-        for (int64_t panel = start; panel < lesser(start + length, panels); ++panel) {
-          scan_panel(panel, live_.data(), live_.size(), worker);
-        }
+        visit(start, lesser(start + length, panels), worker);
       });
-      merge_lists();
+      pass.merge((end - first) * length * kPanel);
     }
   }
 
-  void scan_panel(int64_t panel, const int* ids, int count, int worker) {
-    const int head_words = knn_.coder_.head() / 4, tail_words = knn_.coder_.tail() / 4;
-    const CodedPanel coded{bank_.heads + panel * head_words * kPanel,
-                           bank_.tails + panel * tail_words * kPanel,
-                           head_words,
-                           tail_words,
-                           bank_.stats + panel,
-                           relative_slack_,
-                           few_rows_};
-    const uint32_t present = ~0u >> (kPanel - lesser<int64_t>(bank_.count - panel * kPanel, kPanel));
-    const uint32_t* rows = &knn_.order_[panel * kPanel];
+  template <class Pass>
+  void filter_bank(Pass& pass) {
+    scan_segments(pass, [&](int64_t first, int64_t end, int worker) {
+      if (search_.count == 1) return filter_alone(pass, first, end, worker);
+      for (int64_t panel = first; panel < end; ++panel) {
+        filter_panel(pass, panel, pass.ids().data(), pass.ids().size(), worker);
+      }
+    });
+  }
+
+  template <class Pass>
+  void filter_panel(Pass& pass, int64_t panel, const int* ids, int count, int worker) {
     thread_local Buffer<Hit> buffer;
     Hit* hits = buffer.reserve(count);
-    const Hit* end = hits + target_.filter(coded, queries_.data(), ids, count, hits);
-    for (const Hit* hit = hits; hit < end; ++hit) {
-      Candidates& list = lists_[worker * search_.count + hit->query];
-      for (uint32_t left = hit->rows & present; left; left &= left - 1) {
-        const int i = __builtin_ctz(left);
-        if (hit->bounded) {
-          const float lower = hit->lower[i], upper = hit->upper[i];
-          list.push_back({lower > 0 ? lower : 0, upper > 0 ? upper : kInfinity, rows[i]});
-        } else {
-          measure(target_, bank_, original(hit->query), list.emplace_back(Candidate{0, 0, rows[i]}));
-        }
+    const int found = target_.filter(coded(panel), queries_.data(), ids, count, hits);
+    pass.add(worker, &knn_.order_[panel * kPanel], present_rows(panel), hits, found);
+  }
+
+  template <class Pass>
+  void filter_alone(Pass& pass, int64_t first, int64_t end, int worker) {
+    const int64_t apart = ceil_div(end - first, kStreams);
+    for (int64_t start = first; start < first + apart; ++start) {
+      CodedPanel panels[kStreams];
+      Hit hits[kStreams];
+      const int count = ceil_div(end - start, apart);
+      for (int i = 0; i < count; ++i) panels[i] = coded(start + i * apart), hits[i].query = 0;
+      target_.filter_alone(panels, count, queries_[0], few_rows_, hits);
+      for (int i = 0; i < count; ++i) {
+        const int64_t panel = start + i * apart;
+        if (hits[i].rows) pass.add(worker, &knn_.order_[panel * kPanel], present_rows(panel), hits + i, 1);
       }
-      if (static_cast<int64_t>(list.size()) > list_limit(bank_, search_.k)) shorten(hit->query, list);
     }
   }
 
-  bool is_long(const Candidates& list) const {
-    const int64_t limit = list_limit(bank_, search_.k);
-    return limit < bank_.count && 4 * static_cast<int64_t>(list.size()) > 3 * limit;
+  CodedPanel coded(int64_t panel) const {
+    const int head_words = knn_.coder_.head() / 4, tail_words = knn_.coder_.tail() / 4;
+    return {bank_.heads + panel * head_words * kPanel,
+            bank_.tails + panel * tail_words * kPanel,
+            head_words,
+            tail_words,
+            run_words_,
+            bank_.stats + panel,
+            relative_slack_};
   }
 
-  float shorten(int query, Candidates& list) const {
-    const float threshold = tighten(target_, list, search_.k);
-    return is_long(list) ? keep_nearest(target_, bank_, original(query), list, search_.k) : threshold;
-  }
-
-  // Gathers each query's candidates in the first worker's list, and lowers its threshold.
-  void merge_lists() {
-    // An estimate's real error has a deviation of about 1 / sqrt(2 width) of its bound. This allows seven of those.
-    const float likely_share = lesser(1.f, 0.5f + 2.5f / std::sqrt(static_cast<float>(bank_.width)));
-    parallel_for(threads_, live_.size(), [&](int64_t i, int) {
-      const int query = live_[i];
-      Candidates& merged = lists_[query];
-      for (int worker = 1; worker < threads_; ++worker) {
-        Candidates& list = lists_[worker * search_.count + query];
-        merged.insert(merged.end(), list.begin(), list.end());
-        list.clear();
-      }
-      float& threshold = queries_[query].threshold;
-      if (bold_) threshold = lesser(threshold, tighten_boldly(target_, merged, search_.k, likely_share));
-      if (!bold_ || is_long(merged)) threshold = lesser(threshold, shorten(query, merged));
-    });
+  // A bit for each row of a panel, of which the last may be short.
+  uint32_t present_rows(int64_t panel) const {
+    return ~0u >> (kPanel - lesser<int64_t>(bank_.count - panel * kPanel, kPanel));
   }
 
   const Knn& knn_;
@@ -226,15 +279,12 @@ class Scan {
   const KnnBank& bank_;
   const KnnSearch search_;
   const int threads_;
-  const bool bold_;
   const float relative_slack_;
-  const int few_rows_;
+  const int few_rows_, run_words_, words_;
   Buffer<Word> code_buffer_;
   const Rows<Word> codes_;
   std::vector<CodedQuery> queries_;
-  std::vector<int> live_;  // the finite queries
   std::vector<std::vector<int>> seeds_;
-  std::vector<Candidates> lists_;  // (threads, queries)
 };
 
 void Knn::run(const KnnSearch& search, int threads) const {
@@ -244,12 +294,7 @@ void Knn::run(const KnnSearch& search, int threads) const {
   for (int64_t group = 0; group < groups; ++group) {
     const int64_t first = search.count * group / groups, count = search.count * (group + 1) / groups - first;
     const int team = threads_for(threads, 0.25 * count * bank_.count * bank_.width);
-    Scan(*this, part_of(search, bank_.width, first, count), team, true).run();
-  }
-  for (int64_t i = 0; i < search.count * (search.indices ? search.k : 1); ++i) {
-    if (!(search.distances[i] > search.at_most)) continue;
-    search.distances[i] = search.at_most;
-    if (search.indices) search.indices[i] = -1;
+    Scan(*this, part_of(search, bank_.width, first, count), team).run();
   }
 }
 

@@ -1,7 +1,7 @@
 // The int8 filter over one panel of the bank, and the selection of a threshold. docs/kernels.md proves the bounds.
 #pragma once
 
-#include "cpu/inner_loops/product.h"
+#include "cpu/inner_loops/code_product.h"
 
 namespace trajkern::cpu {
 namespace {
@@ -41,37 +41,46 @@ TRAJKERN_INLINE uint32_t rows_within_reach(const CodedPanel& panel, const CodedQ
   return near;
 }
 
+TRAJKERN_INLINE void bound_rows(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots,
+                                const Word* tail_dots, Hit& hit) {
+  uint32_t near = 0;
+  for (int i = 0; i < kPanel; i += kLanes) {
+    const Estimate head(query.head, panel.stats->head, i, head_dots), tail(query.tail, panel.stats->tail, i, tail_dots);
+    const Floats norms = load(panel.stats->norm2 + i) + query.norm2,
+                 middle = multiply_add(head.value + tail.value, splat(-2.f), norms);
+    const Floats slack = multiply_add(head.slack + tail.slack, splat(2.f),
+                                      multiply_add(norms, splat(panel.relative_slack), splat(kAbsoluteSlack)));
+    store(hit.lower + i, middle - slack), store(hit.upper + i, middle + slack);
+    near |= not_greater(middle - slack, splat(query.threshold)) << i;
+  }
+  hit.rows = near, hit.bounded = true;
+}
+
+TRAJKERN_INLINE void prefetch_stats(const CodedPanel& panel) {
+  for (unsigned line = 0; line < sizeof(PanelStats); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(panel.stats) + line);
+  }
+}
+
 // Multiplies the tails for the last `count` survivors.
 Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Survivors& survivors, int count, Hit* hit) {
   const int first = survivors.count -= count;
   const void* rows[kTileRows] = {};
   alignas(64) Word tail_dots[kTileRows][kPanel];
   for (int r = 0; r < count; ++r) rows[r] = queries[survivors.ids[first + r]].tail.codes;
-  multiply<CodeProduct>(rows, count, panel.tail, panel.tail_words, tail_dots[0]);
+  multiply_codes(rows, count, panel.tail, panel.tail_words, panel.run_words, tail_dots[0]);
 
   for (int r = 0; r < count; ++r) {
-    const CodedQuery& query = queries[survivors.ids[first + r]];
-    uint32_t near = 0;
-    for (int i = 0; i < kPanel; i += kLanes) {
-      const Estimate head(query.head, panel.stats->head, i, survivors.head_dots[first + r]);
-      const Estimate tail(query.tail, panel.stats->tail, i, tail_dots[r]);
-      const Floats norms = load(panel.stats->norm2 + i) + query.norm2,
-                   middle = multiply_add(head.value + tail.value, splat(-2.f), norms);
-      const Floats slack = multiply_add(head.slack + tail.slack, splat(2.f),
-                                        multiply_add(norms, splat(panel.relative_slack), splat(kAbsoluteSlack)));
-      store(hit->lower + i, middle - slack), store(hit->upper + i, middle + slack);
-      near |= not_greater(middle - slack, splat(query.threshold)) << i;
-    }
-    hit->rows = near, hit->query = survivors.ids[first + r], hit->bounded = true;
-    hit += near != 0;
+    hit->query = survivors.ids[first + r];
+    bound_rows(panel, queries[hit->query], survivors.head_dots[first + r], tail_dots[r], *hit);
+    hit += hit->rows != 0;
   }
   return hit;
 }
 
 int filter(const CodedPanel& given, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
   const CodedPanel panel = given;  // a copy, which the stores below cannot alias
-  for (unsigned line = 0; line < sizeof(PanelStats); line += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(panel.stats) + line);
+  prefetch_stats(panel);
   Hit* next = hits;
   Survivors survivors;
   for (int first = 0; first < count; first += kTileRows) {
@@ -79,14 +88,10 @@ int filter(const CodedPanel& given, const CodedQuery* queries, const int* ids, i
     const void* rows[kTileRows];
     alignas(64) Word head_dots[kTileRows][kPanel];
     for (int r = 0; r < tile_rows; ++r) rows[r] = queries[ids[first + r]].head.codes;
-    multiply<CodeProduct>(rows, tile_rows, panel.head, panel.head_words, head_dots[0]);
+    multiply_codes(rows, tile_rows, panel.head, panel.head_words, panel.run_words, head_dots[0]);
     int kept = survivors.count;
     for (int r = 0; r < tile_rows; ++r) {
       const uint32_t near = rows_within_reach(panel, queries[ids[first + r]], head_dots[r]);
-      if (count == 1 && __builtin_popcount(near) <= panel.few_rows) {
-        hits->rows = near, hits->query = ids[0], hits->bounded = false;
-        return near != 0;
-      }
       survivors.ids[kept] = ids[first + r];
       for (int i = 0; i < kPanel; i += kLanes) store(survivors.head_dots[kept] + i, load<Words>(head_dots[r] + i));
       kept += near != 0;
@@ -96,6 +101,23 @@ int filter(const CodedPanel& given, const CodedQuery* queries, const int* ids, i
   }
   if (survivors.count > 0) next = finish_survivors(panel, queries, survivors, survivors.count, next);
   return static_cast<int>(next - hits);
+}
+
+void filter_alone(const CodedPanel* panels, int count, const CodedQuery& query, int few_rows, Hit* hits) {
+  const Word* codes[kStreams] = {};
+  alignas(64) Word head_dots[kStreams][kPanel], tail_dots[kStreams][kPanel];
+  for (int i = 0; i < count; ++i) codes[i] = panels[i].head, prefetch_stats(panels[i]);
+  multiply_streams(query.head.codes, codes, count, panels->head_words, head_dots);
+  int survivors[kStreams], kept = 0;
+  for (int i = 0; i < count; ++i) {
+    hits[i].rows = rows_within_reach(panels[i], query, head_dots[i]), hits[i].bounded = false;
+    if (__builtin_popcount(hits[i].rows) > few_rows) codes[kept] = panels[i].tail, survivors[kept++] = i;
+  }
+  if (kept == 0) return;
+  multiply_streams(query.tail.codes, codes, kept, panels->tail_words, tail_dots);
+  for (int j = 0; j < kept; ++j) {
+    bound_rows(panels[survivors[j]], query, head_dots[survivors[j]], tail_dots[j], hits[survivors[j]]);
+  }
 }
 
 // Folds the bits of `values`, which order as the values do, with the last vector filled by `padding`.

@@ -31,6 +31,20 @@ constexpr int kCodeRows = 4, kQueryLevels = 63;  // so that maddubs cannot satur
 TRAJKERN_INLINE Words add_code_products(Words sums, Words bank, Words query) {
   return sums + Words(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(bank), __m256i(query)), _mm256_set1_epi16(1)));
 }
+
+#define TRAJKERN_HAS_PAIR_PRODUCTS
+
+// Each 16-bit half of the two sums gains the dot product of its two codes, modulo 2^16. It is assembly because GCC
+// reorders the additions until it runs out of registers, and because this order shares Zen's pipes best.
+TRAJKERN_INLINE void add_pair_products(Words& left_sums, Words& right_sums, Words left, Words right, Words query) {
+  Words product;
+  asm volatile("vpmaddubsw %3, %4, %2\n vpmaddubsw %3, %5, %3\n vpaddw %2, %0, %0\n vpaddw %3, %1, %1"
+               : "+x"(left_sums), "+x"(right_sums), "=&x"(product), "+&x"(query)
+               : "x"(left), "x"(right));
+}
+
+// The sum of each word's two signed halves.
+TRAJKERN_INLINE Words add_halves(Words pairs) { return Words(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1))); }
 #endif
 
 }  // namespace

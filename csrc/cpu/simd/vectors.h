@@ -29,6 +29,19 @@ TRAJKERN_INLINE void store(void* address, T value) {
   __builtin_memcpy(address, &value, sizeof(T));
 }
 
+// Keeps the compiler from loading a value again for each use.
+TRAJKERN_INLINE Floats in_register(Floats v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Far enough to cover the latency of main memory. The address is an integer, since it may be past the array's end.
+TRAJKERN_INLINE void prefetch_ahead(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 4096));
+}
+
 // Subtracting zero changes no value, not even a negative zero, so this compiles to a broadcast alone.
 template <class Vector = Floats, class T>
 TRAJKERN_INLINE Vector splat(T value) {

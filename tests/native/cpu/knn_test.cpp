@@ -21,11 +21,12 @@ struct Found {
   std::vector<int64_t> indices;
 };
 
-Found search(const Knn& knn, const Matrix& queries, int k, bool kth_only, int threads) {
+Found search(const Knn& knn, const Matrix& queries, int k, bool kth_only, int threads, float at_most = kInfinity) {
   Found found{std::vector<float>(queries.rows * (kth_only ? 1 : k), -1),
               std::vector<int64_t>(kth_only ? 0 : queries.rows * k, -2)};
-  knn.run({queries.values(), queries.rows, k, found.distances.data(), kth_only ? nullptr : found.indices.data()},
-          threads);
+  knn.run(
+      {queries.values(), queries.rows, k, found.distances.data(), kth_only ? nullptr : found.indices.data(), at_most},
+      threads);
   return found;
 }
 
@@ -94,6 +95,18 @@ void run(Checkers& checkers, const Case& c) {
       check_same(queries, true, k % 2 ? 3 : 1, "the k-th alone is the last of the top k");
       check_same(first_query, false, 3, "a query alone gets the same top k");
       check_same(first_query, true, 1, "a query alone gets the same k-th");
+
+      // The first query's middle neighbour is at exactly this distance, and must stay.
+      const float radius = top.distances[k / 2];
+      Found within = top;
+      for (size_t i = 0; i < within.distances.size(); ++i) {
+        if (within.distances[i] > radius) within.distances[i] = radius, within.indices[i] = -1;
+      }
+      for (float& distance : last) distance = distance > radius ? radius : distance;
+      const Found found = search(bank.knn(), queries, k, false, 3, radius);
+      check.same(found.distances, within.distances, 0, "at_most clips the distances");
+      check.same(found.indices, within.indices, 0, "at_most drops the farther rows");
+      check.same(search(bank.knn(), queries, k, true, 1, radius).distances, last, 0, "at_most clips the k-th");
     }
   }
 }
@@ -116,6 +129,8 @@ void test_knn(Checkers& checkers) {
       {kHeavyTails, 1900, 35, 32, 20, {4}},           // seeds that say little
       {kTwoTightGroups, 17'011, 6, 0, 13, {3}},       // more candidates than a list holds
       {kFewValues, 17'011, 1, 0, 2, {6}},             // all of them tied
+      {kTwoTightGroups, 1500, 75, 32, 8, {1, 9}},     // measured in tiles where the filter hits
+      {kNearlyEqual, 100, 2011, 0, 8, {2}},           // a tile's sums are cut in pieces
       {kNormal, 4801, 251, 0, 2, {7}},                // work enough for threads with one query
   };
   for (const Case& c : cases) run(checkers, c);
