@@ -6,6 +6,10 @@
 
 namespace trajkern::cuda {
 
+// Float64 scores err by about 1e-15 of a class's squared distance from the centre, which past this could change a
+// winner.
+constexpr double kMaxExactOffset = 1e10;
+
 struct Outputs {
   float* distances;
   int64_t* classes;
@@ -54,20 +58,32 @@ static __device__ __noinline__ int nearest_class(const MahalanobisModel& model, 
   tally = block_reduce(tally, Sum{});
   if (tally >> 32 == 1) return static_cast<int>(tally & 0xffffffffu);
 
-  double best = kInfinity;
-  int winner = 0;
-  for (int first = 32 * warp_index(); first < model.classes; first += kFusedThreads) {
-    for (unsigned left = __ballot_sync(kAllLanes, contends(first + lane_index())); left; left &= left - 1) {
-      const int c = first + __ffs(left) - 1;
-      const double* weights = model.exact_weights + int64_t{c} * model.width;
-      double score = 0;
-#pragma unroll 8
-      for (int i = lane_index(); i < model.width; i += 32) score += weights[i] * (x[i] - model.centre[i]);
-      score = warp_reduce(score, Sum{}) + model.exact_offsets[c];
-      if (score < best) best = score, winner = c;
+  // The contender for which `offset` and the sum of `term` over the columns are least.
+  const auto least = [&](auto offset, auto term) {
+    double best = kInfinity;
+    int winner = 0;
+    for (int first = 32 * warp_index(); first < model.classes; first += kFusedThreads) {
+      for (unsigned left = __ballot_sync(kAllLanes, contends(first + lane_index())); left; left &= left - 1) {
+        const int c = first + __ffs(left) - 1;
+        double score = 0;
+#pragma unroll 4
+        for (int i = lane_index(); i < model.width; i += 32) score += term(int64_t{c} * model.width + i, i);
+        score = warp_reduce(score, Sum{}) + offset(c);
+        if (score < best) best = score, winner = c;
+      }
     }
-  }
-  return block_reduce(best == block_reduce(best, Min{}) ? winner : model.classes - 1, Min{});
+    return block_reduce(best == block_reduce(best, Min{}) ? winner : model.classes - 1, Min{});
+  };
+  const double* weights = model.exact_weights;
+  const int winner = least([&](int c) { return model.exact_offsets[c]; },
+                           [&](int64_t at, int i) { return weights[at] * (x[i] - model.centre[i]); });
+  if (!(model.exact_offsets[winner] > kMaxExactOffset)) return winner;
+  // Each one's gap to the winner, taken about the midpoint of their means, squares nothing large.
+  const int64_t own = int64_t{winner} * model.width;
+  return least([](int) { return 0.0; },
+               [&](int64_t at, int i) {
+                 return (weights[at] - weights[own + i]) * ((x[i] - model.means[at]) + (x[i] - model.means[own + i]));
+               });
 }
 
 // The block returns `distance`, which is |factor * (x - mean)|^2 in float32, unless the terms of that product are over

@@ -124,12 +124,13 @@ def test_columns_in_very_different_units(device, repeat):
     assert_relative(op.nearest(rows[:10].to(device))[0], exact.amin(1), 1e-3)
 
 
-@pytest.mark.only("cpu")
 @pytest.mark.parametrize("far_classes", [2, 38])
-def test_classes_too_close_for_float64_scores(device, far_classes):
+def test_classes_too_close_for_float64_scores(device, backend, far_classes):
     means = draw(40, 24, dtype=torch.float64)
     means[:far_classes] += 1e10 * (-1) ** torch.arange(far_classes)[:, None]
     x = means.repeat(3, 1) + draw(120, 24, seed=1) * torch.tensor([1, 1e-5, 0]).repeat_interleave(40)[:, None]
-    op = Mahalanobis(means, torch.eye(24))
-    check_mahalanobis(means, torch.eye(24), x, device, op)
-    assert torch.equal(torch.cat([op.nearest(row)[0] for row in x.split(1)]), op.nearest(x)[0])
+    op = Mahalanobis(means, torch.eye(24)).to(device)
+    for batch in (x, x[::17]):
+        check_mahalanobis(means, torch.eye(24), batch, device, op)
+    if backend not in ("reference", "fallback", "cuda", "emulated"):
+        assert torch.equal(torch.cat([op.nearest(row)[0] for row in x.split(1)]), op.nearest(x)[0])

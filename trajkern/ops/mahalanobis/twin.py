@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, cdist
 from torch.nn.functional import linear
 
-from trajkern.ops.mahalanobis.whitening import discriminants, unrounded
+from trajkern.ops.mahalanobis.whitening import discriminants_and_whitened, unrounded
 from trajkern.ops.precision import wide
 from trajkern.ops.streams import reading
+
+# Float64 scores err by about 1e-15 of a class's squared distance from the centre. Past this, differences are taken.
+_MAX_OFFSET = 1e10
 
 
 def pack(
@@ -22,7 +25,8 @@ def pack(
 ) -> Callable[..., Any]:
     means, factor = wide(means), unrounded(factor, remainder)
     background_factor = None if background_factor is None else unrounded(background_factor, background_remainder)
-    centre, weights, offsets = discriminants(means, factor, background_mean)
+    (centre, weights, offsets), whitened = discriminants_and_whitened(means, factor, background_mean)
+    far_means = whitened if offsets.max() > _MAX_OFFSET else None
 
     def nearest(x: Tensor, with_background: bool) -> tuple[Tensor, ...]:
         x = wide(x)
@@ -31,12 +35,16 @@ def pack(
         def distance(mean: Tensor, whitening: Tensor) -> Tensor:
             return linear(x - mean, whitening).square().sum(1).float().where(finite, math.nan)
 
-        classes = linear(x - centre, weights, offsets).argmin(1).where(finite, 0)
+        if far_means is None:
+            scores = linear(x - centre, weights, offsets)
+        else:
+            scores = cdist(linear(x - centre, factor), far_means, compute_mode="donot_use_mm_for_euclid_dist")
+        classes = scores.argmin(1).where(finite, 0)
         if with_background and background_factor is not None:
             return distance(means[classes], factor), classes, distance(centre, background_factor)
         return distance(means[classes], factor), classes
 
-    return reading(nearest, means, factor, background_factor, centre, weights, offsets)
+    return reading(nearest, means, factor, background_factor, centre, weights, offsets, far_means)
 
 
 def pack_for_export(
