@@ -30,7 +30,7 @@ def run(backbone: Backbone, inside: str, seed: int) -> Iterator[Row]:
     train, test = backbone[f"{inside}_train"], backbone[f"{inside}_test"]
     detectors = [trajkern.create_detector(name) for name in NAMES]
     times = {"fit": [seconds(detector.fit, train, seed=seed, progress=False) for detector in detectors]}
-    packing = seconds(trajkern.ops.KnnBank, detectors[0].bank.op.rows)
+    packing = seconds(lambda rows: trajkern.ops.KnnBank(rows).pack(), detectors[0].bank.op.rows)
     times["fit"] = [time - packing for time in times["fit"]]
     for size, calls in ((1, 100), (256, 3)):
         batches = [test[call * size : (call + 1) * size] for call in range(calls)]
