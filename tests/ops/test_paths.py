@@ -34,6 +34,15 @@ def test_the_mean_in_any_layout(device, shape):
         assert torch.equal(MeanOver(axes).into(x, StateBuffer(4, [shape[1]], x.device), 0), buffer.states[1])
 
 
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize(("step", "first", "width"), [(1, -1, 4), (1, 5, 4), (1, 0, 9), (2, 0, 4)])
+def test_means_that_would_leave_the_buffer_are_refused(device, step, first, width):
+    buffer = torch.zeros(2, 8)
+    with pytest.raises(ValueError, match=r"do not fit|layout"):
+        MeanOver((2, 3)).native_into(draw(2, 4, 3, 3).numpy(), buffer.numpy()[:, ::step], first, width, 1)
+    assert not buffer.any()
+
+
 def exact_path(states, matrices, unit_states):
     by_width = {len(matrix): matrix.double() for matrix in matrices}
     states = [torch.nn.functional.normalize(x.double(), eps=1e-300) if unit_states else x.double() for x in states]

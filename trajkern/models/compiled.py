@@ -244,8 +244,8 @@ class _Plan:
         """Returns the copy of each such module. They are made for each pass, so that none can be out of date."""
         copies: dict[Any, Any] = {}
         for module in self._copied:
-            is_hooked = module in hooks or module in pre_hooks
-            copies[module] = object.__new__(_subclass(type(module)) if is_hooked else type(module))
+            kind: Any = type(module)
+            copies[module] = object.__new__(_subclass(kind) if module in hooks or module in pre_hooks else kind)
         for module, copy in copies.items():
             own = vars(copy)
             own.update(vars(module))
