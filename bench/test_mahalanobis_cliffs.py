@@ -16,6 +16,7 @@ MEANS = {
     "means in 3 clusters": (3, 1, 1e-2),
     "means in 3 tight clusters": (3, 1, 1e-4),
     "means in 3 clusters 100 deviations apart": (3, 100, 0.3),
+    "means in 3 clusters 1,000 deviations apart": (3, 1e3, 0.3),
     "means in 3 clusters 10,000 deviations apart": (3, 1e4, 0.3),
 }
 PEERS = {"NumPy": peers.numpy_mahalanobis, "eager": peers.torch_mahalanobis}

@@ -15,6 +15,12 @@ constexpr int kBlockRows = 96;
 // the error could pass 3e-4.
 constexpr float kMaxCancellation = 3e3f;
 
+// Summed in chains of this length, a score errs by about 2^-22 of its terms' size. Eight times that is allowed for.
+constexpr int kChain = 256;
+constexpr double kScoreRounding = 0x1p-19;
+// Classes whose distances differ by less than this share are as good as tied.
+constexpr double kNegligibleShare = 5e-5;
+
 bool cancels(float term_size, float distance) { return term_size > kMaxCancellation * std::sqrt(distance); }
 
 bool is_finite(Values values, int count) {
@@ -76,7 +82,13 @@ Mahalanobis::Mahalanobis(const Target& target, const MahalanobisModel& model)
       model_(model),
       whitening_(target, model.factor, model.width),
       background_(target, model.background, model.width),
-      skips_search_(mostly_cancels()) {}
+      skips_search_(mostly_cancels()) {
+  if (skips_search_ || !is_crowded()) return;
+  const Values means = model.whitened_means->bank().rows;
+  const int rank = model.factor.rank;
+  crowded_means_.emplace(target, class_count(), rank, Form::kDense,
+                         [=](int64_t c, int i) { return static_cast<float>(means[c * rank + i]); });
+}
 
 // Whether most classes are so far from the centre that float32 would fail on their typical samples.
 bool Mahalanobis::mostly_cancels() const {
@@ -87,6 +99,22 @@ bool Mahalanobis::mostly_cancels() const {
     far += cancels(whitening_.term_size(centred.data()), model_.factor.rank);
   }
   return 2 * far > class_count();
+}
+
+// Whether a typical sample has many classes within the int8 bound of its own, which is about a tenth of |x||mean|.
+bool Mahalanobis::is_crowded() const {
+  constexpr int kProbes = 8, kFewRivals = 32;
+  const Values means = model_.whitened_means->bank().rows;
+  const int64_t rank = model_.factor.rank;
+  int64_t rivals = 0;
+  for (int probe = 0; probe < kProbes; ++probe) {
+    const int64_t own = class_count() * probe / kProbes;
+    const double bound = 0.1 * std::sqrt((model_.offsets[own] + rank) * model_.offsets[own]);
+    for (int64_t c = 0; c < class_count(); ++c) {
+      rivals += target_.distance(means + own * rank, means + c * rank, rank) < bound;
+    }
+  }
+  return rivals / kProbes > greater<int64_t>(kFewRivals, class_count() / 10);
 }
 
 void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classes, float* background,
@@ -139,7 +167,41 @@ void Mahalanobis::search_whitened(const Rows<float>& centred, int count, float* 
       [&](int row, int64_t panel, const float* values) {
         std::copy_n(values, lesser<int64_t>(kPanel, rank - panel * kPanel), whitened + row * rank + panel * kPanel);
       });
+  if (crowded_means_) return search_crowded(whitened, count, distances, classes, threads);
   model_.whitened_means->run({{whitened, false}, count, 1, distances, classes}, threads);
+}
+
+// A float32 product scores every class. Those within its rounding of the best are measured, if that could matter.
+void Mahalanobis::search_crowded(const float* whitened, int count, float* distances, int64_t* classes,
+                                 int threads) const {
+  const int64_t rank = model_.factor.rank;
+  thread_local Buffer<float> buffer;
+  const Rows<float> scores(buffer, count, class_count());
+  crowded_means_->multiply(
+      threads, count, [&](int row) { return whitened + row * rank; },
+      [&](int row, int64_t panel, const float* dots) {
+        const int64_t first = panel * kPanel, end = lesser(first + kPanel, class_count());
+        for (int64_t c = first; c < end; ++c) scores[row][c] = model_.offsets[c] - 2.0 * dots[c - first];
+      },
+      kChain);
+  parallel_for(threads, count, [&](int64_t row, int) {
+    const float *sample = whitened + row * rank, *score = scores[row];
+    const auto measure = [&](int64_t c) {
+      return target_.distance({sample, false}, model_.whitened_means->bank().rows + c * rank, rank);
+    };
+    int64_t best = std::min_element(score, score + class_count()) - score;
+    float least = measure(best);
+    // A class that is nearer has a mean no longer than this.
+    const double length = std::sqrt(target_.sum_squares(sample, nullptr, rank)), reach = length + std::sqrt(least);
+    const double slack = kScoreRounding * reach * (reach + length), limit = score[best] + slack;
+    const bool matters = slack > kNegligibleShare * least;
+    for (int64_t c = 0; matters && c < class_count(); ++c) {
+      if (score[c] > limit) continue;
+      const float distance = measure(c);
+      if (distance < least || (distance == least && c < best)) least = distance, best = c;
+    }
+    distances[row] = least, classes[row] = least < kInfinity ? best : -1;
+  });
 }
 
 void Mahalanobis::measure_from_means(const Values* samples, const float* term_sizes, int count, float* distances,

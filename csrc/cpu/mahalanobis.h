@@ -2,6 +2,8 @@
 // Where float32 cancels, float64 linear scores find the class, and x - mean is whitened.
 #pragma once
 
+#include <optional>
+
 #include "cpu/knn.h"
 
 namespace trajkern::cpu {
@@ -52,8 +54,10 @@ class Mahalanobis {
  private:
   int64_t class_count() const { return model_.whitened_means->bank().count; }
   bool mostly_cancels() const;
+  bool is_crowded() const;
   void run_block(Values x, int count, float* distances, int64_t* classes, float* background, int threads) const;
   void search_whitened(const Rows<float>& centred, int count, float* distances, int64_t* classes, int threads) const;
+  void search_crowded(const float* whitened, int count, float* distances, int64_t* classes, int threads) const;
   void measure_from_means(const Values* samples, const float* term_sizes, int count, float* distances, int64_t* classes,
                           int threads) const;
   int64_t best_class(Values x, const double* scores, float term_size) const;
@@ -62,6 +66,7 @@ class Mahalanobis {
   MahalanobisModel model_;
   Whitening whitening_, background_;
   bool skips_search_;
+  std::optional<PackedMatrix> crowded_means_;  // the whitened means, if the filter could not tell them apart
 };
 
 }  // namespace trajkern::cpu

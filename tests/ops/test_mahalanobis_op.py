@@ -113,6 +113,19 @@ def test_a_sample_far_along_an_ignored_direction(device, rank, width, batch):
     assert classes.tolist() == exact.argmin(1).tolist()
 
 
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize(("apart", "spread"), [(1, 0), (1, 1e-4), (1, 0.03), (100, 1e-3), (100, 0.3), (1e4, 0.3)])
+def test_clustered_means(device, apart, spread):
+    means = apart * draw(3, 300).repeat(50, 1) + spread * draw(150, 300, seed=1)
+    x = means[:21] + draw(21, 300, seed=2) * torch.tensor([1, 1e-2, 0]).repeat_interleave(7)[:, None]
+    op = Mahalanobis(means, torch.eye(300))
+    check_mahalanobis(means, torch.eye(300), x, device, op)
+    distances, classes = op.nearest(torch.cat([x, math.nan * x[:1]]))
+    assert classes[14:].tolist() == [c if spread else c % 3 for c in range(14, 21)] + [0]
+    assert distances[-1].isnan()
+    assert torch.equal(torch.cat([op.nearest(row)[0] for row in x.split(1)]), distances[:-1])
+
+
 @pytest.mark.parametrize("repeat", [False, True])
 def test_columns_in_very_different_units(device, repeat):
     rows, units = draw(210, 12, dtype=torch.float64) @ draw(12, 12, seed=1).double(), torch.logspace(-8, 8, 12)

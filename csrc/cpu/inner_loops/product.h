@@ -28,14 +28,6 @@ struct DoubleProduct {
   }
 };
 
-struct CodeProduct {
-  using Sums = Words;
-  static constexpr int kRows = kCodeRows;
-  static TRAJKERN_INLINE Words add(Words sums, Words column, const void* row) {
-    return add_code_products(sums, column, splat<Words>(load<Word>(row)));
-  }
-};
-
 #ifdef TRAJKERN_HAS_BFLOAT16
 struct Bfloat16Product {
   using Sums = Floats;
