@@ -10,6 +10,7 @@ import torch
 import workloads
 
 import trajkern
+from trajkern.ops.formula.op import forget_traces
 from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import Head
 from trajkern.scorer.state import State
@@ -31,12 +32,19 @@ def option(request, name):
 
 
 def real_activations(cache):
-    """Both CIFARs' 10,000 training images, five times with 30% noise, dealt into 1,000 classes."""
-    for copy in range(5):
-        for name in ("cifar10_train", "cifar100_train"):
-            acts = backbones.load_activations(cache / f"resnet50-bf16-{name}.safetensors")
-            features = acts.features * (0.3 * workloads.noise(*acts.features.shape, seed=copy)).exp()
-            yield trajkern.Activations(features, states=acts.states, labels=10 * acts.labels + torch.arange(5000) % 10)
+    """Noisy copies of both CIFARs' training images, as 50,000 rows in 1,000 classes, and 400 other images."""
+    names = ("cifar10_train", "cifar100_train")
+    sets = (backbones.load_activations(cache / f"resnet50-bf16-{name}.safetensors") for name in names)
+    acts = trajkern.Activations.concatenate(sets)
+    held_out = torch.arange(len(acts)) % 25 == 0
+    kept = acts[~held_out]
+
+    def noisy(first):
+        rows = kept[: 50_000 - first]
+        features = rows.features * (0.3 * workloads.noise(*rows.features.shape, seed=first)).exp()
+        return rows.replace(features=features, labels=10 * rows.labels + torch.arange(len(rows)) % 10)
+
+    return map(noisy, range(0, 50_000, len(kept))), acts[held_out]
 
 
 @pytest.fixture(scope="module", params=["real", "synthetic"])
@@ -44,7 +52,7 @@ def case(request, model):
     """A scorer, and images for it. Every image is far from the synthetic bank, which needs no option."""
     if request.param == "real":
         cache, data = option(request, "activations"), option(request, "data")
-        train, val = real_activations(cache), next(real_activations(cache))[:2000]
+        train, val = real_activations(cache)
         sets = [next(backbones.batches(data, f"{name}_test"))[0] for name in ("cifar10", "textures32")]
         images = torch.stack(sets, 1).flatten(0, 1)
     else:
@@ -59,15 +67,22 @@ def case(request, model):
 @pytest.mark.parametrize(
     ("batch", "layout", "rounds"), [(32, "channels_last", 16), (1, "channels_last", 6), (1, "contiguous_format", 6)]
 )
-def test_overhead(note, model, case, batch, layout, rounds):
-    """The median over calls that alternate with the bare model's."""
+@pytest.mark.parametrize("search", ["clipped", "full"])
+def test_overhead(note, monkeypatch, model, case, search, batch, layout, rounds):
+    """The median over calls that alternate with the bare model's. A full search is that of a fit with no radius."""
     bank, scorer, images = case
+    if search == "full":
+        monkeypatch.setitem(vars(scorer.detector), "radius", None)
+    forget_traces(scorer.detector)
     model.to(memory_format=getattr(torch, layout))
     calls = [part.clone(memory_format=getattr(torch, layout)) for part in images.split(batch)]
     with torch.no_grad():
         pairs = [(timed(model, part)[0], timed(scorer, part)[0]) for part in calls[:1] + rounds * calls][1:]
     bare, added = median(bare for bare, _ in pairs), median(scored / bare - 1 for bare, scored in pairs)
-    note(f"With a {bank} bank, Scorer adds {added:.1%} to ResNet-50's {1e3 * bare:.0f} ms at batch {batch}, {layout}")
+    note(
+        f"With a {search} search of a {bank} bank, Scorer adds {added:.1%} to ResNet-50's {1e3 * bare:.0f} ms "
+        f"at batch {batch}, {layout}"
+    )
 
 
 def test_fit(note, request, model):

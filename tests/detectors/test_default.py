@@ -15,6 +15,7 @@ import trajkern
 from trajkern import Activations, create_detector
 from trajkern.core.activations import FittedHead
 from trajkern.core.sampling import ClassIndex
+from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.detectors.statistics.columns import ColumnMoments
 from trajkern.detectors.statistics.linear_transitions import PathMoments
 from trajkern.errors import UnsuitableDataWarning
@@ -66,6 +67,10 @@ def definition(train, val, test, width, with_head):
         z(torch.stack(signals, 1)).clamp_min(-4)
         @ torch.tensor([1, 1, 1.25, 8 if with_head else 0.75, 6 * with_head]).double()
     )
+    if len(val) >= 200:
+        radius = neighbours[: len(val), 4].quantile(0.99, interpolation="higher")
+        assert (neighbours[:, 4] > radius).any()
+        neighbours = neighbours.clamp_max(radius)
     total += 5 * neighbours[:, 0] / neighbours[:, 4]
 
     def folded(state):
@@ -97,7 +102,7 @@ def definition(train, val, test, width, with_head):
 def test_the_definition(classes, width, with_head):
     train, val, *tests = (
         classified(count, seed, widths=WIDE, classes=classes, ood=seed == 3)
-        for seed, count in enumerate([2400, 120, 30, 30])
+        for seed, count in enumerate([2400, 200 if with_head else 120, 30, 30])
     )
     test = Activations.concatenate(tests)
     test.features[0] *= 5
@@ -107,6 +112,48 @@ def test_the_definition(classes, width, with_head):
     assert_close(detector.score(test), definition(train, val, test, width, with_head))
     assert_close(torch.cat([detector.score(row) for row in pieces(test[:5], 1)]), detector.score(test)[:5], 1e-5)
     assert detector.score(test[:0]).shape == (0,)
+
+
+@pytest.fixture(scope="module")
+def clipped():
+    """A detector that has a radius, and rows on both sides of it."""
+    train, val, near, far = (
+        classified(n, seed, widths=WIDE, ood=seed == 3) for seed, n in enumerate([600, 200, 20, 20])
+    )
+    return create_detector("default").fit(train, val), train, val, Activations.concatenate([near, far])
+
+
+def test_a_file_without_a_radius_keeps_its_scores_and_clipping_only_lowers_them(clipped):
+    detector, _, _, rows = clipped
+    description, tensors = dump_detector(detector)
+    assert torch.equal(restore_detector(description, tensors).score(rows), detector.score(rows))
+    del description["parts"][-1]["state"]["radius"]
+    exact, scores = restore_detector(description, tensors).score(rows), detector.score(rows)
+    distances = detector.bank.op.topk(normalize(rows.features), 5)[0]
+    ratios = [(d[:, 0] / d[:, 4]) for d in (distances, distances.clamp_max(detector.radius))]
+    assert_close(exact - scores, 5 * (ratios[1] - ratios[0]) / detector.moments["total"][1], 1e-2)
+    assert (scores <= exact).all()
+    assert torch.equal(scores < exact, distances[:, 4] > detector.radius)
+
+
+def test_a_detector_that_shares_the_bank_gets_exact_distances(clipped):
+    alone, train, val, rows = clipped
+    both = [create_detector("default"), create_detector("knn", k=5)]
+    trajkern.fit_together(both, train, val)
+    together = trajkern.score_together(both, rows)
+    assert torch.equal(together[0], alone.score(rows))
+    assert_close(together[1], both[1].score(rows), 1e-6)
+    assert (-together[1] > alone.radius).any()
+
+
+def test_a_second_fit_is_not_scored_with_the_first_ones_constants(clipped):
+    _, train, val, rows = clipped
+    detector, fresh = create_detector("default").fit(train[:300], val), create_detector("default").fit(train[:300], val)
+    detector.score(rows)
+    assert torch.equal(
+        detector.partial_fit(train[300:], val).score(rows), fresh.partial_fit(train[300:], val).score(rows)
+    )
+    assert torch.equal(detector.fit(train, val).score(rows), clipped[0].score(rows))
 
 
 def test_the_relative_distance_with_more_classes_than_columns():

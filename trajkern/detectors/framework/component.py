@@ -1,7 +1,7 @@
 """Defines what a detector or a shared statistic declares, and the four methods that it may define."""
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import MISSING, field
 from typing import Any, ClassVar, TypeVar
 
 from trajkern.detectors.framework.batch import Batch
@@ -64,14 +64,17 @@ class Component(ComponentBase):
         raise NotImplementedError
 
 
-def stored() -> Any:
+def stored(*, default: Any = MISSING) -> Any:
     """Declares a field that fitting sets and saved files keep.
+
+    Args:
+        default: The value for a file that was saved before the field was added. Without one, such a file is refused.
 
     Returns:
         A dataclass field. It may hold a tensor, an op, a number, a string or None, or lists, tuples and dicts of
         those. Saving refuses anything else.
     """
-    return field(init=False, repr=False, metadata={"stored": True})
+    return field(default=default, init=False, repr=False, metadata={"stored": True})
 
 
 def accumulated(build: Callable[[Any, Fitting], Any]) -> Any:

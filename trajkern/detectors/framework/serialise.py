@@ -40,7 +40,8 @@ def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tenso
     for entry in description["parts"]:
         component = _from_recipe(entry)
         vars(component).update({name: components[entry["uses"][name]] for name in component.used})
-        vars(component).update({name: decode(entry["state"][name], unused) for name in component.stored_names()})
+        saved = [name for name in component.stored_names() if name in entry["state"] or not hasattr(component, name)]
+        vars(component).update({name: decode(entry["state"][name], unused) for name in saved})
         components.append(component)
     detector = components[-1]
     if not isinstance(detector, Detector):

@@ -1,5 +1,6 @@
 """Defines the recipe of `default`, whose statistics can all be added up."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ _FEWEST_FOR_DIRECTIONS = 32
 """Narrower features keep their length, as their direction says too little."""
 _FARTHER = 5
 """A neighbour's distance is compared with that of the one whose rank is this many times higher."""
+_RADIUS_QUANTILE, _FEWEST_FOR_RADIUS = 0.99, 200
+"""One stray among the held-out rows would set their maximum, and then no search would stop early."""
+_LEAST_RADIUS = 1e-6
 _LOWEST = -4.0
 """No signal counts as more ordinary than this, so that huge logits, say, cannot outweigh a huge distance."""
 _MAGNITUDE_GATE = 3.0
@@ -89,6 +93,8 @@ class GatedRidge(Detector, kind="gated-ridge"):
     weights: Tensor = stored()
     moments: dict[str, Tensor] = stored()
     """This holds the mean and the spread, on held-out rows, of each quantity that is standardised."""
+    radius: float | None = stored(default=None)
+    """The ratio reads no neighbour's distance beyond this, so the search can stop there. Earlier files have none."""
 
     @property
     def name(self) -> str:
@@ -124,12 +130,17 @@ class GatedRidge(Detector, kind="gated-ridge"):
             self.neighbours.append(min(_FARTHER * near, len(self.bank.op)))
             weights += [_SHORTFALL_WEIGHT, _TRAINED_ANGLE_WEIGHT if self.doubt.logit_count else _ANGLE_WEIGHT]
         self.weights = torch.tensor(weights, dtype=torch.float32, device=fitting.device)
-        self.moments = {}
+        self.moments, self.radius = {}, None
         self.announce(fitting.val)
-        self._score(self._measure(fitting.val), self._fit_moments)
+        held_out = self._measure(fitting.val)
+        # Beyond the radius the ratio is 1, its highest value. A lone distance could not be clipped without hiding an
+        # input that only the bank can tell, such as one in the hole of a ring.
+        if held_out.farther is not None and len(held_out.farther) >= _FEWEST_FOR_RADIUS:
+            self.radius = max(float(held_out.farther.quantile(_RADIUS_QUANTILE, interpolation="higher")), _LEAST_RADIUS)
+        self._score(held_out, self._fit_moments)
 
     def announce(self, batch: Batch) -> None:
-        batch.requests[self.bank].update(self.neighbours)
+        self.bank.announce_within(batch, self.neighbours, self.radius or math.inf)
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self._fused_score(*self._measure(batch))[0]
@@ -151,12 +162,13 @@ class GatedRidge(Detector, kind="gated-ridge"):
 
     def _measure(self, batch: Batch) -> _Measures:
         """Runs the ops, and leaves what only combines their results to `_score`."""
-        offsets = projected = farther = None
+        offsets, projected, farther, radius = None, None, None, self.radius or math.inf
         if isinstance(self.contrasts, ClassContrasts):
             offsets = self.contrasts.offsets(batch)  # first, as it also makes the unit features
             if len(self.neighbours) > 1:
-                projected, farther = self.contrasts.projected(batch), self.bank.kth_distance(batch, self.neighbours[1])
-        near, terms = self.bank.kth_distance(batch, self.neighbour), batch[self.transitions]
+                projected = self.contrasts.projected(batch)
+                farther = self.bank.kth_distance(batch, self.neighbours[1], radius)
+        near, terms = self.bank.kth_distance(batch, self.neighbour, radius), batch[self.transitions]
         return _Measures(
             batch.features,
             batch[self.distances].distance,
@@ -199,4 +211,5 @@ class GatedRidge(Detector, kind="gated-ridge"):
         if given.farther is None:
             return weighted(given.distance, given.near)
         contrasts = self.contrasts.of(given.offsets, given.projected, given.distance, given.classes)
-        return weighted(given.distance, *contrasts) + _RATIO_WEIGHT * given.near / given.farther.clamp_min(1e-8)
+        near, farther = (x.clamp_max(self.radius) if self.radius else x for x in (given.near, given.farther))
+        return weighted(given.distance, *contrasts) + _RATIO_WEIGHT * near / farther.clamp_min(1e-8)

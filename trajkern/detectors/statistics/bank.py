@@ -1,5 +1,6 @@
 """Collects the bank of training features that nearest-neighbour detectors search."""
 
+import math
 from typing import Any
 
 import torch
@@ -93,15 +94,25 @@ class FeatureBank(Component, kind="feature-bank"):
         """Returns `k`, or the default if it is None, after checking that the bank has that many rows."""
         return within("k", k, default, len(self.op), "rows in the bank")
 
-    def kth_distance(self, batch: Batch, k: int) -> Tensor:
-        """Returns each row's squared distance to its k-th neighbour. One search serves every k that was announced."""
-        queries, announced = self.rows_of(batch), batch.requests[self]
-        if len(announced) < 2 or k not in announced:
-            return batch.once((self, k), lambda: self.op.kth_distance(queries, k))
-        return batch.once((self, *sorted(announced)), lambda: self._distances(queries, sorted(announced)))[k]
+    def announce_within(self, batch: Batch, ranks: list[int], at_most: float) -> None:
+        """Announces ranks whose distances need to be exact only up to `at_most`."""
+        batch.requests[self, "within"].update((k, at_most) for k in ranks)
 
-    def _distances(self, queries: Tensor, ranks: list[int]) -> dict[int, Tensor]:
-        distances = self.op.topk(queries, ranks[-1])[0]
+    def kth_distance(self, batch: Batch, k: int, at_most: float = math.inf) -> Tensor:
+        """Returns each row's squared distance to its k-th neighbour. One search serves every k that was announced.
+
+        A distance beyond `at_most` may be given as any value from `at_most` up to itself.
+        """
+        announced = batch.requests[self, "within"] | {(rank, math.inf) for rank in batch.requests[self]}
+        wanted = announced if any(rank == k and limit >= at_most for rank, limit in announced) else {(k, at_most)}
+        ranks, radius = sorted({rank for rank, _ in wanted}), max(radius for _, radius in wanted)
+        return batch.once((self, radius, *ranks), lambda: self._distances(self.rows_of(batch), ranks, radius))[k]
+
+    def _distances(self, queries: Tensor, ranks: list[int], radius: float) -> dict[int, Tensor]:
+        limit: dict[str, Any] = {"at_most": radius} if radius < math.inf else {}
+        if len(ranks) == 1:
+            return {ranks[0]: self.op.kth_distance(queries, ranks[0], **limit)}
+        distances = self.op.topk(queries, ranks[-1], **limit)[0]
         return {k: distances[:, k - 1] for k in ranks}
 
 
