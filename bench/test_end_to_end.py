@@ -98,7 +98,8 @@ def test_fit(note, request, model):
 
 def test_packing(note):
     rows = workloads.Features(768).rows(200_000)
-    note(f"Packing 200,000 × 768 takes {median(timed(trajkern.ops.KnnBank, rows)[0] for _ in range(3)):.1f} s")
+    seconds = median(timed(lambda: trajkern.ops.KnnBank(rows).pack())[0] for _ in range(3))
+    note(f"Packing 200,000 × 768 takes {seconds:.1f} s")
 
 
 def test_the_effect_of_bfloat16_on_auroc(note, request):
