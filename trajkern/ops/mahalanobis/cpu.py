@@ -26,8 +26,8 @@ def pack(
     means = means[firsts] if repeats else means
     (_, weights, offsets), whitened = discriminants_and_whitened(means, unrounded(factor, remainder), centre)
     background = factor[:0] if background_factor is None else background_factor
-    arrays = (weights, offsets, factor, exact_if_leaking(factor, remainder))
-    arrays += (background, exact_if_leaking(background, background_remainder))
+    arrays = [weights, offsets, factor, exact_if_leaking(factor, remainder)]
+    arrays += [background, exact_if_leaking(background, background_remainder)]
     search = CpuKnn(target, whitened.float()).native
     native = _cpu.Mahalanobis(target, means.numpy(), centre.numpy(), search, *(array.numpy() for array in arrays))
 
