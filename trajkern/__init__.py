@@ -10,6 +10,7 @@ from trajkern.core.errors import NotFittedError
 from trajkern.core.version import __version__ as __version__
 from trajkern.detectors import Detector, create_detector, fit_together, list_detectors, score_together
 from trajkern.models import extract
+from trajkern.monitor import Monitor, MonitorStatus
 from trajkern.probes import PathClassifier
 from trajkern.scorer import Explanation, Scorer, ScorerOutput
 from trajkern.tuning import rank_detectors, tune
@@ -18,6 +19,8 @@ __all__ = [
     "Activations",
     "Detector",
     "Explanation",
+    "Monitor",
+    "MonitorStatus",
     "NotFittedError",
     "PathClassifier",
     "Scorer",

@@ -29,3 +29,4 @@ class SeedStream(IntEnum):
     KEPT_ROWS = 12
     UPDATE = 13
     DISTRIBUTED_SPLIT = 14
+    MONITOR = 15

@@ -1,7 +1,10 @@
 """Defines what a `Scorer` returns."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from trajkern.core.activations import Labels
@@ -16,7 +19,8 @@ class ScorerOutput:
         logits: The (N, C) logits, from the fitted head if there is one. They are None for a model with no head that
             was fitted without labels.
         score: The scores, which are higher for in-distribution (ID) inputs, and −∞ for a NaN or an infinity.
-        p_value: The share of ID inputs that is expected to score this low or lower.
+        p_value: The share of ID inputs that is expected to score this low or lower. With `confidence` it is an upper
+            bound on that share, and with `per_class` the share is of the input's predicted class.
         is_ood: Whether the p-value is within the false-alarm rate.
         classes: The label of each column of `logits`, or None where the label is the column's index.
 
@@ -47,3 +51,46 @@ class ScorerOutput:
             return (self.logits[:, 0] > 0).long()
         columns = self.logits.argmax(1)
         return columns if self.classes is None else labels_at(self.classes, columns)
+
+    def to_records(self, *, logits: bool = False) -> list[dict[str, Any]]:
+        """Converts the batch to plain values that strict JSON can hold. This waits for a GPU.
+
+        Args:
+            logits: Whether each record also has its list of `logits`.
+
+        Returns:
+            A dict for each input, with its `label`, `score`, `p_value` and `is_ood`. A number that is not finite
+            becomes None, and so does the label of an input with no finite score. A label of a type that JSON lacks
+            becomes text.
+
+        Example:
+            >>> import torch
+            >>> score, p_value = torch.tensor([2.0, -torch.inf]), torch.tensor([0.5, 0.03125])
+            >>> for record in ScorerOutput(torch.eye(2), score, p_value, p_value <= 0.05, None).to_records():
+            ...     print(record)
+            {'label': 0, 'score': 2.0, 'p_value': 0.5, 'is_ood': False}
+            {'label': None, 'score': None, 'p_value': 0.03125, 'is_ood': True}
+        """
+        scores, labels, missing = _plain(self.score.tolist()), self.label, [None] * len(self.score)
+        names = missing if labels is None else _plain(labels.tolist())
+        columns = {
+            "label": [None if score is None else name for name, score in zip(names, scores, strict=True)],
+            "score": scores,
+            "p_value": _plain(self.p_value.tolist()),
+            "is_ood": self.is_ood.tolist(),
+        }
+        if logits:
+            columns["logits"] = missing if self.logits is None else _plain(self.logits.tolist())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):  # in an array of objects
+        value = value.item()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    return value if isinstance(value, str | int | None) else str(value)
