@@ -14,7 +14,7 @@ from trajkern.ops.precision import wide
 DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 """These are the dtypes that the kernels read and write, in the order of `Type` in csrc/common/formula.h."""
 
-Operation = IntEnum(  # type: ignore[misc]
+Operation = IntEnum(
     "Operation",
     "add subtract multiply divide minimum maximum at_most finite_or abs sqrt log log1p exp round "
     "sum largest top count_at_most slice join load gather store",
@@ -62,7 +62,8 @@ def assemble(results: list[Node], outputs: list[Output], input_count: int, devic
     for number, result in enumerate(results):
         _add_in_order(Node("store", 1, (result,), input_count + number), nodes)
     offsets, scratch_size = _lay_out(list(nodes))
-    constants, tables, code = [torch.zeros(1, dtype=torch.float32, device=device)], [], []
+    constants, code = [torch.zeros(1, dtype=torch.float32, device=device)], []
+    tables: list[Tensor] = []
 
     def operand(x: Node | Tensor) -> tuple[int, int]:
         if isinstance(x, Node):
