@@ -48,6 +48,24 @@ struct Job {
   uint32_t row, query;
 };
 
+void measure_jobs(const Target& target, const KnnBank& bank, Values queries, const Job* jobs, int64_t count) {
+  int64_t i = 0;
+  for (; !queries.wide && !bank.rows.wide && i + kPairsAtOnce <= count; i += kPairsAtOnce) {
+    const float *query[kPairsAtOnce], *row[kPairsAtOnce];
+    for (int pair = 0; pair < kPairsAtOnce; ++pair) {
+      query[pair] = queries.floats() + int64_t{jobs[i + pair].query} * bank.width;
+      row[pair] = bank.rows.floats() + int64_t{jobs[i + pair].row} * bank.width;
+      const Job& later = jobs[lesser(i + pair + kPairsAtOnce, count - 1)];
+      __builtin_prefetch(later.candidate, 1);
+      __builtin_prefetch(bank.rows.floats() + int64_t{later.row} * bank.width);
+    }
+    float distances[kPairsAtOnce];
+    target.pair_distances(query, row, bank.width, distances);
+    for (int pair = 0; pair < kPairsAtOnce; ++pair) *jobs[i + pair].candidate = measured(jobs[i + pair].row, distances[pair]);
+  }
+  for (; i < count; ++i) measure(target, bank, queries + int64_t{jobs[i].query} * bank.width, *jobs[i].candidate);
+}
+
 // Measures each query's first `counts[query]` candidates, a stretch of the bank at a time, so that a row is fetched
 // once. A stretch's rows fit the second cache, and within it each query's jobs are together.
 void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& search, Candidates* lists,
@@ -74,20 +92,9 @@ void measure_fronts(const Target& target, const KnnBank& bank, const KnnSearch& 
   const Buffer<Job> jobs(total);
   for_each_job([&](Job job, int64_t& next) { jobs.data()[next++] = job; });
 
-  const int64_t run = std::clamp<int64_t>(total / (8 * threads), 1, 2048);
+  const int64_t run = std::clamp<int64_t>(total / (8 * threads), kPairsAtOnce, 2048);
   parallel_for(threads_for(threads, 16.0 * total * bank.width), ceil_div(total, run), [&](int64_t task, int) {
-    for (int64_t i = task * run; i < lesser(total, (task + 1) * run); ++i) {
-      const Job& job = jobs.data()[i];
-      const Job& later = jobs.data()[lesser(i + 1, total - 1)];
-      __builtin_prefetch(later.candidate, 1);
-      const Values query = search.queries + int64_t{job.query} * bank.width;
-      if (query.wide || bank.rows.wide) {
-        measure(target, bank, query, *job.candidate);
-        continue;
-      }
-      const auto row = [&](const Job& of) { return bank.rows.floats() + int64_t{of.row} * bank.width; };
-      *job.candidate = measured(job.row, target.distance_and_fetch(query.floats(), row(job), bank.width, row(later)));
-    }
+    measure_jobs(target, bank, search.queries, jobs.data() + task * run, lesser(run, total - task * run));
   });
 }
 

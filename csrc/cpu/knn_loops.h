@@ -50,7 +50,7 @@ struct alignas(64) Hit {
 using RecodeQuery = void (*)(const float* values, int count, int run_words, CodedQuery::Part& part, Word* words);
 
 // One query waits for the memory, which delivers more when it is read in this many places at once.
-constexpr int kStreams = 4;
+constexpr int kStreams = 4, kPairsAtOnce = 3;
 
 struct KnnLoops {
   int query_levels;  // the largest code that a query may have
@@ -62,8 +62,8 @@ struct KnnLoops {
   // The same for one query, in short runs, with a hit for each of up to kStreams panels. A panel's tails are not read
   // if its heads leave at most `few_rows`.
   void (*filter_alone)(const CodedPanel* panels, int count, const CodedQuery& query, int few_rows, Hit* hits);
-  float (*distance_and_fetch)(const float* query, const float* row, int width, const float* next_row);
-  // Gives the (count, kPanel) distances to kPanel rows, with the bits that `distance` gives.
+  // These give the bits that `distance` gives: for kPairsAtOnce pairs, and (count, kPanel) for kPanel rows.
+  void (*pair_distances)(const float* const* queries, const float* const* rows, int width, float* distances);
   void (*panel_distances)(const float* const* queries, int count, const float* const* rows, int width,
                           float* distances);
   // For values that are not negative.

@@ -7,16 +7,37 @@
 namespace trajkern::cpu {
 namespace {
 
-// `distance`, while the next row is fetched.
-float distance_and_fetch(const float* query, const float* row, int width, const float* next_row) {
-  const auto gaps = [=](int i) {
-    __builtin_prefetch(next_row + i, 0, 2);
-    return load(query + i) - load(row + i);
-  };
-  return add_squares(width, gaps, [=](int i) { return query[i] - row[i]; });
-}
-
 constexpr int kDistanceQueries = 3, kDistanceRows = kSumVectors / (2 * kDistanceQueries), kStep = 4 * kLanes;
+
+// Several pairs at once, since the memory delivers more when it is read in several places.
+void pair_distances(const float* const* queries, const float* const* rows, int width, float* distances) {
+  const int whole = width - width % kLanes;
+  double totals[kPairsAtOnce] = {};
+  for (int64_t i = 0; i < whole;) {
+    Floats sums[kPairsAtOnce][4] = {};
+    const auto add = [&](int chain, int64_t at) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int pair = 0; pair < kPairsAtOnce; ++pair) {
+        const Floats gap = load(queries[pair] + at) - load(rows[pair] + at);
+        sums[pair][chain] = multiply_add(gap, gap, sums[pair][chain]);
+      }
+    };
+    const int64_t end = lesser<int64_t>(whole, i + 60 * kStep);
+    for (; i + kStep <= end; i += kStep) add(0, i), add(1, i + kLanes), add(2, i + 2 * kLanes), add(3, i + 3 * kLanes);
+    for (; i < end; i += kLanes) add(0, i);
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kPairsAtOnce; ++pair) {
+      totals[pair] += reduce((sums[pair][0] + sums[pair][1]) + (sums[pair][2] + sums[pair][3]), kSum);
+    }
+  }
+  for (int pair = 0; pair < kPairsAtOnce; ++pair) {
+    for (int i = whole; i < width; ++i) {
+      const double gap = queries[pair][i] - rows[pair][i];
+      totals[pair] += gap * gap;
+    }
+    distances[pair] = static_cast<float>(totals[pair]);
+  }
+}
 
 // Two of the four chains at a time, which read whole cache lines. Only the first two take what is left after the steps.
 template <int Queries, bool IsFirst>
@@ -105,9 +126,15 @@ void panel_distances(const float* const* queries, int count, const float* const*
       distance_tile<kDistanceQueries>(queries + q, rows + first, block, width, distances + q * kPanel + first);
     }
   }
-  for (int r = 0; r < kPanel; ++r) {
+  constexpr int kApart = ceil_div(kPanel, kPairsAtOnce);
+  for (int first = 0; first < kApart; ++first) {
     for (int q = whole; q < count; ++q) {
-      distances[q * kPanel + r] = distance_and_fetch(queries[q], rows[r], width, rows[lesser(r + 2, kPanel - 1)]);
+      const float *pair_queries[kPairsAtOnce], *pair_rows[kPairsAtOnce];
+      float found[kPairsAtOnce];
+      const auto row = [=](int pair) { return lesser(first + pair * kApart, kPanel - 1); };
+      for (int pair = 0; pair < kPairsAtOnce; ++pair) pair_queries[pair] = queries[q], pair_rows[pair] = rows[row(pair)];
+      pair_distances(pair_queries, pair_rows, width, found);
+      for (int pair = 0; pair < kPairsAtOnce; ++pair) distances[q * kPanel + row(pair)] = found[pair];
     }
   }
 }

@@ -9,7 +9,7 @@ namespace trajkern::cpu {
 namespace {
 
 constexpr KnnLoops kKnnLoops = {kQueryLevels,       encode,          recode_query, filter, filter_alone,
-                                distance_and_fetch, panel_distances, kth_smallest};
+                                pair_distances, panel_distances, kth_smallest};
 
 }  // namespace
 }  // namespace trajkern::cpu
