@@ -121,10 +121,14 @@ class BoundedPass {
       for (uint32_t left = near; left; left &= left - 1) uppers.add(upper_of(__builtin_ctz(left)), search_.k);
       limit = uppers.kth(search_.k);
     }
+    Candidate found[kPanel], *next = found;
     for (uint32_t left = near; left; left &= left - 1) {
       const int i = __builtin_ctz(left);
-      if (!(hit.lower[i] > limit)) list.push_back({hit.lower[i] > 0 ? hit.lower[i] : 0, upper_of(i), rows[i]});
+      *next = {hit.lower[i] > 0 ? hit.lower[i] : 0, upper_of(i), rows[i]};
+      next += !(hit.lower[i] > limit);
     }
+    if (list.capacity() == 0) list.reserve(lesser(bank_.count, 4 * search_.k + 12));  // about what a segment adds
+    list.insert(list.end(), found, next);
   }
 
   bool is_long(const Candidates& list) const {

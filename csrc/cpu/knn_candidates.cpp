@@ -61,7 +61,8 @@ void measure_jobs(const Target& target, const KnnBank& bank, Values queries, con
     }
     float distances[kPairsAtOnce];
     target.pair_distances(query, row, bank.width, distances);
-    for (int pair = 0; pair < kPairsAtOnce; ++pair) *jobs[i + pair].candidate = measured(jobs[i + pair].row, distances[pair]);
+    for (int pair = 0; pair < kPairsAtOnce; ++pair)
+      *jobs[i + pair].candidate = measured(jobs[i + pair].row, distances[pair]);
   }
   for (; i < count; ++i) measure(target, bank, queries + int64_t{jobs[i].query} * bank.width, *jobs[i].candidate);
 }

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kMaxQueries = 1024, kMaxQueryBytes = 1 << 20;
 // The most candidates that one thread may hold for a group, unless one query alone needs more.
 constexpr int64_t kCandidateBudget = 1 << 23;
+constexpr int64_t kCachedValues = 1 << 22;
 constexpr int kSegmentGrowth = 3;
 
 // A row has four times the bytes of its codes. From 1 GiB on, the rows may be on a disk, where it would cost far more.
@@ -288,14 +289,18 @@ class Scan {
 };
 
 void Knn::run(const KnnSearch& search, int threads) const {
-  const int64_t most = lesser(kMaxQueries, greater<int64_t>(Coder::kBlockRows, kMaxQueryBytes / bank_.width));
+  const int64_t values = bank_.count * bank_.width;
+  threads = threads_for(threads, 0.25 * search.count * values);
+  int64_t most = lesser(kMaxQueries, greater<int64_t>(Coder::kBlockRows, kMaxQueryBytes / bank_.width));
+  // A small bank stays in the cache, so each thread can search it for its own queries, and never waits for another.
+  const bool apart = values <= kCachedValues && search.count >= int64_t{Coder::kBlockRows} * threads;
+  if (apart) most = Coder::kBlockRows;
   const int64_t groups =
       ceil_div(search.count, std::clamp<int64_t>(kCandidateBudget / list_limit(bank_, search.k), 1, most));
-  for (int64_t group = 0; group < groups; ++group) {
+  parallel_for(apart ? threads : 1, groups, [&](int64_t group, int) {
     const int64_t first = search.count * group / groups, count = search.count * (group + 1) / groups - first;
-    const int team = threads_for(threads, 0.25 * count * bank_.count * bank_.width);
-    Scan(*this, part_of(search, bank_.width, first, count), team).run();
-  }
+    Scan(*this, part_of(search, bank_.width, first, count), apart ? 1 : threads).run();
+  });
 }
 
 }  // namespace trajkern::cpu

@@ -132,7 +132,8 @@ void panel_distances(const float* const* queries, int count, const float* const*
       const float *pair_queries[kPairsAtOnce], *pair_rows[kPairsAtOnce];
       float found[kPairsAtOnce];
       const auto row = [=](int pair) { return lesser(first + pair * kApart, kPanel - 1); };
-      for (int pair = 0; pair < kPairsAtOnce; ++pair) pair_queries[pair] = queries[q], pair_rows[pair] = rows[row(pair)];
+      for (int pair = 0; pair < kPairsAtOnce; ++pair)
+        pair_queries[pair] = queries[q], pair_rows[pair] = rows[row(pair)];
       pair_distances(pair_queries, pair_rows, width, found);
       for (int pair = 0; pair < kPairsAtOnce; ++pair) distances[q * kPanel + row(pair)] = found[pair];
     }

@@ -41,15 +41,20 @@ TRAJKERN_INLINE uint32_t rows_within_reach(const CodedPanel& panel, const CodedQ
   return near;
 }
 
+template <bool HasHead = true>
 TRAJKERN_INLINE void bound_rows(const CodedPanel& panel, const CodedQuery& query, const Word* head_dots,
                                 const Word* tail_dots, Hit& hit) {
   uint32_t near = 0;
   for (int i = 0; i < kPanel; i += kLanes) {
-    const Estimate head(query.head, panel.stats->head, i, head_dots), tail(query.tail, panel.stats->tail, i, tail_dots);
+    Estimate dot(query.tail, panel.stats->tail, i, tail_dots);
+    if constexpr (HasHead) {
+      const Estimate head(query.head, panel.stats->head, i, head_dots);
+      dot.value += head.value, dot.slack += head.slack;
+    }
     const Floats norms = load(panel.stats->norm2 + i) + query.norm2,
-                 middle = multiply_add(head.value + tail.value, splat(-2.f), norms);
-    const Floats slack = multiply_add(head.slack + tail.slack, splat(2.f),
-                                      multiply_add(norms, splat(panel.relative_slack), splat(kAbsoluteSlack)));
+                 middle = multiply_add(dot.value, splat(-2.f), norms);
+    const Floats slack =
+        multiply_add(dot.slack, splat(2.f), multiply_add(norms, splat(panel.relative_slack), splat(kAbsoluteSlack)));
     store(hit.lower + i, middle - slack), store(hit.upper + i, middle + slack);
     near |= not_greater(middle - slack, splat(query.threshold)) << i;
   }
@@ -78,9 +83,27 @@ Hit* finish_survivors(const CodedPanel& panel, const CodedQuery* queries, Surviv
   return hit;
 }
 
+int filter_without_head(const CodedPanel panel, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
+  Hit* next = hits;
+  for (int first = 0; first < count; first += kTileRows) {
+    const int tile_rows = lesser(count - first, kTileRows);
+    const void* rows[kTileRows];
+    alignas(64) Word dots[kTileRows][kPanel];
+    for (int r = 0; r < tile_rows; ++r) rows[r] = queries[ids[first + r]].tail.codes;
+    multiply_codes(rows, tile_rows, panel.tail, panel.tail_words, panel.run_words, dots[0]);
+    for (int r = 0; r < tile_rows; ++r) {
+      next->query = ids[first + r];
+      bound_rows<false>(panel, queries[next->query], nullptr, dots[r], *next);
+      next += next->rows != 0;
+    }
+  }
+  return static_cast<int>(next - hits);
+}
+
 int filter(const CodedPanel& given, const CodedQuery* queries, const int* ids, int count, Hit* hits) {
   const CodedPanel panel = given;  // a copy, which the stores below cannot alias
   prefetch_stats(panel);
+  if (panel.head_words == 0) return filter_without_head(panel, queries, ids, count, hits);
   Hit* next = hits;
   Survivors survivors;
   for (int first = 0; first < count; first += kTileRows) {

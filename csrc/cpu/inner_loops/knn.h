@@ -8,8 +8,8 @@
 namespace trajkern::cpu {
 namespace {
 
-constexpr KnnLoops kKnnLoops = {kQueryLevels,       encode,          recode_query, filter, filter_alone,
-                                pair_distances, panel_distances, kth_smallest};
+constexpr KnnLoops kKnnLoops = {kQueryLevels, encode,         recode_query,    filter,
+                                filter_alone, pair_distances, panel_distances, kth_smallest};
 
 }  // namespace
 }  // namespace trajkern::cpu
