@@ -10,12 +10,15 @@ from statistics import median
 
 import pytest
 import torch
+from floors import add_floors
 from gpu_sizes import FULL, TINY
 from results import OURS, Results
 
 import trajkern
 
 RESULTS = pytest.StashKey[Results]()
+# These need no warming up, so a call of theirs that takes seconds is timed once.
+SLOW_PEERS = ("Panorama", "pytorch-ood")
 
 
 def pytest_addoption(parser):
@@ -132,12 +135,15 @@ def race(measure, results, request):
     def time_calls(work, contender, run, calls, expected=None, tolerance=1e-3, budget=1.5, cost=None):
         if not is_on_gpu(calls):
             time.sleep(0.2)  # the last contender's threads spin for a while
+        start = time.perf_counter()
         if expected is not None:
             with torch.no_grad():
                 torch.testing.assert_close(torch.as_tensor(run(*calls[0])), expected, rtol=tolerance, atol=0)
+        seconds = time.perf_counter() - start
         if benchmark is not None:
             benchmark.group = work
-        seconds = measure(run, calls, budget, benchmark)
+        if contender not in SLOW_PEERS or len(calls) > 1 or seconds < 2:
+            seconds = measure(run, calls, budget, benchmark)
         results.add_time(work, contender, seconds)
         if cost and contender.startswith(OURS) and cost.keys() <= (rates := request.getfixturevalue("limits")).keys():
             least = sum(amount / rates[name] for name, amount in cost.items())
@@ -167,6 +173,7 @@ def pytest_terminal_summary(terminalreporter, config):
     if results == Results() or config.getoption("results"):
         return
     results.heading = hardware()
+    add_floors(results, trajkern.ops.backend.cpu_target() or "")
     terminalreporter.write("\n" + results.markdown())
     results.save(None, config.getoption("table"))
     if path := config.getoption("plot"):

@@ -79,6 +79,26 @@ def faiss_knn(rows: Tensor, k: int) -> Callable[[Tensor], Any]:
     return lambda queries: index.search(queries.numpy(), k)[0][:, -1]
 
 
+def panorama_knn(rows: Tensor, k: int) -> Callable[[Tensor], Any]:
+    """faiss's exact search by partial distances, after the rotation to principal components that it relies on."""
+    import faiss
+
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    centre, sample = rows.mean(0), rows[:: max(1, len(rows) // 20_000)]
+    rotation = torch.linalg.eigh(sample.T.cov().double()).eigenvectors.flip(1).float()
+    index = faiss.IndexFlatL2Panorama(rows.shape[1], 8, 512)
+    for chunk in rows.split(1 << 15):
+        index.add(((chunk - centre) @ rotation).numpy())
+
+    def kth(queries: Tensor) -> np.ndarray:
+        with single_thread():  # torch's threads would fight faiss's
+            rotated = (queries - centre) @ rotation
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        return index.search(rotated.numpy(), k)[0][:, -1]
+
+    return kth
+
+
 def cuvs_knn(rows: Tensor, k: int) -> Callable[[Tensor], Tensor]:
     from cuvs.neighbors import brute_force
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-MARKERS = {"faiss": "o", "NumPy": "s", "eager": "^", "torch.compile": "D"}
+MARKERS = {"faiss": "o", "Panorama": "v", "NumPy": "s", "eager": "^", "torch.compile": "D"}
 
 
 def draw(seconds: Mapping[str, Mapping[str, float]], ours: str, path: Path) -> None:

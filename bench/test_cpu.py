@@ -15,6 +15,7 @@ from trajkern import ops
 
 KNN_PEERS = {
     "faiss": peers.faiss_knn,
+    "Panorama": peers.panorama_knn,
     "NumPy": peers.numpy_knn,
     "eager": peers.torch_knn,
     "torch.compile": lambda rows, k: peers.torch_knn(rows, k, compile_=True),
@@ -45,9 +46,9 @@ def same_threads(contender):
 @lru_cache(maxsize=1)
 def synthetic_bank(kind, count, width):
     if kind == "isotropic":
-        return ops.KnnBank(workloads.noise(count, width)), workloads.noise(500, width, seed=1)
+        return ops.KnnBank(workloads.noise(count, width)).pack(), workloads.noise(500, width, seed=1)
     features = workloads.Features(width)
-    return ops.KnnBank(features.rows(count)), features.queries(500)
+    return ops.KnnBank(features.rows(count)).pack(), features.queries(500)
 
 
 def race_knn(race, name, contender, bank, queries, k, count):
@@ -74,7 +75,6 @@ def test_knn(race, kind, rows, width, k, count, contender):
     race_knn(race, name, contender, *synthetic_bank(kind, rows, width), k, count)
 
 
-@lru_cache(maxsize=1)
 def real_bank(prefix):
     """Both CIFARs' training features. Queries alternate between CIFAR-10 and the far OOD sets."""
 
@@ -83,17 +83,36 @@ def real_bank(prefix):
 
     far = features("mnist_test", "fashion_mnist_test", "textures32_test")[::6]
     queries = torch.stack([features("cifar10_test")[::4], far], 1).flatten(0, 1)
-    return ops.KnnBank(features("cifar10_train", "cifar100_train")), queries
+    return ops.KnnBank(features("cifar10_train", "cifar100_train")).pack(), queries
 
 
-@pytest.mark.parametrize("contender", ["trajkern", "faiss", "NumPy", "eager"])
-@pytest.mark.parametrize("count", [500, 1])
-@pytest.mark.parametrize("model", ["resnet50", "dinov2"])
-def test_knn_on_real_features(race, request, model, count, contender):
+@pytest.fixture(params=["resnet18", "resnet50", "dinov2"], scope="module")
+def real(request):
     cache = request.config.getoption("activations")
-    if cache is None:
-        pytest.skip("needs --activations")
-    race_knn(race, f"kNN on {model} features", contender, *real_bank(cache / f"{model}-bf16"), 50, count)
+    found = sorted(cache.glob(f"{request.param}-*-cifar10_train.safetensors")) if cache else []
+    if not found:
+        pytest.skip(f"needs --activations, with {request.param}'s")
+    return request.param, *real_bank(str(found[0]).removesuffix("-cifar10_train.safetensors"))
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "faiss", "Panorama", "NumPy", "eager"])
+@pytest.mark.parametrize("count", [500, 1])
+def test_knn_on_real_features(race, real, count, contender):
+    model, bank, queries = real
+    race_knn(race, f"kNN on {model} features", contender, bank, queries, 50, count)
+
+
+@pytest.mark.parametrize("contender", ["trajkern", "without at_most"])
+@pytest.mark.parametrize("count", [500, 1])
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_at_most_on_real_features(race, real, share, count, contender):
+    """The far queries, with the radius within which this share of the ID queries has its nearest row."""
+    model, bank, queries = real
+    radius = bank.kth_distance(queries[::2], 1).quantile(share).item()
+    far = queries[1::2].contiguous()
+    options = {"at_most": radius} if contender == "trajkern" else {}
+    work = f"at_most, {model} features, k = 1, a radius that holds {share:.0%} of ID, {count} far"
+    race(work, contender, lambda part: bank.kth_distance(part, 1, **options), [(x,) for x in far.split(count)[:8]])
 
 
 @pytest.fixture(scope="module")
