@@ -56,6 +56,8 @@ def outcomes(rank, count):
     yield "val", outcome(Scorer(BlobNet(False)), own, val_shares(count)[rank])
     yield "same val", outcome(Scorer(BlobNet(), "knn+msp"), own, val_shares(count)[-1])
     yield "no val", outcome(Scorer(BlobNet(False)), shares(count, named=True)[rank])
+    yield "promise", outcome(Scorer(BlobNet(False), "knn", 0.3, confidence=0.8, per_class=True), own)
+    yield "other promise", outcome(Scorer(BlobNet(False), per_class=is_last), own)
     yield "same train", outcome(Scorer(BlobNet(False), "mdspp"), shares(count)[0])
     yield "weights", outcome(Scorer(BlobNet(seed=int(is_last))), own)
     yield "settings", outcome(Scorer(BlobNet(), k=1 + is_last), own)

@@ -57,6 +57,14 @@ def joined(parts):
     return [batch for part in parts for batch in part]
 
 
+def test_a_stronger_promise_is_kept_by_all_or_refused(results, count):
+    scorer, _ = agreed(results("promise"), count)
+    assert "for each predicted class with 80% confidence" in repr(scorer)
+    assert scorer._state.calibration.counts[0] >= 10
+    assert scorer(PROBES[-4:]).is_ood.any()
+    assert all("differ in per_class" in message for message, _ in results("other promise"))
+
+
 def test_uneven_shares_give_the_scorer_of_one_process(results, count, tmp_path):
     scorer, messages = agreed(results("val"), count)
     whole = Scorer(BlobNet(False)).fit(joined(shares(count)), joined(val_shares(count)))

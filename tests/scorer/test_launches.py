@@ -44,12 +44,19 @@ def model():
     return network
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["own head", "fitted head"])
+SETTINGS = {
+    "own head": {"fit_head": False},
+    "fitted head": {"fit_head": True},
+    "each class": {"fit_head": True, "per_class": True, "confidence": 0.7, "false_alarm_rate": 0.3},
+}
+
+
+@pytest.fixture(scope="module", params=SETTINGS.values(), ids=SETTINGS)
 def scorer(request, model):
     """It is fitted on the CPU, which is quicker than an emulator. The bank has two segments at the stand-in's sizes."""
-    fitted = trajkern.Scorer(model.cpu(), fit_head=request.param).fit([batch(400, 0)], [batch(60, 1)])
+    fitted = trajkern.Scorer(model.cpu(), **request.param).fit([batch(400, 0)], [batch(60, 1)])
     assert len(fitted.layers) == BLOCKS
-    assert ("doubt" in fitted.detector.moments) != request.param
+    assert ("doubt" in fitted.detector.moments) != request.param["fit_head"]
     return fitted.to(GPU)
 
 

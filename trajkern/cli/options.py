@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,11 @@ def model_choices(options: argparse.Namespace) -> dict[str, Any]:
     return {"ema": getattr(options, "ema", None), "arguments": dict(getattr(options, "model_arguments", ()))}
 
 
+def add_confidence_option(parser: argparse.ArgumentParser, default: str) -> None:
+    description = f"the probability, such as 0.9, that the rate holds for this very fit (default: {default})"
+    parser.add_argument("--confidence", type=_probability, metavar="P", help=description)
+
+
 def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="auto", help="such as cpu or cuda:1 (default: a GPU, if any)")
 
@@ -101,6 +107,13 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def _probability(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a fraction between 0 and 1, such as 0.9, not {text!r}")
 
 
 def setting(text: str) -> tuple[str, Any]:

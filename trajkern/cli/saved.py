@@ -20,6 +20,7 @@ from trajkern.models import LoadedModel, load_model
 from trajkern.models.checkpoint_files import read_weights
 from trajkern.models.checkpoints import NormalisationWarning, warn
 from trajkern.models.from_torchvision import has_transform_input
+from trajkern.pipeline.promise import Promise
 from trajkern.scorer import Scorer
 
 
@@ -31,6 +32,11 @@ def save_scorer(scorer: Scorer, loaded: LoadedModel, path: Path) -> None:
     with suppress(ValueError):  # what has no description is loaded with the model again
         preprocess = describe_preprocessing(loaded.preprocess)
     scorer.save(path, metadata, preprocess=preprocess)
+
+
+def promise_of(scorer: Scorer) -> str:
+    """Returns a phrase such as "a false-alarm rate of 5% with 90% confidence"."""
+    return Promise(scorer.confidence, scorer.per_class).describe(scorer.false_alarm_rate)
 
 
 def open_for_vectors(options: argparse.Namespace) -> Scorer:

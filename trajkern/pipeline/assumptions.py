@@ -1,12 +1,20 @@
 """Warns where the calibration samples are probably not drawn like new inputs, so that the rate may not hold."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from trajkern.core.activations import Activations
 from trajkern.core.cautions import caution
 from trajkern.core.errors import CalibrationWarning
 from trajkern.pipeline.augmentation import is_augmented
+from trajkern.pipeline.promise import Promise
+from trajkern.splitting.overlap import Overlap
 
 PASS_VAL = "pass val (--val on the command line)"
+_MOST_COMPARED = 4000
+_FEWEST_COMPARED = 20
 
 
 def warn_of_trained_model(rate: float) -> None:
@@ -23,6 +31,24 @@ def warn_of_overlap(share: float, rate: float) -> None:
         caution(
             f"val overlaps train: {share:.0%} of its samples were found to have an exact or near duplicate there, "
             f"so false alarms may exceed {100 * rate:g}%. Take val from other images, videos or sources than train",
+            CalibrationWarning,
+        )
+
+
+def warn_of_dependence(chunks: Iterable[Activations], count: int, promise: Promise) -> None:
+    """Warns if the `count` calibration rows duplicate each other. That keeps the mean rate, but widens its spread."""
+    if promise.confidence is None or count < _FEWEST_COMPARED:
+        return
+    random = np.random.default_rng(0)
+    rows = Activations.concatenate(chunk[random.random(len(chunk)) < _MOST_COMPARED / count] for chunk in chunks)
+    one, other = (rows[np.sort(half)].to("cpu") for half in np.array_split(random.permutation(len(rows)), 2))
+    overlap = Overlap([one], len(one))
+    overlap.add(other)
+    if share := overlap.share():
+        caution(
+            f"at least {share:.0%} of the calibration samples have an exact or near duplicate among the others. Unless "
+            f"they were drawn independently, the rate holds with less than {100 * promise.confidence:.10g}% "
+            "confidence: calibrate on one sample of each image, video or source",
             CalibrationWarning,
         )
 

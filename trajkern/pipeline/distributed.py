@@ -22,17 +22,23 @@ from trajkern.detectors.framework.learner import Learner, check_label_types
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
-from trajkern.pipeline.assumptions import PASS_VAL, warn_of_augmentation, warn_of_overlap, warn_of_trained_model
-from trajkern.pipeline.calibration import check_sample_count, samples_needed
-from trajkern.pipeline.conclude import conclude
+from trajkern.pipeline.assumptions import (
+    PASS_VAL,
+    warn_of_augmentation,
+    warn_of_dependence,
+    warn_of_overlap,
+    warn_of_trained_model,
+)
+from trajkern.pipeline.conclude import check_will_predict, conclude
 from trajkern.pipeline.head import FitHead, HeadChooser
 from trajkern.pipeline.head_statistics import HeadStatistics
 from trajkern.pipeline.leaks import notable_share, share_learned
 from trajkern.pipeline.origins import ExplanationData, RowOrigins
 from trajkern.pipeline.processes import Processes
+from trajkern.pipeline.promise import Promise, check_sample_count, samples_needed
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.report import FitReport
-from trajkern.pipeline.split import Splits, calibration_rows, most_calibration_rows, warn_of_lone_classes
+from trajkern.pipeline.split import MORE_TRAIN, Splits, calibration_rows, most_calibration_rows, warn_of_lone_classes
 from trajkern.pipeline.state import Fit, check_can_go_on, extra_fields
 from trajkern.splitting.held_rows import HeldRows, labels_of
 from trajkern.splitting.overlap import Overlap
@@ -73,24 +79,27 @@ def run_distributed(
     seed: int,
     progress: bool,
     profiler: InputProfiler,
+    promise: Promise,
 ) -> tuple[Fit, list[str] | None]:
     """Returns the fit on all shares and the recorded blocks, as if the shares had been one stream in rank order."""
     check_can_go_on(recipe, fit_head, "be fitted by several processes")
     random = np.random.default_rng((seed, SeedStream.DISTRIBUTED_SPLIT))  # every process draws alike
     origins, device = RowOrigins(recipe), recorder.device
     chooser = HeadChooser(fit_head, seed, progress, closed_form=True)
+    most = most_calibration_rows(rate, promise)
     progress = progress and processes.rank == 0
     with closing(Recording(recorder, recipe, states=False, names=origins.has_bank, progress=progress)) as recording:
         chunks = recording.read(train, "train", profiler, may_be_empty=True)
         first = list(islice(chunks, 1))
         start = _agreed_start(processes, recorder, first)
+        check_will_predict(promise, fit_head, start.sample)
         local, _ = _new_learner(recipe, start, seed, recorder)
-        compact = partial(compacted, local.root, also=extra_fields(local.root, fit_head))
+        compact = partial(compacted, local.root, also=extra_fields(local.root, fit_head, promise))
 
         # Pool val, and divide it as one process would.
         own_val = () if val is None else recording.read(val, "val", profiler, may_be_empty=True)
-        pooled = _pooled_val(processes, map(compact, own_val), 4 * most_calibration_rows(rate), seed)
-        splits = Splits(rate, "val" in local.root.inputs, seed)
+        pooled = _pooled_val(processes, map(compact, own_val), 4 * most, seed)
+        splits = Splits(rate, "val" in local.root.inputs, seed, promise)
         overlap = None
         if pooled is not None:
             splits.divide_val(ActivationStore([pooled]))
@@ -98,7 +107,7 @@ def run_distributed(
 
         # Learn this share, less its part of the rows that are held out.
         needs = pooled is None, "val" in local.root.inputs and not splits.val
-        capacity = needs[0] * most_calibration_rows(rate) + needs[1] * MAX_VAL_ROWS
+        capacity = needs[0] * most + needs[1] * MAX_VAL_ROWS
         hold_out = LateHoldOut(capacity, (seed, SeedStream.DISTRIBUTED_SPLIT, processes.rank + 1))
 
         def learn(rest: Iterable[Activations]) -> None:
@@ -113,7 +122,8 @@ def run_distributed(
         counts = processes.gather(hold_out.label_counts)
         firsts = np.cumsum([0, *(each.total() for each in counts)]).tolist()
         total = firsts[-1]
-        sizes = [calibration_rows(total, rate) * needs[0]]
+        classes = len(set().union(*counts))
+        sizes = [calibration_rows(total, rate, promise, classes) * needs[0]]
         sizes.append(min(MAX_VAL_ROWS, val_rows(total - sizes[0])) * needs[1])
         before, after = (round(sum(sizes) * row / total) for row in firsts[processes.rank : processes.rank + 2])
         # A class is learned by the first process that has it, so the others may hold out their only row of it.
@@ -133,11 +143,11 @@ def run_distributed(
         evidence = evidence.joined(part, position)
 
     held_by_rank = _gathered_held(processes, hold_out, compact, random)
-    from_train = _divided(held_by_rank, needs, sizes, rate, random) if capacity else []
+    from_train = _divided(held_by_rank, needs, sizes, rate, promise, random) if capacity else []
     calibration = HeldRows.of(from_train[:1] if needs[0] else list(splits.calibration), total)
     standardising = from_train[1:] if needs[1] else splits.val
     held = calibration, HeldRows.of(standardising, total) if standardising else None
-    fit = conclude(recorder, learner, fitting, chooser, fit_head, start.sample, held, evidence, total)
+    fit = conclude(recorder, learner, fitting, chooser, fit_head, start.sample, held, evidence, total, promise)
 
     # Say why the rate may not hold.
     has_head = start.sample.logits is not None
@@ -150,6 +160,7 @@ def run_distributed(
     else:
         shares = processes.gather(overlap.share() if overlap and first else 0)
         warn_of_overlap(max(leaked, *shares), rate)
+    warn_of_dependence([calibration.rows], len(calibration.rows), promise)
     warn_of_augmentation(train, () if val is None and pooled is not None else val, rate)
 
     left_out = splits.duplicates_left_out + sum(processes.gather(hold_out.left_out))
@@ -206,14 +217,19 @@ def _gathered_held(
 
 
 def _divided(
-    held: list[Activations], needs: tuple[bool, bool], sizes: list[int], rate: float, random: np.random.Generator
+    held: list[Activations],
+    needs: tuple[bool, bool],
+    sizes: list[int],
+    rate: float,
+    promise: Promise,
+    random: np.random.Generator,
 ) -> list[Activations]:
     """Returns the rows for calibration and those for the detector, in about the proportion of `sizes`."""
     count = sum(map(len, held))
-    calibrating = sizes[0] and min(count, max(samples_needed(rate), round(count * sizes[0] / sum(sizes))))
+    needed = samples_needed(rate, promise.confidence)
+    calibrating = sizes[0] and min(count, max(needed, round(count * sizes[0] / sum(sizes))))
     if needs[0]:
-        advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
-        check_sample_count(min(calibrating, sizes[0]), rate, advice)
+        check_sample_count(min(calibrating, sizes[0]), rate, MORE_TRAIN, promise)
     if needs[1] and count - calibrating < _FEWEST_VAL_ROWS:
         raise TooLittleDataError(f"too few rows can be held out to fit this detector on: pass more, or {PASS_VAL}")
     return dealt(Activations.concatenate(held), [calibrating, count - calibrating], random)

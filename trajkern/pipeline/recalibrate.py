@@ -10,11 +10,11 @@ from trajkern.detectors.framework.learner import compacted_like
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
-from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_overlap
-from trajkern.pipeline.calibration import check_sample_count
+from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_dependence, warn_of_overlap
 from trajkern.pipeline.conclude import calibrated
 from trajkern.pipeline.head import FitHead
 from trajkern.pipeline.leaks import share_learned
+from trajkern.pipeline.promise import Promise
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.split import most_calibration_rows
 from trajkern.pipeline.state import Fit, extra_fields, sample_of
@@ -28,22 +28,26 @@ def recalibrate(
     fit_head: FitHead,
     progress: bool,
     profiler: InputProfiler,
+    promise: Promise,
 ) -> Fit:
     """Returns the fit with the same head and detector, calibrated on `batches`, which stand for all its data."""
     detector, head, state, report = earlier.detector, earlier.head, earlier.state, earlier.report
-    with closing(Recording(recorder, detector, states=False, names=False, progress=progress)) as recording:
+    states = promise.per_class and head.path is not None
+    with closing(Recording(recorder, detector, states=states, names=False, progress=progress)) as recording:
         rows = ActivationStore(recording.read(batches, "val", profiler, to_calibrate=True))
-        check_sample_count(rows.rows, rate, "pass more of them")
         chunks = (recording.perturbed(chunk, head.fitted) for chunk in head.apply_all(rows, recorder.device))
-        calibration, surprise = calibrated(recorder, detector, chunks)
+        calibration, surprise = calibrated(recorder, detector, head, chunks, promise)
+        calibration.check_size(rate, "pass more of them")
 
     if state is not None:
-        also = extra_fields(detector, fit_head)
+        also = extra_fields(detector, fit_head, promise)
         compact = (compacted_like(detector, state.calibration.rows, chunk, also) for chunk in rows)
         total = rows.rows if state.detector.by_val else state.calibration.total
-        held = sample_of(compact, rows.rows, total, most_calibration_rows(rate), keeping_random(state.detector.seed))
+        most = most_calibration_rows(rate, promise)
+        held = sample_of(compact, rows.rows, total, most, keeping_random(state.detector.seed))
         state = replace(state, calibration=held)
     warn_of_overlap(share_learned(detector, rows, rows.rows, report.train_rows if report else 0), rate)
+    warn_of_dependence(rows, rows.rows, promise)
     warn_of_augmentation(None, batches, rate)
     return Fit(
         head,

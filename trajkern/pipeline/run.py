@@ -16,11 +16,12 @@ from trajkern.detectors.methods.closed_form import GatedRidge
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
-from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_trained_model
-from trajkern.pipeline.conclude import calibrated, check_has_logits
+from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_dependence, warn_of_trained_model
+from trajkern.pipeline.conclude import calibrated, check_has_logits, check_will_predict
 from trajkern.pipeline.head import FitHead, HeadChooser
 from trajkern.pipeline.head_statistics import HeadStatistics
 from trajkern.pipeline.origins import RowOrigins
+from trajkern.pipeline.promise import ON_AVERAGE, Promise
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.report import FitReport
 from trajkern.pipeline.split import Splits, most_calibration_rows
@@ -37,6 +38,7 @@ def run_pipeline(
     seed: int,
     progress: bool,
     profiler: InputProfiler | None = None,
+    promise: Promise = ON_AVERAGE,
 ) -> Fit:
     """Fits `detector` in place, reading the batches of `train` and `val` once each and in bounded memory.
 
@@ -45,7 +47,7 @@ def run_pipeline(
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
-    splits = Splits(rate, "val" in detector.inputs, seed)
+    splits = Splits(rate, "val" in detector.inputs, seed, promise)
     may_go_on = rate is not None and fit_head != "path" and obstacle_to_updating(detector) is None
     closed_form = isinstance(detector, GatedRidge)
     statistics = HeadStatistics(with_moments=(may_go_on or closed_form) and fit_head not in (False, "path"))
@@ -64,7 +66,9 @@ def run_pipeline(
 
         # Record and split train. Only its first chunk is read here, which makes the model's structure known.
         collectors = [chooser.add, origins.add, recording.discard_images]
-        rest = training_pass(recording.read(train, "train", profiler), splits, collectors)
+        train_chunks = recording.read(train, "train", profiler)
+        check_will_predict(promise, fit_head, start := next(train_chunks))
+        rest = training_pass(chain([start], train_chunks), splits, collectors)
         first = next(rest)
         options: dict[str, Any] = {"final_norm": recorder.final_norm, "seed": seed, "progress": progress}
         streams = detector.reads_all_of_train and not reads_head(detector)
@@ -91,7 +95,7 @@ def run_pipeline(
         # Calibrate on rows that neither the head nor the detector has seen.
         with_logits = head.apply_all(splits.calibration, recorder.device)
         calibration, surprise = calibrated(
-            recorder, detector, (recording.perturbed(rows, head.fitted) for rows in with_logits)
+            recorder, detector, head, (recording.perturbed(rows, head.fitted) for rows in with_logits), promise
         )
 
     # Say why the rate may not hold.
@@ -99,6 +103,7 @@ def run_pipeline(
     if val is None and has_head and (head.fitted is None or chooser.model_predicts_labels):
         warn_of_trained_model(rate)
     splits.check_overlap()
+    warn_of_dependence(splits.calibration, len(calibration), promise)
     warn_of_augmentation(train, val, rate)
 
     fitted_rows = splits.train_rows if detector.reads_all_of_train else 0
@@ -108,8 +113,8 @@ def run_pipeline(
         if not streams and head.classes is not None:  # the detector was given columns for labels
             classes = head.classes.tolist()
             learned = replace(learned, labels=[classes[column] for column in learned.labels])
-        compact = partial(compacted_for, detector, head, fit_head)
-        state = _kept(learned, statistics, splits, compact, len(calibration), most_calibration_rows(rate))
+        compact = partial(compacted_for, detector, head, fit_head, promise)
+        state = _kept(learned, statistics, splits, compact, len(calibration), most_calibration_rows(rate, promise))
     return Fit(
         head.to(recorder.device), detector, calibration, origins.finish(recording.names, surprise), report, state
     )

@@ -1,8 +1,8 @@
 """The split stage divides the data three ways, so that nothing fitted has seen a calibration sample."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from trajkern.core.activations import Activations
@@ -12,26 +12,69 @@ from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
 from trajkern.io.store import ActivationStore
 from trajkern.pipeline.assumptions import PASS_VAL, warn_of_few_distinct_rows, warn_of_overlap, warn_of_runs
-from trajkern.pipeline.calibration import check_sample_count, samples_needed
+from trajkern.pipeline.promise import (
+    ON_AVERAGE,
+    Promise,
+    check_class_counts,
+    check_sample_count,
+    needed_in_each,
+    samples_needed,
+)
+from trajkern.splitting.held_rows import labels_of
 from trajkern.splitting.hold_out import FEWEST_GROUPS, HoldOut
 from trajkern.splitting.overlap import Overlap
 
 CALIBRATION_SHARE = 0.2
 _MAX_CALIBRATION_ROWS = 2500
+_MAX_ROWS_WITH_CLASSES = 20_000
+"""The limit must be set before the classes are known, and the rows wait in memory."""
+_MARGIN_IN_CLASS = 1.5
+"""A class keeps this multiple of its need, since some of its samples are predicted as another."""
 _FEWEST_TO_STANDARDISE = 20
 _TOLERATED_EXCESS = 0.2
 """This is a share of the rate. One fit's false alarms vary by as much, at a rate of 5% and 500 calibration rows."""
+MORE_TRAIN = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
 
 
-def calibration_rows(rows: int, rate: float) -> int:
+def calibration_rows(rows: int, rate: float, promise: Promise = ON_AVERAGE, classes: int = 1) -> int:
     """Returns how many of the training rows to hold out for calibration."""
-    return min(max(samples_needed(rate), round(CALIBRATION_SHARE * rows)), rows // 2, most_calibration_rows(rate))
+    wanted = max(promise.samples_wanted(rate, classes), round(CALIBRATION_SHARE * rows))
+    return min(wanted, rows // 2, most_calibration_rows(rate, promise))
 
 
-def calibration_hold_out(rate: float, seed: int) -> HoldOut:
-    """Returns the split that holds calibration rows out of the training rows."""
-    size, fewest = partial(calibration_rows, rate=rate), max(FEWEST_GROUPS, 2 * samples_needed(rate))
-    return HoldOut(size, most_calibration_rows(rate), (seed, SeedStream.CALIBRATION_FROM_TRAIN), fewest_groups=fewest)
+def calibration_hold_out(
+    rate: float, seed: int, promise: Promise = ON_AVERAGE, labels: Collection[Any] = ()
+) -> HoldOut:
+    """Returns the split that holds calibration rows out of the training rows. `labels` may grow until it finishes."""
+    return HoldOut(
+        lambda rows: calibration_rows(rows, rate, promise, len(labels)),
+        most_calibration_rows(rate, promise),
+        (seed, SeedStream.CALIBRATION_FROM_TRAIN),
+        fewest_groups=max(FEWEST_GROUPS, 2 * samples_needed(rate)),
+    )
+
+
+def check_rows(chunks: Iterable[Activations], rows: int, rate: float, advice: str, promise: Promise) -> int:
+    """Refuses too few calibration rows before the head is known, and returns how many of them should be kept.
+
+    The head will predict either the labels or what the model does, so `per_class` is refused only if both fall short.
+    """
+    if not promise.per_class:
+        check_sample_count(rows, rate, advice, promise)
+        return samples_needed(rate, promise.confidence)
+    labels: Counter[Any] = Counter()
+    predictions: Counter[int] = Counter()
+    for chunk in chunks:
+        labels.update(labels_of(chunk))
+        if chunk.logits is not None:
+            predictions.update(chunk.logits.argmax(1).tolist())
+    if len(labels) > 1 and max(predictions.values(), default=0) < needed_in_each(predictions.values(), rate, promise):
+        check_class_counts(labels.values(), rate, advice, promise)
+    check_sample_count(rows, rate, advice, promise)
+    counts = (labels if len(labels) > 1 else predictions).values()
+    needed = needed_in_each(counts, rate, promise)
+    smallest = min((count for count in counts if count >= needed), default=0)
+    return math.ceil(rows * _MARGIN_IN_CLASS * needed / smallest) if smallest and len(counts) > 1 else rows
 
 
 def warn_of_lone_rows(share: float, rate: float, advice: str) -> None:
@@ -55,8 +98,9 @@ def warn_of_lone_classes(label_counts: Counter[Any], rate: float) -> None:
         warn_of_lone_rows(lone / label_counts.total(), rate, "pass val=, drawn like the inputs to come")
 
 
-def most_calibration_rows(rate: float) -> int:
-    return max(_MAX_CALIBRATION_ROWS, 5 * samples_needed(rate))
+def most_calibration_rows(rate: float, promise: Promise = ON_AVERAGE) -> int:
+    most = _MAX_ROWS_WITH_CLASSES if promise.per_class else _MAX_CALIBRATION_ROWS
+    return max(most, 5 * samples_needed(rate, promise.confidence))
 
 
 class Splits:
@@ -70,14 +114,16 @@ class Splits:
         rate: The false-alarm rate, or None to set no calibration rows aside.
         standardise: Whether the detector needs a `val` of its own.
         seed: The seed of the splits.
+        promise: In what sense the rate is to hold.
     """
 
-    def __init__(self, rate: float | None, standardise: bool, seed: int) -> None:
-        self._rate, self._seed = rate, seed
+    def __init__(self, rate: float | None, standardise: bool, seed: int, promise: Promise = ON_AVERAGE) -> None:
+        self._rate, self._seed, self._promise = rate, seed, promise
+        self._labels: set[Any] = set()
         self.val: list[Activations] = []
         self.calibration: Iterable[Activations] = ()
         self._val_from_train = val_hold_out(seed) if standardise else None
-        self._calibration_from_train = None if rate is None else calibration_hold_out(rate, seed)
+        self._calibration_from_train = None if rate is None else calibration_hold_out(rate, seed, promise, self._labels)
         self._overlap: Overlap | None = None
         self.rows_read = self.train_rows = 0
         self.is_finished = False
@@ -94,10 +140,10 @@ class Splits:
             self.val.append(Activations.concatenate(val))
             self._val_from_train = None
             return
-        check_sample_count(val.rows, self._rate, "pass a larger val, or none, to have them held out of train")
+        advice = "pass a larger val, or none, to have them held out of train"
+        needed = check_rows(val, val.rows, self._rate, advice, self._promise)
         self.calibration, self._calibration_from_train = val, None
         self._overlap = Overlap(val, val.rows)
-        needed = samples_needed(self._rate)
 
         def spare(rows: int) -> int:
             return min(rows // 2, rows - needed)
@@ -105,7 +151,7 @@ class Splits:
         if self._val_from_train and spare(val.rows) >= _FEWEST_TO_STANDARDISE:
             # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
             seed = self._seed, SeedStream.VAL_FROM_CALIBRATION
-            fewest = max(needed, _FEWEST_TO_STANDARDISE) + _FEWEST_TO_STANDARDISE
+            fewest = max(samples_needed(self._rate), _FEWEST_TO_STANDARDISE) + _FEWEST_TO_STANDARDISE
             hold_out = HoldOut(spare, MAX_VAL_ROWS, seed, take_lone=True, fewest_groups=fewest)
             self.calibration = ActivationStore(hold_out.rest(val))
             self.val.append(hold_out.held)
@@ -115,6 +161,8 @@ class Splits:
     def add(self, chunk: Activations) -> list[Activations]:
         """Takes a training chunk, and returns the rows that are by now known not to be held out."""
         self.rows_read += len(chunk)
+        if self._promise.per_class:
+            self._labels.update(labels_of(chunk) if chunk.labels is not None else range(_logit_count(chunk)))
         if self._overlap:
             self._overlap.add(chunk)
         return list(self._counted(_add_to(self._val_from_train, _add_to(self._calibration_from_train, [chunk]))))
@@ -124,8 +172,7 @@ class Splits:
         self.is_finished = True
         if self._rate is not None and (hold_out := self._calibration_from_train):
             rest = hold_out.finish()
-            advice = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
-            check_sample_count(len(hold_out.held), self._rate, advice)
+            check_rows([hold_out.held], len(hold_out.held), self._rate, MORE_TRAIN, self._promise)
             warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
             if hold_out.too_few_groups:
                 warn_of_few_distinct_rows(self._rate, f"{PASS_VAL}, drawn like the inputs to come")
@@ -148,6 +195,10 @@ class Splits:
         for rows in chunks:
             self.train_rows += len(rows)
             yield rows
+
+
+def _logit_count(chunk: Activations) -> int:
+    return 0 if chunk.logits is None else chunk.logits.shape[1]
 
 
 def _add_to(hold_out: HoldOut | None, chunks: Iterable[Activations]) -> Iterable[Activations]:

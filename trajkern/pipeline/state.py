@@ -28,6 +28,7 @@ from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.head import FitHead, Head
 from trajkern.pipeline.head_statistics import HeadStatistics
 from trajkern.pipeline.origins import ExplanationData
+from trajkern.pipeline.promise import Promise
 from trajkern.pipeline.report import FitReport
 from trajkern.splitting.held_rows import HeldRows
 
@@ -108,16 +109,24 @@ def reads_head(detector: Detector) -> bool:
     return bool(detector.inputs & {"logits", "head"})
 
 
-def extra_fields(detector: Detector, fit_head: FitHead) -> tuple[str, ...]:
-    """Returns what held-out rows need besides the detector's fields, which is the features if a new head may come."""
-    return ("features",) if reads_head(detector) and fit_head is not False else ()
+def needs_head(detector: Detector, promise: Promise) -> bool:
+    """Returns whether held-out rows need a head's logits, to be scored or to be divided by class."""
+    return reads_head(detector) or promise.per_class
 
 
-def compacted_for(detector: Detector, head: Head, fit_head: FitHead, rows: Activations) -> Activations:
+def extra_fields(detector: Detector, fit_head: FitHead, promise: Promise) -> tuple[str, ...]:
+    """Returns what held-out rows need besides the detector's fields, such as the features if a new head may come."""
+    features = ("features",) if needs_head(detector, promise) and fit_head is not False else ()
+    return (*features, "logits") if promise.per_class else features
+
+
+def compacted_for(
+    detector: Detector, head: Head, fit_head: FitHead, promise: Promise, rows: Activations
+) -> Activations:
     """Returns what is kept of held-out rows. The model's logits are dropped once they can never be read again."""
-    if head.fitted is not None and (fit_head or reads_head(detector)):
+    if head.fitted is not None and (fit_head or needs_head(detector, promise)):
         rows = rows.replace(logits=None)
-    return compacted(detector, rows, extra_fields(detector, fit_head))
+    return compacted(detector, rows, extra_fields(detector, fit_head, promise))
 
 
 def sample_of(
@@ -128,6 +137,6 @@ def sample_of(
     return HeldRows.of(parts, total).at_most(most, random)
 
 
-def trimmed(held: HeldRows, detector: Detector, head: Head, fit_head: FitHead) -> HeldRows:
+def trimmed(held: HeldRows, detector: Detector, head: Head, fit_head: FitHead, promise: Promise) -> HeldRows:
     """Returns the rows without the fields that the finished detector turned out not to need."""
-    return replace(held, rows=compacted_for(detector, head, fit_head, held.rows))
+    return replace(held, rows=compacted_for(detector, head, fit_head, promise, held.rows))

@@ -21,17 +21,23 @@ from trajkern.detectors.framework.updating import warn_of_left_out
 from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
-from trajkern.pipeline.assumptions import PASS_VAL, warn_of_augmentation, warn_of_overlap, warn_of_trained_model
-from trajkern.pipeline.calibration import check_sample_count, samples_needed
+from trajkern.pipeline.assumptions import (
+    PASS_VAL,
+    warn_of_augmentation,
+    warn_of_dependence,
+    warn_of_overlap,
+    warn_of_trained_model,
+)
 from trajkern.pipeline.conclude import conclude
 from trajkern.pipeline.coverage import COMPARED_ROWS, warn_if_val_lacks_new_data
 from trajkern.pipeline.head import FitHead, HeadChooser
 from trajkern.pipeline.head_statistics import MAX_WIDTH, HeadStatistics
 from trajkern.pipeline.leaks import share_learned
 from trajkern.pipeline.origins import RowOrigins
+from trajkern.pipeline.promise import Promise, check_sample_count
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.split import CALIBRATION_SHARE, most_calibration_rows, warn_of_lone_classes
-from trajkern.pipeline.state import Fit, extra_fields, reads_head
+from trajkern.pipeline.state import Fit, extra_fields, needs_head
 from trajkern.splitting.duplicates import NOTABLE_SHARE
 from trajkern.splitting.held_rows import HeldRows, labels_of
 from trajkern.splitting.overlap import Overlap
@@ -52,6 +58,7 @@ def run_update(
     fit_head: FitHead,
     progress: bool,
     profiler: InputProfiler,
+    promise: Promise,
 ) -> Fit:
     """Returns a fit that has learned `train` too, and leaves `earlier` as it is. The arguments are `run_pipeline`'s."""
     detector, state, report = earlier.detector, earlier.state, earlier.report
@@ -70,7 +77,8 @@ def run_update(
     chooser.announces = earlier.head.fitted is None
     known = state.head["labels"] or state.detector.labels or [None]
     origins = RowOrigins(detector)
-    compact = partial(compacted_like, detector, state.calibration.rows, also=extra_fields(detector, fit_head))
+    also = extra_fields(detector, fit_head, promise)
+    compact = partial(compacted_like, detector, state.calibration.rows, also=also)
 
     with closing(Recording(recorder, detector, states=False, names=origins.has_bank, progress=progress)) as recording:
         val_rows = None if val is None else ActivationStore(recording.read(val, "val", profiler))
@@ -82,7 +90,7 @@ def run_update(
 
         fitting = Fitting(recorder.head, recorder.final_norm, seed, progress, device=recorder.device)
         learner = Learner(detector, state.detector, first, fitting)
-        purposes = [_calibration_purpose(state.calibration, rate)]
+        purposes = [_calibration_purpose(state.calibration, rate, promise, len(known))]
         purposes += [val_purpose(state.detector.val)] if state.detector.val else []
         split = UpdateSplit(
             purposes,
@@ -100,12 +108,15 @@ def run_update(
                 collector.add(rows)
 
     held = split.held[0], split.held[1] if state.detector.val else None
-    _check_size(state.calibration, held[0], split, rate, val is not None)
+    _check_size(state.calibration, held[0], split, rate, val is not None, promise)
     evidence = earlier.evidence.joined(origins.finish(recording.names, []), state.rows_read)
     # Held-out rows lose the model's logits once a detector reads a fitted head's.
-    stays = earlier.head if earlier.head.fitted is None or reads_head(detector) else None
+    stays = earlier.head if earlier.head.fitted is None or needs_head(detector, promise) else None
     rows_read = state.rows_read + split.rows_read
-    fit = conclude(recorder, learner, fitting, chooser, fit_head, first[:SAMPLE_ROWS], held, evidence, rows_read, stays)
+    sample_rows = first[:SAMPLE_ROWS]
+    fit = conclude(
+        recorder, learner, fitting, chooser, fit_head, sample_rows, held, evidence, rows_read, promise, stays
+    )
     assert fit.state is not None
 
     report = replace(
@@ -127,25 +138,28 @@ def run_update(
         warn_of_lone_classes(statistics.agreement.label_counts, rate)
     if val_rows and overlap and split.rows_read > split.left_out:
         warn_of_overlap(overlap.share() or share_learned(fit.detector, val_rows, val_rows.rows, fitting.rows), rate)
+    warn_of_dependence([held[0].rows], len(held[0].rows), promise)
     warn_of_augmentation(train, val, rate)
     return fit._replace(report=report, state=replace(fit.state, detector=replace(fit.state.detector, by_val=by_val)))
 
 
-def _calibration_purpose(held: HeldRows, rate: float) -> Purpose:
-    share = min(_LARGEST_SHARE, max(CALIBRATION_SHARE, 2 * samples_needed(rate) / held.total))
-    return Purpose(held, most_calibration_rows(rate), share, _TOLERANCE * rate)
+def _calibration_purpose(held: HeldRows, rate: float, promise: Promise, classes: int) -> Purpose:
+    share = min(_LARGEST_SHARE, max(CALIBRATION_SHARE, 2 * promise.samples_wanted(rate, classes) / held.total))
+    return Purpose(held, most_calibration_rows(rate, promise), share, _TOLERANCE * rate)
 
 
-def _check_size(before: HeldRows, after: HeldRows, split: UpdateSplit, rate: float, has_val: bool) -> None:
+def _check_size(
+    before: HeldRows, after: HeldRows, split: UpdateSplit, rate: float, has_val: bool, promise: Promise
+) -> None:
     """Refuses or warns where the earlier calibration rows had to be thinned to match few new ones."""
-    wanted = min(before.share, most_calibration_rows(rate) / after.total) * split.rows_read
+    wanted = min(before.share, most_calibration_rows(rate, promise) / after.total) * split.rows_read
     cause = "val is small for" if has_val else "only so many can be held out of"
     advice = (
         f"the calibration samples must stand for old and new data in proportion, and {cause} the "
         f"{split.rows_read:,} new ones. To keep more, {PASS_VAL} with {max(2, math.ceil(2 * wanted)):,} fresh samples "
         "that are drawn like the new train"
     )
-    check_sample_count(len(after.rows), rate, advice)
+    check_sample_count(len(after.rows), rate, advice, promise)
     if len(after.rows) < len(before.rows) / 2:
         caution(
             f"the calibration set shrank from {len(before.rows):,} to {len(after.rows):,} samples, so the share of "

@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, collecting_cautions, joined_cautions
-from trajkern.core.errors import ModelMismatchError, NotUpdatableError
+from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, caution, collecting_cautions, joined_cautions
+from trajkern.core.errors import CalibrationWarning, ModelMismatchError, NotUpdatableError
 from trajkern.detectors import Detector
 from trajkern.input_checks import InputCheck, InputProfiler
 from trajkern.input_checks.profiler import combined
 from trajkern.models import Recorder, fingerprint
+from trajkern.pipeline.assumptions import PASS_VAL
 from trajkern.pipeline.distributed import check_agreement, run_distributed
 from trajkern.pipeline.head import FitHead
 from trajkern.pipeline.processes import joined_processes
+from trajkern.pipeline.promise import Promise
 from trajkern.pipeline.recalibrate import recalibrate
 from trajkern.pipeline.run import run_pipeline
 from trajkern.pipeline.state import Fit, check_can_go_on
@@ -30,6 +32,7 @@ class Learning:
     model: nn.Module | None
     recorder: Recorder
     rate: float
+    promise: Promise
     fit_head: FitHead
     seed: int
     progress: bool
@@ -38,12 +41,11 @@ class Learning:
         detector, profiler = recipe.with_settings(), InputProfiler()
         reader, train, val = self._reading(None, train, val)
         with collecting_cautions() as cautions:
-            fit = run_pipeline(
-                self.recorder, detector, train, val, self.rate, self.fit_head, self.seed, self.progress, profiler
-            )
+            options = self.rate, self.fit_head, self.seed, self.progress, profiler, self.promise
+            fit = run_pipeline(self.recorder, detector, train, val, *options)
             inputs = profiler.finish()
             reader.ranges.warn_of_lost_length(detector, fit.head)
-        state = _state_of(fit, fingerprint(self.recorder.model), cautions, inputs)
+        state = self._checked(_state_of(fit, fingerprint(self.recorder.model), cautions, inputs))
         return replace(state, vectors=reader.layout, precision=self.recorder.precision)
 
     def fit_distributed(
@@ -58,6 +60,8 @@ class Learning:
                 "the model's fingerprint": weights,
                 "the detector": (recipe.name, recipe.changed_settings),
                 "false_alarm_rate": self.rate,
+                "confidence": self.promise.confidence,
+                "per_class": self.promise.per_class,
                 "layers": self.recorder._requested,
                 "fit_head": self.fit_head,
                 "seed": self.seed,
@@ -65,13 +69,13 @@ class Learning:
             }
             check_agreement(processes, settings)
             with collecting_cautions() as cautions:
-                options = self.rate, self.fit_head, self.seed, self.progress, profiler
+                options = self.rate, self.fit_head, self.seed, self.progress, profiler, self.promise
                 fit, layers = run_distributed(processes, self.recorder, recipe, train, val, *options)
                 inputs = combined(processes.gather(profiler))
                 reader.ranges.warn_of_lost_length(fit.detector, fit.head)
             vectors = agreed_layout(processes.gather(reader.layout))
             everyone = joined_cautions(*processes.gather(cautions))
-        state = _state_of(fit, weights, everyone, inputs)
+        state = self._checked(_state_of(fit, weights, everyone, inputs))
         return replace(state, vectors=vectors, precision=self.recorder.precision), layers
 
     def update(self, state: State, train: Iterable[Any], val: Iterable[Any] | None) -> State:
@@ -91,18 +95,23 @@ class Learning:
         profiler = InputProfiler()
         _, train, val = self._reading(state, train, val)
         with collecting_cautions() as cautions:
-            options = self.rate, self.fit_head, self.progress, profiler
+            options = self.rate, self.fit_head, self.progress, profiler, self.promise
             fit = run_update(self.recorder, _fit_of(state), train, val, *options)
             inputs = combined([profiler], state.inputs)
-        return _next_state(state, fit, PARTIAL_FIT, cautions, inputs)
+        return self._checked(_next_state(state, fit, PARTIAL_FIT, cautions, inputs))
 
     def calibrate(self, state: State, batches: Iterable[Any]) -> State:
         profiler = InputProfiler()
         *_, batches = self._reading(state, (), batches)
         with collecting_cautions() as cautions:
-            fit = recalibrate(self.recorder, _fit_of(state), batches, self.rate, self.fit_head, self.progress, profiler)
+            options = self.rate, self.fit_head, self.progress, profiler, self.promise
+            fit = recalibrate(self.recorder, _fit_of(state), batches, *options)
             inputs = state.inputs and combined([profiler], state.inputs)
-        return _next_state(state, fit, CALIBRATE, cautions, inputs)
+        return self._checked(_next_state(state, fit, CALIBRATE, cautions, inputs))
+
+    def _checked(self, state: State) -> State:
+        check_promise(state, self.rate, f"pass more data, or {PASS_VAL} with more")
+        return state
 
     def _reading(self, state: State | None, train: Any, val: Any) -> tuple[VectorReader, Any, Any]:
         """Returns a reader, and the data as the pipeline takes it. Only vectors pass through the reader."""
@@ -110,6 +119,16 @@ class Learning:
         if self.model is not None:
             return reader, train, val
         return reader, *reader.read(train, val)
+
+
+def check_promise(state: State, rate: float, advice: str) -> None:
+    """Refuses a rate that the calibration set cannot keep at all, and warns of the classes that it cannot keep it for.
+
+    The warning depends on the rate, so the state does not keep it.
+    """
+    state.calibration.check_size(rate, advice)
+    for message in state.calibration.cautions(rate, state.head.classes):
+        caution(message, CalibrationWarning)
 
 
 def _fit_of(state: State) -> Fit:

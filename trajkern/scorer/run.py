@@ -13,6 +13,7 @@ from trajkern.detectors.framework.batch import rejecting_bad_rows
 from trajkern.models import Recorder
 from trajkern.models.inputs import Inputs
 from trajkern.pipeline.calibration import Calibration
+from trajkern.pipeline.conclude import output_logits
 from trajkern.pipeline.head import Head
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.state import State
@@ -34,7 +35,7 @@ def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inp
 def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> Scored:
     acts = head.apply(acts)
     sums = images.detach().sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
-    return Scored(acts.logits if head.path is None else head.path.log_probabilities(acts), detector.score(acts), sums)
+    return Scored(output_logits(head, acts), detector.score(acts), sums)
 
 
 def score_images(
@@ -48,7 +49,7 @@ def score_images(
 def judged(scored: Scored, calibration: Calibration, rate: float, classes: Labels | None) -> ScorerOutput:
     """Adds the p-values and the flags. Calls, explanations and exported programs all end here."""
     score = scored.score if scored.score.dtype is torch.float64 else scored.score.float()
-    return ScorerOutput(scored.logits, *calibration.judge(score, scored.input_sums, rate), classes)
+    return ScorerOutput(scored.logits, *calibration.judge(score, scored.input_sums, scored.logits, rate), classes)
 
 
 def warn_if_fitted_without_masks(recorder: Recorder, state: State, inputs: Inputs) -> None:

@@ -20,13 +20,15 @@ from trajkern.models.batches import bind_call
 from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import checked_rules
 from trajkern.models.vectors import VectorRecorder
-from trajkern.pipeline.calibration import check_sample_count, checked_rate
+from trajkern.pipeline.calibration import checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
+from trajkern.pipeline.promise import Promise
 from trajkern.pipeline.record import recorder_for
 from trajkern.pipeline.state import check_can_go_on
+from trajkern.scorer.discoveries import Outputs, discoveries_in, ood_share_of
 from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_rank, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program, is_by_name
-from trajkern.scorer.learning import Learning
+from trajkern.scorer.learning import Learning, check_promise
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import judged, score_inputs, score_recorded, warn_if_fitted_without_masks
 from trajkern.scorer.state import State
@@ -43,6 +45,10 @@ class Scorer:
             are vectors: (N, D) tensors, arrays or frames, or `Activations`.
         detector: A name from `list_detectors`, or a detector, whose settings are copied.
         false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
+        confidence: The probability, over the draw of the calibration samples, that this very fit flags at most that
+            share. Each p-value is then an upper bound. With None, the rate holds on average over fits.
+        per_class: Whether the rate holds for each predicted class, against whose samples a p-value is then taken.
+            `confidence` is for all classes at once. A warning names the classes with too few samples.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
         fit_head: Whether to fit a linear head. By default one is fitted only if the model does not predict the labels.
             "path" fits path probes, as `PathClassifier` does.
@@ -71,7 +77,7 @@ class Scorer:
     """
 
     # So that setting an attribute which has no effect, such as `scorer.k`, is refused.
-    __slots__ = ("__weakref__", "_fit_head", "_model", "_rate", "_recipe", "_recorder", "_seed", "_state")
+    __slots__ = ("__weakref__", "_fit_head", "_model", "_promise", "_rate", "_recipe", "_recorder", "_seed", "_state")
 
     def __init__(
         self,
@@ -79,6 +85,8 @@ class Scorer:
         detector: str | Detector = "default",
         false_alarm_rate: float = 0.05,
         *,
+        confidence: float | None = None,
+        per_class: bool = False,
         layers: Sequence[str] | None = None,
         fit_head: FitHead = None,
         seed: int = 0,
@@ -92,6 +100,7 @@ class Scorer:
         check_seed(seed)
         self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
+        self._promise = Promise.checked(confidence, per_class)
         self._fit_head = checked_fit_head(fit_head)
         self._seed = int(seed)
         self._model = model
@@ -104,7 +113,7 @@ class Scorer:
 
     def __repr__(self) -> str:
         """Shows the settings and what was fitted: the blocks, the head, the split's sizes and the fit's warnings."""
-        return summary(self._model, self.detector, self._rate, self.layers, self._state)
+        return summary(self._model, self.detector, self._rate, self._promise, self.layers, self._state)
 
     def fit(
         self,
@@ -132,13 +141,14 @@ class Scorer:
             CalibrationError: There are too few calibration samples for the false-alarm rate.
             DistributedFitError: Another process failed or died, or has another model or other settings.
             NotUpdatableError: The fit is distributed, but what the detector or the head learns does not add up.
-            MissingInputError: The detector needs labels or logits that the data or the model does not give.
+            MissingInputError: The detector or `per_class` needs labels or logits, and there are none.
             TooLittleDataError: There are too few rows for the detector.
             ValueError: The data is empty, or the model makes a NaN or an infinity of it.
 
         Warns:
             CalibrationWarning: The rate may not hold: the model was probably trained on the calibration samples,
-                `val` overlaps `train`, or a loader augments at random. `print(scorer)` repeats the fit's warnings.
+                `val` overlaps `train`, a loader augments at random, or with `per_class` a class has too few samples.
+                `print(scorer)` repeats the fit's warnings.
         """
         if not distributed:
             self._state = self._learning(progress).fit(self._recipe, train, val)
@@ -179,12 +189,13 @@ class Scorer:
         self._state = self._learning(progress).update(self._state_on_model_device(), train, val)
         return self
 
-    def calibrate(self, batches: Any, *, progress: bool = True) -> "Scorer":
+    def calibrate(self, batches: Any, *, confidence: float | None = None, progress: bool = True) -> "Scorer":
         """Replaces the calibration set, and so the threshold. Scores stay as they are. A failed call changes nothing.
 
         Args:
             batches: ID batches that are drawn like the inputs to come, and that neither the model nor the scorer was
                 fitted on. They are read once, and need no labels.
+            confidence: A new `confidence`, which the earlier samples may have been too few for. By default it stays.
             progress: Whether to show a progress bar when standard error is a terminal.
 
         Returns:
@@ -198,7 +209,9 @@ class Scorer:
         Warns:
             CalibrationWarning: The samples duplicate rows of the detector's bank, or a loader augments at random.
         """
-        self._state = self._learning(progress).calibrate(self._state_on_model_device(), batches)
+        promise = self._promise if confidence is None else Promise.checked(confidence, self.per_class)
+        learning = replace(self._learning(progress), promise=promise)
+        self._state, self._promise = learning.calibrate(self._state_on_model_device(), batches), promise
         return self
 
     def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> ScorerOutput:
@@ -222,6 +235,45 @@ class Scorer:
         scored = score_inputs(self._recorder, state.detector, state.head, call)
         warn_if_fitted_without_masks(self._recorder, state, call)
         return judged(scored, state.calibration, self._rate, state.head.classes)
+
+    def discoveries(self, outputs: Outputs, false_discovery_rate: float = 0.1) -> torch.Tensor:
+        """Chooses which inputs of a batch to flag, so that few of the flagged ones are in-distribution (ID).
+
+        This is the Benjamini–Hochberg procedure. It follows `per_class`, but not `false_alarm_rate` or `confidence`.
+
+        Args:
+            outputs: What this scorer returned for the batch, or for each part of it. An iterable is read once.
+            false_discovery_rate: The largest expected share of ID inputs among those that are flagged.
+
+        Returns:
+            One flag for each input, on the CPU.
+
+        Raises:
+            NotFittedError: The scorer has not been fitted.
+            TypeError: `outputs` are not a scorer's results.
+            ValueError: The rate is not between 0 and 1.
+
+        Warns:
+            SmallDataWarning: The calibration set is too small to flag any input, or some that score below all of it.
+        """
+        rate = checked_rate(false_discovery_rate, "false_discovery_rate")
+        return discoveries_in(outputs, self._fitted_state().calibration, rate)
+
+    def ood_share(self, outputs: Outputs) -> float:
+        """Estimates what share of a batch is OOD, by Storey's method. OOD inputs that score like ID ones are missed.
+
+        Args:
+            outputs: What this scorer returned for the batch, or for each part of it. An iterable is read once.
+
+        Returns:
+            The share. For m inputs and n calibration samples, its standard error is up to √(1/m + 1/n).
+
+        Raises:
+            NotFittedError: The scorer has not been fitted.
+            TypeError: `outputs` are not a scorer's results.
+            ValueError: There are no inputs.
+        """
+        return ood_share_of(outputs, self._fitted_state().calibration)
 
     def explain(self, image: Any = None, neighbours: Any = 5, *args: Any, **kwargs: Any) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
@@ -384,7 +436,7 @@ class Scorer:
                 "For the same model at another precision, pass check_weights=False. If load_model took a "
                 "checkpoint's moving average, which earlier releases never did, pass it ema=False"
             )
-        scorer = cls(model, state.detector, precision=state.precision, **options)
+        scorer = cls(model, state.detector, precision=state.precision, **vars(state.calibration.promise), **options)
         scorer._recorder._rules = rules
         scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.device)
         return scorer
@@ -412,8 +464,27 @@ class Scorer:
     def false_alarm_rate(self, rate: float) -> None:
         rate = checked_rate(rate)
         if self._state is not None:
-            check_sample_count(self.calibration_size, rate, "fit a new Scorer at that rate")
+            check_promise(self._state, rate, "fit a new Scorer at that rate")
         self._rate = rate
+
+    @property
+    def confidence(self) -> float | None:
+        """Returns the probability that the rate holds for this fit, or None. It can be set after `fit` too."""
+        return self._promise.confidence
+
+    @confidence.setter
+    def confidence(self, confidence: float | None) -> None:
+        promise = Promise.checked(confidence, self.per_class)
+        if self._state is not None:
+            state = replace(self._state, calibration=self._state.calibration.with_confidence(promise.confidence))
+            check_promise(state, self._rate, "calibrate with more first")
+            self._state = state
+        self._promise = promise
+
+    @property
+    def per_class(self) -> bool:
+        """Returns whether the rate holds for each predicted class."""
+        return self._promise.per_class
 
     @property
     def model(self) -> nn.Module | None:
@@ -448,8 +519,8 @@ class Scorer:
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        """Returns the warnings that the fit gave, which its file keeps."""
-        return self._fitted_state().cautions
+        """Returns the warnings that the fit gave, which its file keeps, and any of classes too small for the rate."""
+        return self._fitted_state().cautions_at(self._rate)
 
     @property
     def preprocess(self) -> Preprocess | None:
@@ -463,11 +534,16 @@ class Scorer:
 
     @property
     def calibration_size(self) -> int:
-        """Returns the number of calibration samples, n. The smallest possible p-value is 1 / (n + 1)."""
+        """Returns the number of calibration samples, n. No p-value is below 1 / (n + 1)."""
         return len(self._fitted_state().calibration)
 
+    @property
+    def calibration_scores(self) -> torch.Tensor:
+        """Returns a copy of the calibration samples' scores, in ascending order."""
+        return self._fitted_state().calibration.scores.clone()
+
     def _learning(self, progress: bool) -> Learning:
-        return Learning(self._model, self._recorder, self._rate, self._fit_head, self._seed, progress)
+        return Learning(self._model, self._recorder, self._rate, self._promise, self._fit_head, self._seed, progress)
 
     def _bind(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any], one: bool = False) -> Inputs:
         if vectors := self._fitted_state().vectors:

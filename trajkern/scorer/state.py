@@ -8,21 +8,25 @@ from torch import Tensor
 
 from trajkern.core.cautions import Caution, caution
 from trajkern.core.labels import dump_labels, restore_labels
+from trajkern.core.tensors import checked_count
 from trajkern.data.preprocessing import Preprocessing
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.input_checks import InputCheck
 from trajkern.models.precision import checked_precision
 from trajkern.pipeline.calibration import Calibration
+from trajkern.pipeline.class_calibration import ClassCalibration
 from trajkern.pipeline.head import Head
 from trajkern.pipeline.origins import ExplanationData
+from trajkern.pipeline.promise import ON_AVERAGE, Promise
 from trajkern.pipeline.report import FitReport
 from trajkern.pipeline.state import PipelineState
 from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.vectors import VectorLayout
 
-# A precision is saved as a part of this kind, since earlier releases refuse an unknown kind but ignore an unknown key.
-_AUTOCAST = "autocast"
+# These settings are saved as parts, since earlier releases refuse an unknown kind but ignore an unknown key.
+_AUTOCAST, _PROMISE = "autocast", "promise"
+_MOST_CLASSES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class State:
         self.detector.to(device)
         return replace(self, head=self.head.to(device), calibration=self.calibration.to(device))
 
+    def cautions_at(self, rate: float) -> tuple[str, ...]:
+        return *self.cautions, *self.calibration.cautions(rate, self.head.classes)
+
     def check_inputs(self, tensors: dict[str, Tensor]) -> None:
         if self.inputs is not None:
             self.inputs(tensors)
@@ -59,9 +66,12 @@ class State:
     def dump(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         detector, tensors = dump_detector(self.detector)
         if self.precision:
-            detector["parts"].append(
-                {"kind": _AUTOCAST, "settings": {"precision": self.precision}, "uses": {}, "state": {}}
-            )
+            detector["parts"].append(_part(_AUTOCAST, precision=self.precision))
+        if (promise := self.calibration.promise) != ON_AVERAGE:
+            detector["parts"].append(part := _part(_PROMISE, **asdict(promise)))
+            if isinstance(self.calibration, ClassCalibration):
+                part["settings"]["class_count"] = len(self.calibration.counts)
+                tensors["calibration.columns"] = self.calibration.columns
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
         description["cautions"] = list(self.cautions)
         description["cautions_until"] = [list(getattr(message, "until", ())) for message in self.cautions]
@@ -95,22 +105,20 @@ class State:
         names = description.get("classes")
         classes = tensors.get("head.classes") if names is None else restore_labels(names)
         path, evidence = description.get("path_head"), description.get("explanation")
-        if (scores := tensors["calibration.scores"]).ndim != 1 or not len(scores) or not scores.is_floating_point():
-            raise ValueError(f"its calibration scores are {scores.dtype}, of shape {tuple(scores.shape)}")
         if not isinstance(cautions := description.get("cautions", []), list):
             raise ValueError(f"its cautions are a {type(cautions).__name__}, not a list")
         untils = description.get("cautions_until") or [()] * len(cautions)
-        saved, precision = description["detector"], None
-        if saved["parts"] and saved["parts"][-1]["kind"] == _AUTOCAST:
-            *parts, last = saved["parts"]
-            saved, precision = saved | {"parts": parts}, checked_precision(last["settings"]["precision"])
+        saved, promise = _without_last_part(description["detector"], _PROMISE)
+        saved, autocast = _without_last_part(saved, _AUTOCAST)
+        calibration = _restore_calibration(promise, tensors)
+        precision = None if autocast is None else checked_precision(autocast["precision"])
         detector, update = restore_detector(saved, tensors), description.get("update")
         if update and not (evidence and description.get("report")):
             raise ValueError("it has statistics, but no record of its fit")
         return State(
             detector,
             Head(fitted, classes, path and FusedProbes.restore(path, tensors)),
-            Calibration(scores),
+            calibration,
             description["model_fingerprint"],
             evidence and ExplanationData.restore(evidence, tensors),
             inputs=InputCheck.restore(description["inputs"]) if description.get("inputs") else None,
@@ -121,3 +129,30 @@ class State:
             report=FitReport(**description["report"]) if description.get("report") else None,
             precision=precision,
         )
+
+
+def _part(kind: str, **settings: Any) -> dict[str, Any]:
+    return {"kind": kind, "settings": settings, "uses": {}, "state": {}}
+
+
+def _without_last_part(detector: dict[str, Any], kind: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Takes off the last part if it is of this kind, and returns its settings too."""
+    if not detector["parts"] or detector["parts"][-1]["kind"] != kind:
+        return detector, None
+    *parts, last = detector["parts"]
+    return detector | {"parts": parts}, dict(last["settings"])
+
+
+def _restore_calibration(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) -> Calibration:
+    if (scores := tensors["calibration.scores"]).ndim != 1 or not len(scores) or not scores.is_floating_point():
+        raise ValueError(f"its calibration scores are {scores.dtype}, of shape {tuple(scores.shape)}")
+    if settings is None:
+        return Calibration(scores)
+    promise = Promise.checked(settings["confidence"], settings["per_class"])
+    if not promise.per_class:
+        return Calibration(scores, promise.confidence)
+    columns, count = tensors["calibration.columns"], checked_count(settings["class_count"])
+    fits = columns.shape == scores.shape and columns.dtype is torch.int64
+    if not fits or not 0 <= int(columns.min()) <= int(columns.max()) < count <= _MOST_CLASSES:
+        raise ValueError(f"its calibration samples do not each have one of {count} classes")
+    return ClassCalibration(scores, columns, count, promise.confidence)

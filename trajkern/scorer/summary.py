@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from trajkern.core.errors import plain_text
 from trajkern.detectors import Detector
 from trajkern.detectors.statistics.routes import NoTransitions
+from trajkern.pipeline.class_calibration import ClassCalibration
 from trajkern.pipeline.origins import find_component
+from trajkern.pipeline.promise import ON_AVERAGE, Promise
 from trajkern.scorer.state import State
 
 _WIDTH = 100
@@ -14,17 +16,21 @@ _INDENT = 15
 _MOST_BLOCKS_NAMED = 4
 
 
-def summary(model: object, detector: Detector, rate: float, layers: Sequence[str] | None, state: State | None) -> str:
+def summary(
+    model: object, detector: Detector, rate: float, promise: Promise, layers: Sequence[str] | None, state: State | None
+) -> str:
     """Returns the settings and, after a fit, the blocks, the head, the split and the cautions."""
-    settings = "".join(f", {name}={value!r}" for name, value in detector.changed_settings.items())
+    changed = {name: value for name, value in vars(promise).items() if value} | detector.changed_settings
+    settings = "".join(f", {name}={value!r}" for name, value in changed.items())
     kind = None if model is None else type(model).__name__
     title = f"Scorer({kind}, {detector.name!r}, false_alarm_rate={rate:g}{settings})"
     if state is None:
         return f"{title}, not fitted"
     inputs = ("vectors", str(state.vectors)) if state.vectors else ("blocks", _blocks(layers, detector))
     lines = [inputs, ("head", _head(state)), *_split(state)]
+    lines += [("promise", _promise(state, rate))] if promise != ON_AVERAGE else []
     lines += [("precision", state.precision)] if state.precision else []
-    lines += [("beware", message) for message in state.cautions]
+    lines += [("beware", message) for message in state.cautions_at(rate)]
     return plain_text("\n".join([title, *(_line(*line) for line in lines)]))
 
 
@@ -49,6 +55,15 @@ def _head(state: State) -> str:
         return "the model's own, if it has one"
     own = "the given logits" if state.vectors else "the model's own"
     return own if state.report.model_has_head else "none"
+
+
+def _promise(state: State, rate: float) -> str:
+    calibration = state.calibration
+    text = calibration.promise.describe(rate)
+    if not isinstance(calibration, ClassCalibration):
+        return text
+    at_once = "" if calibration.promise.confidence is None else ", for all at once"
+    return f"{text}{at_once}; the classes have {min(calibration.counts):,} to {max(calibration.counts):,} samples"
 
 
 def _split(state: State) -> list[tuple[str, str]]:

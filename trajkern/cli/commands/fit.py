@@ -8,9 +8,16 @@ from torch import nn
 from trajkern.cli.columns import Columns
 from trajkern.cli.console import Status, print_classes
 from trajkern.cli.images import TrainingImages, choose_memory_format
-from trajkern.cli.options import add_model_options, add_scorer_run_options, model_of, precision_of, setting
+from trajkern.cli.options import (
+    add_confidence_option,
+    add_model_options,
+    add_scorer_run_options,
+    model_of,
+    precision_of,
+    setting,
+)
 from trajkern.cli.outputs import check_output
-from trajkern.cli.saved import save_scorer
+from trajkern.cli.saved import promise_of, save_scorer
 from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.scorer import Scorer
@@ -34,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RATE",
         help="the share of in-distribution inputs that may be flagged (default: %(default)s)",
     )
+    add_confidence_option(parser, "it holds on average over fits")
+    parser.add_argument("--per-class", action="store_true", help="make the rate hold for each predicted class")
     parser.add_argument(
         "--detector", default="default", metavar="NAME", help=f"{', '.join(list_detectors())}, or NAME+trajectory"
     )
@@ -110,6 +119,8 @@ def _fit_vectors(options: argparse.Namespace, detector: Detector) -> Status:
 
 def _new_scorer(options: argparse.Namespace, model: nn.Module | None, detector: Detector) -> Scorer:
     settings = {"layers": options.layers, "fit_head": options.fit_head, "seed": options.seed}
+    # A program that makes its own namespace may leave these out.
+    settings |= {"confidence": getattr(options, "confidence", None), "per_class": getattr(options, "per_class", False)}
     return Scorer(model, detector, options.false_alarm_rate, precision=precision_of(options), **settings).to(
         options.device
     )
@@ -118,5 +129,5 @@ def _new_scorer(options: argparse.Namespace, model: nn.Module | None, detector: 
 def _report(options: argparse.Namespace, scorer: Scorer, count: str) -> None:
     print(
         f"Fitted {options.detector} on {count}, of which {scorer.calibration_size} "
-        f"calibrate a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
+        f"calibrate {promise_of(scorer)}. Wrote {options.out}"
     )

@@ -7,7 +7,7 @@ from trajkern.cli.console import Status, print_classes
 from trajkern.cli.images import TrainingImages
 from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
-from trajkern.cli.saved import open_for_images, open_for_vectors
+from trajkern.cli.saved import open_for_images, open_for_vectors, promise_of
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
 from trajkern.io.storage import read_metadata
 
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> Status:
         if new := [label for label in scorer.classes.tolist() if label not in known]:
             print_classes("New classes", new)
     print(
-        f"Updated {scorer.detector.name} with {count}. Now {scorer.calibration_size} samples calibrate a false-alarm "
-        f"rate of {100 * scorer.false_alarm_rate:g}%. Wrote {out}"
+        f"Updated {scorer.detector.name} with {count}. Now {scorer.calibration_size} samples calibrate "
+        f"{promise_of(scorer)}. Wrote {out}"
     )
     return images.skipped.finish() if images else Status.OK

@@ -1,0 +1,71 @@
+"""What a scorer says of a whole batch: `discoveries` and `ood_share`."""
+
+import numpy as np
+import pytest
+import torch
+from blobs import blobs
+
+from trajkern import Scorer
+from trajkern.errors import SmallDataWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+
+
+def fitted(count=600, **options):
+    return Scorer(None, "mds", **options).fit(blobs(range(3), 600, 0), blobs(range(3), count, 1))
+
+
+def batch(inside, outside, seed=2, spread=1.6):
+    return torch.cat([blobs(range(3), inside, seed)[0][0], blobs(range(3), outside, 1000 + seed, spread=spread)[0][0]])
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+@pytest.mark.parametrize("rate", [0.05, 0.1, 0.4])
+def test_the_flags_are_those_of_statsmodels_on_the_plain_p_values(per_class, rate):
+    multitest = pytest.importorskip("statsmodels.stats.multitest")
+    scorer, rows = fitted(per_class=per_class), batch(150, 61, spread=1.4)
+    expected = multitest.multipletests(scorer(rows).p_value.numpy(), rate, "fdr_bh")[0]
+    share = scorer.ood_share(scorer(rows))
+    scorer.confidence = 0.99
+    assert scorer.discoveries(scorer(rows), rate).tolist() == expected.tolist()
+    assert scorer.discoveries(map(scorer, rows.split(64)), rate).tolist() == expected.tolist()
+    assert scorer.ood_share(map(scorer, rows.split(64))) == share
+    assert 0 < expected.sum() < len(rows)
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_the_false_discovery_rate_holds_and_the_share_is_found(per_class):
+    scorer, results = fitted(per_class=per_class), []
+    for seed in range(10, 70):
+        out = scorer.calibrate(blobs(range(3), 300, 100 + seed))(batch(140, 60, seed))
+        flags = scorer.discoveries(out, 0.2)
+        results.append(
+            (flags[:140].sum() / flags.sum().clamp_min(1), flags[140:].float().mean(), scorer.ood_share(out))
+        )
+    false, caught, share = np.mean(results, 0)
+    assert 0.1 < false < 0.17  # the ID share times the rate is 0.14
+    assert caught > 0.9
+    assert 0.26 < share < 0.32
+
+
+def test_a_calibration_set_that_is_too_small_is_named():
+    scorer = fitted(30)
+    with pytest.warns(SmallDataWarning, match=r"none of the 5 inputs could .* takes 499 samples, and there are 30"):
+        assert not scorer.discoveries(scorer(blobs(range(3), 5, 2, spread=0.5)[0][0]), 0.01).any()
+    rows = torch.cat([blobs(range(3), 98, 2, spread=0.5)[0][0], batch(0, 2, spread=5)])
+    with pytest.warns(SmallDataWarning, match=r"2 of 100 inputs score below every sample.* takes 499 samples"):
+        assert not scorer.discoveries(scorer(rows)).any()
+    scorer = fitted(499)
+    assert scorer.discoveries(scorer(rows)).nonzero().flatten().tolist() == [98, 99]
+
+
+def test_bad_arguments_are_refused():
+    scorer = fitted()
+    out = scorer(batch(5, 5))
+    with pytest.raises(ValueError, match="false_discovery_rate"):
+        scorer.discoveries(out, 10)
+    with pytest.raises(TypeError, match="what the scorer returned"):
+        scorer.discoveries(out.p_value)
+    with pytest.raises(ValueError, match="no inputs"):
+        scorer.ood_share([])
+    assert scorer.discoveries([]).shape == (0,)
