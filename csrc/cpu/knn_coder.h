@@ -18,7 +18,7 @@ class Coder {
   static int tail_size(int width, int head) { return round_up(width - head, kMaxLanes); }
   int head() const { return head_; }
   int tail() const { return tail_size(width_, head_); }
-  // Covers the rounding of all that is done here, as a share of the two squared norms.
+  // Covers the rounding of all that is done here, in a dot product, as a share of the two norms' product.
   float relative_slack() const;
 
   // Encodes the vectors source(0) to source(count - 1), and calls take(i, coded, rotated head) for each, in order.
