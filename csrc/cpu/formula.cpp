@@ -50,7 +50,7 @@ double reduce(const double* a, int width, double start) {
 void top(const double* a, int width, double* out, int count) {
   thread_local Buffer<uint32_t> buffer;
   uint32_t* keys = buffer.reserve(width);
-  std::transform(a, a + width, keys, descending_key);
+  std::transform(a, a + width, keys, [](double value) { return descending_key(value); });
   std::nth_element(keys, keys + count - 1, keys + width);
   const uint32_t last = keys[count - 1];
   int kept = 0;
