@@ -220,6 +220,21 @@ def test_duplicates_among_the_samples_void_the_confidence():
     assert not scorer.calibrate(val).cautions
 
 
+@pytest.mark.filterwarnings("ignore::trajkern.errors.CalibrationWarning")
+@pytest.mark.parametrize("options", [{"confidence": 0.99}, {"per_class": True}])
+def test_a_val_of_few_distinct_rows_can_still_be_divided(options):
+    scorer = Scorer(BlobNet(), **options).fit(blobs(range(6), 300, 0), 8 * blobs(range(6), 60, 1))
+    assert scorer.calibration_size >= 240
+
+
+@pytest.mark.parametrize("detector", ["msp", "default"])
+def test_confidence_alone_survives_an_update(detector):
+    scorer = fitted(detector, per_class=False, fit_head=False).partial_fit(mixed(100, 2), mixed(200, 3))
+    assert not scorer.cautions
+    plain = Calibration(scorer.calibration_scores).p_value((out := scorer(PROBES)).score)
+    assert (out.p_value > plain)[plain < 0.5].all()
+
+
 def test_the_rate_and_the_confidence_can_change_after_the_fit():
     scorer = fitted(confidence=None)
     scorer(PROBES)

@@ -151,7 +151,7 @@ class Splits:
         if self._val_from_train and spare(val.rows) >= _FEWEST_TO_STANDARDISE:
             # If every class of one row were left to calibrate, rare classes would weigh up to twice their share.
             seed = self._seed, SeedStream.VAL_FROM_CALIBRATION
-            fewest = max(samples_needed(self._rate), _FEWEST_TO_STANDARDISE) + _FEWEST_TO_STANDARDISE
+            fewest = max(needed, _FEWEST_TO_STANDARDISE) + _FEWEST_TO_STANDARDISE
             hold_out = HoldOut(spare, MAX_VAL_ROWS, seed, take_lone=True, fewest_groups=fewest)
             self.calibration = ActivationStore(hold_out.rest(val))
             self.val.append(hold_out.held)
