@@ -64,6 +64,13 @@ def test_choosing(run):
     assert run("choosing.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
 
 
+def test_promises(run):
+    names = run("promises.md", new_batches=[images(60, seed=3)[0], outliers(40)])
+    assert names["out"].is_ood.all()
+    assert names["flags"][60:].all()
+    assert 0.2 < names["share"] < 0.6
+
+
 def test_updating(run):
     new = {"new_train": batches(150, 2, names=[3, 4, 5]), "new_val": batches(90, 3, names=[3, 4, 5])}
     scorer = run("updating.md", deployed=batches(40, 4), **new)["scorer"]
