@@ -160,6 +160,6 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--draws", type=int, default=1000, help="calibration sets for each line")
-    parser.add_argument("--fits", type=int, default=50)
+    parser.add_argument("--fits", type=int, default=150)
     warnings.simplefilter("ignore")  # of small classes and small calibration sets, whose effects are measured here
     main(parser.parse_args())
