@@ -179,12 +179,12 @@ def _decorator_of(function: Any) -> Compiler:
 
 
 class _OutputLog:
-    """This hook runs in the graph. It logs each recorded call's tensors, pooled or else copied."""
+    """Its hook runs in the graph. It logs each recorded call's tensors, pooled or else copied."""
 
     def __init__(self, taps: tuple[Tap | None, ...], is_head: bool, pools: bool, log: list[Any]) -> None:
         self.taps, self.is_head, self.pools, self.log, self.count = taps, is_head, pools, log, 0
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         tap = self.taps[self.count] if self.count < len(self.taps) else None
         self.count += 1
         if tap is not None and (tensor := tap.output_of(output)) is not None:
@@ -196,12 +196,12 @@ class _OutputLog:
 
 
 class _InputLog:
-    """This hook runs in the graph. It logs a call's masks, or without `parameters` its first argument."""
+    """Its hook runs in the graph. It logs a call's masks, or without `parameters` its first argument."""
 
     def __init__(self, parameters: list[str] | None, log: list[Any]) -> None:
         self.parameters, self.log = parameters, log
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.parameters is None:
             self.log.append((self, args[:1], {}))
             return
@@ -255,7 +255,8 @@ class _Plan:
                 del own["forward"]
             for tables, added in ((PRE_HOOK_TABLES, pre_hooks), (HOOK_TABLES, hooks)):
                 if module in added:
-                    for name, value in zip(tables, (added[module], True), strict=True):
+                    # A method, since torch 2.6 would compile again for each new callable object.
+                    for name, value in zip(tables, (added[module].hook, True), strict=True):
                         own[name] = own[name].copy()
                         own[name][_HOOK_ID] = value
         return copies

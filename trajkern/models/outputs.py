@@ -54,7 +54,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yields the tensors inside nested tuples, lists and mappings."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list | Mapping):
+    elif isinstance(value, (tuple, list, Mapping)):  # torch 2.6 cannot compile a union of types
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
 
