@@ -50,3 +50,20 @@ def test_a_small_column_that_contradicts_the_others_is_noise():
     covariance = torch.tensor([[1, 0, 1e-9], [0, 1, 0], [1e-9, 0, 1e-30]], dtype=torch.float64)
     op = Mahalanobis(torch.zeros(1, 3), covariance)
     assert (op.rank, float(op.nearest(torch.ones(1, 3))[0])) == (2, 2)
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_rtol_ignores_what_is_tiny_beside_the_largest_column(rotated):
+    basis = torch.linalg.qr(draw(3, 3).double()).Q if rotated else torch.eye(3, dtype=torch.float64)
+    covariance = basis * torch.tensor([1, 0.25, 1e-10]).double() @ basis.T
+    mean, x = torch.zeros(3), basis.sum(1)[None]
+    op = Mahalanobis(mean[None], covariance, (mean, covariance), rtol=1e-8)
+    distance, _, background = op.nearest_and_background(x)
+    assert (Mahalanobis(mean[None], covariance).rank, op.rank) == (3, 2)
+    assert [float(distance), float(background)] == pytest.approx([5, 5], rel=1e-3)
+
+
+@pytest.mark.parametrize("rtol", [-1e-9, 1, float("nan")])
+def test_a_bad_rtol_is_refused(rtol):
+    with pytest.raises(ValueError, match="rtol must be"):
+        Mahalanobis(torch.zeros(1, 2), torch.eye(2), rtol=rtol)

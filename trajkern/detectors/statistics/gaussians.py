@@ -89,7 +89,8 @@ def factor(
         trace = float(covariance.trace()) or float(moments.background()[1].trace())
         ridge = prior * trace / fitting.rows * torch.eye(width, dtype=torch.float64, device=covariance.device)
         covariance, overall = covariance + ridge, overall and (overall[0], overall[1] + ridge)
-    op = Mahalanobis(means, covariance, overall)
+    # A dead SiLU unit is tiny but never 0. Whitened, its heavy tail would outweigh every other feature.
+    op = Mahalanobis(means, covariance, overall, rtol=width * torch.finfo(torch.float64).eps)
     if (rank := op.rank if shrink or prior else min(op.rank, freedom)) < width:
         warn_small_data(
             f"the covariance of {fitting.rows} rows has rank {rank} in {width} dimensions; the other directions are "

@@ -23,9 +23,12 @@ class Mahalanobis(Op):
         covariance: The (D, D) covariance within classes. Its pseudo-inverse is used, so it may be singular. Its
             columns may be in any units.
         background: The (mean, covariance) of the second Gaussian that the relative distance needs.
+        rtol: Directions whose variance is at most this share of the largest column's are ignored too. It is for
+            columns in one unit, such as a network's features, where a tiny one is a dead unit or only rounding.
 
     Raises:
-        ValueError: If a shape is wrong, a value is not finite, or a covariance is not positive semi-definite.
+        ValueError: If a shape is wrong, a value is not finite, a covariance is not positive semi-definite, or `rtol`
+            is not in [0, 1).
 
     Example:
         >>> op = Mahalanobis(torch.tensor([[0.0, 0.0], [10.0, 0.0]]), 4 * torch.eye(2))
@@ -36,16 +39,22 @@ class Mahalanobis(Op):
     kernel_name = "mahalanobis"
     _saved_name = "mahalanobis"
 
-    def __init__(self, means: Array, covariance: Array, background: tuple[Array, Array] | None = None) -> None:
+    def __init__(
+        self, means: Array, covariance: Array, background: tuple[Array, Array] | None = None, *, rtol: float = 0
+    ) -> None:
+        if not 0 <= rtol < 1:
+            raise ValueError(f"rtol must be at least 0 and below 1, not {rtol!r}")
         means = as_parameter(means, "means", ("C", "D"))
         width = means.shape[1]
-        state = {"means": means} | whitening_state(covariance, "covariance", means)
+        state = {"means": means} | whitening_state(covariance, "covariance", means, rtol)
         if background is not None:
             if len(background) != 2:
                 raise ValueError("background must be a pair: (mean, covariance)")
             mean, background_covariance = background
             state["background_mean"] = as_parameter(mean, "the background mean", (width,))
-            whitening = whitening_state(background_covariance, "the background covariance", state["background_mean"])
+            whitening = whitening_state(
+                background_covariance, "the background covariance", state["background_mean"], rtol
+            )
             state |= {f"background_{name}": tensor for name, tensor in whitening.items()}
         self._start(state)
 

@@ -18,7 +18,7 @@ _PLACES_IN_A_CONSTANT = 64
 _BAND = 256
 
 
-def whitening_state(covariance: Array, name: str, means: Tensor) -> dict[str, Tensor]:
+def whitening_state(covariance: Array, name: str, means: Tensor, rtol: float = 0) -> dict[str, Tensor]:
     """Returns `factor`, an upper-triangular R with a row for each direction that counts. RᵀR is the pseudo-inverse.
 
     R is float32, unless the covariance is so ill-conditioned, large or small that only float64 can apply it. Rounded,
@@ -36,7 +36,7 @@ def whitening_state(covariance: Array, name: str, means: Tensor) -> dict[str, Te
 
     dtype = given.dtype if checked.dtype is torch.float32 else torch.float64
     variances = matrix.diagonal()
-    floors = _noise_floors(variances, means, checked.dtype)
+    floors = _noise_floors(variances, means, checked.dtype).clamp_min(rtol * float(variances.max()))
     varies = variances > floors
     factor, is_definite = _factor(matrix, varies, floors, dtype, rounding)
     if not is_definite or matrix[~varies].any():
