@@ -35,6 +35,10 @@ class Calibration:
         self._p_values = self._table(p_values_of_ranks(ranks, len(scores), None))
         self._bounds = self._table(p_values_of_ranks(ranks, len(scores), confidence))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Earlier releases pickled no promise.
+        vars(self).update(state if "promise" in state else vars(Calibration(state["scores"])))
+
     def __len__(self) -> int:
         return len(self.scores)
 

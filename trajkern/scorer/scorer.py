@@ -22,7 +22,7 @@ from trajkern.models.legacy import checked_rules
 from trajkern.models.vectors import VectorRecorder
 from trajkern.pipeline.calibration import checked_rate
 from trajkern.pipeline.head import FitHead, checked_fit_head
-from trajkern.pipeline.promise import Promise
+from trajkern.pipeline.promise import ON_AVERAGE, Promise
 from trajkern.pipeline.record import recorder_for
 from trajkern.pipeline.state import check_can_go_on
 from trajkern.scorer.discoveries import Outputs, discoveries_in, ood_share_of
@@ -110,6 +110,12 @@ class Scorer:
             else recorder_for(model, [self._recipe], layers, states=self._fit_head == "path", precision=precision)
         )
         self._state: State | None = None
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        of_subclass, slots = state
+        # Earlier releases pickled no promise.
+        for name, value in ({"_promise": ON_AVERAGE} | slots | (of_subclass or {})).items():
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         """Shows the settings and what was fitted: the blocks, the head, the split's sizes and the fit's warnings."""
