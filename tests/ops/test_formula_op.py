@@ -103,6 +103,33 @@ def test_inputs_must_have_the_same_rows(device):
         Formulas(3, device).everything(draw(2, 3).to(device), torch.tensor([0], device=device), 1)
 
 
+def added_under_another_name(x, rows):
+    other = doubled = 2 * x
+    other += 1
+    return doubled
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x, rows: (x <= 0).sum(1),
+        lambda x, rows: (x <= 0) * (x <= 1),
+        lambda x, rows: (x <= 0) + 2,
+        lambda x, rows: rows * torch.tensor(0.5),
+        lambda x, rows: (rows - 2).abs().clamp_min(1),
+        added_under_another_name,
+    ],
+)
+def test_counts_integers_and_augmented_assignments_are_torchs(device, code):
+    class Owner:
+        @fused
+        def method(self, x, rows):
+            return (code(x, rows),)
+
+    x, rows = draw(5, 4).to(device), torch.arange(5, device=device)
+    torch.testing.assert_close(Owner().method(x, rows)[0], code(x, rows))
+
+
 @pytest.mark.parametrize(
     "code",
     [
@@ -116,6 +143,13 @@ def test_inputs_must_have_the_same_rows(device):
         lambda x: x if x[:, 0] <= 0 else -x,
         lambda x: x.topk(2, sorted=True).values,
         lambda x: x.to(torch.float16),
+        lambda x: x + (x == 0),
+        lambda x: x + (x != 0),
+        lambda x: (x <= 0) + (x <= 1),
+        lambda x: x.sum(1, dtype=torch.int64),
+        lambda x: (x[:, 0].abs_(), x)[1],
+        lambda x: (x[:, 0], x.abs_())[0],
+        lambda x: (x.float().abs_(), x)[1],
     ],
 )
 def test_code_that_cannot_be_fused_is_refused(code):

@@ -1,7 +1,7 @@
 """Turns torch code into a program, by running it on placeholders that record what is done to them."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from trajkern.ops.formula.program import DTYPES, Node, Output, Program, assemble
+
+_KEEP_INTEGERS = ("add", "subtract", "multiply", "minimum", "maximum", "abs")
 
 
 def _binary(operation: str, *, swap: bool = False) -> Callable[..., "Placeholder"]:
@@ -19,6 +21,16 @@ def _unary(operation: str) -> Callable[..., "Placeholder"]:
     return lambda self: _elementwise(operation, self)
 
 
+def _in_place(method: Callable[..., "Placeholder"]) -> Callable[..., "Placeholder"]:
+    def in_place(self: "Placeholder", *arguments: Any) -> "Placeholder":
+        if self.is_shared or not self.dtype.is_floating_point:
+            raise TypeError("a fused formula can only work in place on floats that share their memory with no view")
+        self.node = method(self, *arguments).node
+        return self
+
+    return in_place
+
+
 class Placeholder:
     """A placeholder stands for an (N,) or (N, width) tensor, and has those of its methods that keep the rows apart.
 
@@ -27,12 +39,13 @@ class Placeholder:
     """
 
     def __init__(self, node: Node, ndim: int, dtype: torch.dtype) -> None:
-        self.node, self.ndim, self.dtype = node, ndim, dtype
+        self.node, self.ndim, self.dtype, self.is_shared = node, ndim, dtype, False
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swap=True)
     __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swap=True)
     __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swap=True)
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, (__add__, __sub__, __mul__, __truediv__))
     __le__, clamp_min, clamp_max = _binary("at_most"), _binary("maximum"), _binary("minimum")
     abs, sqrt, log, log1p, exp = map(_unary, ("abs", "sqrt", "log", "log1p", "exp"))
 
@@ -40,12 +53,10 @@ class Placeholder:
         """Gives each method its form that works in place, such as `abs_`."""
         if not name.endswith("_") or (method := vars(Placeholder).get(name[:-1])) is None:
             raise AttributeError(f"a fused formula cannot use Tensor.{name}")
+        return partial(_in_place(method), self)
 
-        def in_place(*arguments: Any) -> Placeholder:
-            self.node = method(self, *arguments).node
-            return self
-
-        return in_place
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("a fused formula cannot use == or !=")
 
     def __bool__(self) -> bool:
         raise TypeError("a fused formula cannot branch on a tensor's values")
@@ -56,10 +67,10 @@ class Placeholder:
     def __getitem__(self, key: tuple[slice, int | None]) -> "Placeholder":
         rows, column = key
         if rows == slice(None) and column is None and self.ndim == 1:
-            return Placeholder(self.node, 2, self.dtype)
-        if rows != slice(None) or not isinstance(column, int) or self.ndim != 2:
+            return self._view(self.node, 2)
+        if rows != slice(None) or type(column) is not int or self.ndim != 2:
             raise IndexError("a fused formula can only take a column, x[:, i], or make one, x[:, None]")
-        return Placeholder(Node("slice", 1, (self.node,), range(self.node.width)[column]), 1, self.dtype)
+        return self._view(Node("slice", 1, (self.node,), range(self.node.width)[column]), 1)
 
     def square(self) -> "Placeholder":
         return self * self
@@ -73,7 +84,10 @@ class Placeholder:
         return value
 
     def sum(self, dim: int, keepdim: bool = False, dtype: torch.dtype | None = None) -> "Placeholder":
-        return Placeholder(Node("sum", 1, (self._along(dim),)), 1 + keepdim, dtype or self.dtype)
+        if dtype not in (None, torch.float32, torch.float64):
+            raise TypeError(f"a fused formula cannot sum in {dtype}")
+        own = torch.int64 if self.dtype is torch.bool else self.dtype
+        return Placeholder(Node("sum", 1, (self._along(dim),)), 1 + keepdim, dtype or own)
 
     def amax(self, dim: int, keepdim: bool = False) -> "Placeholder":
         return Placeholder(Node("largest", 1, (self._along(dim),)), 1 + keepdim, self.dtype)
@@ -88,19 +102,26 @@ class Placeholder:
     def topk(self, k: int, *, sorted: bool) -> SimpleNamespace:
         if sorted or self.dtype is not torch.float32 or not 1 <= k <= self.node.width:
             raise ValueError("a fused formula takes the largest of float32 values, unsorted and at most all of them")
-        node = self._along(1) if k == self.node.width else Node("top", k, (self.to(self.dtype)._along(1),))
+        node = self._along(1) if k == self.node.width else Node("top", k, (_elementwise("round", self)._along(1),))
         return SimpleNamespace(values=Placeholder(node, 2, self.dtype))
 
     def to(self, dtype: torch.dtype) -> "Placeholder":
         if dtype not in (torch.float32, torch.float64):
             raise TypeError(f"a fused formula cannot convert to {dtype}")
-        return Placeholder(self.node if dtype is torch.float64 else _elementwise("round", self).node, self.ndim, dtype)
+        node = self.node if dtype is torch.float64 else _elementwise("round", self).node
+        return self._view(node, self.ndim) if dtype is self.dtype else Placeholder(node, self.ndim, dtype)
 
     def double(self) -> "Placeholder":
         return self.to(torch.float64)
 
     def float(self) -> "Placeholder":
         return self.to(torch.float32)
+
+    def _view(self, node: Node, ndim: int) -> "Placeholder":
+        """Returns what in torch shares this one's memory, so that a change to either would have to reach both."""
+        view = Placeholder(node, ndim, self.dtype)
+        self.is_shared = view.is_shared = True
+        return view
 
     def _along(self, dim: int) -> Node:
         if self.ndim != 2 or dim not in (1, -1):
@@ -129,14 +150,19 @@ def _elementwise(operation: str, *values: Any) -> Placeholder:
     if len(ranks) > 1 or {*widths} - {1, width} or (ranks == {1} and width > 1):
         raise ValueError(f"a fused formula cannot {operation} rows of {' and '.join(map(str, widths))} values")
     dtype = reduce(torch.promote_types, (x.dtype for x in values if getattr(x, "ndim", 0)))
-    keeps_integers = operation in ("add", "subtract", "multiply") and not any(isinstance(x, float) for x in values)
-    if not (dtype.is_floating_point or (keeps_integers and dtype is torch.int64)):
-        dtype = torch.float32
+    if not dtype.is_floating_point:
+        numbers = [x for x in values if not getattr(x, "ndim", 0)]
+        if operation not in _KEEP_INTEGERS or any(torch.as_tensor(x).is_floating_point() for x in numbers):
+            dtype = torch.float32
+        elif dtype is torch.bool and not numbers and operation != "multiply":
+            raise TypeError("a fused formula can only multiply booleans by booleans: convert them with float()")
+        elif numbers:
+            dtype = torch.int64
     return Placeholder(Node(operation, width, operands), ranks.pop(), torch.bool if operation == "at_most" else dtype)
 
 
 def _stack(columns: Sequence[Placeholder], dim: int) -> Placeholder:
-    nodes = (column[:, None]._along(dim) for column in columns)
+    nodes = (Placeholder(column.node, column.ndim + 1, column.dtype)._along(dim) for column in columns)
     joined = reduce(lambda left, right: Node("join", left.width + 1, (left, right)), nodes)
     return Placeholder(joined, 2, reduce(torch.promote_types, (column.dtype for column in columns)))
 
