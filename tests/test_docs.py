@@ -77,6 +77,13 @@ def test_updating(run):
     assert (scorer.classes.tolist(), scorer.calibration_size) == (list(range(6)), 40)
 
 
+def test_monitor(run):
+    stream = [images(50, seed)[0] for seed in range(10, 14)] + [outliers(20)]
+    names = run("monitor.md", stream=stream)
+    assert (names["status"].since, names["monitor"].status.alarm) == (pytest.approx(200, abs=5), False)
+    assert names["body"].count('"is_ood": true') == 20
+
+
 def test_on_activations(run):
     inside, outside = (trajkern.extract(TinyNet(), data) for data in (batches(60, seed=1), [outliers(30)]))
     names = run("integrations.md", 1, id_acts=inside, ood_acts=outside)

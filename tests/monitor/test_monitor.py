@@ -5,6 +5,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,6 +90,19 @@ def test_a_mild_shift_of_all_inputs_is_found(scorer):
     status = feed(Monitor(scorer), np.r_[normal(5000, 2), shifted])
     assert 5000 < status.alarm_at < 6000
     assert abs(status.since - 5000) < 200
+
+
+def test_a_mild_shift_is_found_as_soon_in_scores_that_crowd_near_1():
+    def rows_of(margins):
+        logits = torch.tensor(np.c_[12 + 3 * margins, 0 * margins])
+        return Activations(logits, logits=logits)
+
+    delays = {}
+    for name in "mls", "msp":
+        scorer = Scorer(None, name, fit_head=False).fit([rows_of(normal(50, 0) + 9)], [rows_of(normal(200, 99))])
+        streams = [rows_of(np.r_[normal(3000, seed), normal(2000, seed + 9) - 0.25]) for seed in range(1, 8)]
+        delays[name] = np.median([Monitor(scorer).update(scorer(each)).alarm_at - 3000 for each in streams])
+    assert delays["msp"] < 1.3 * delays["mls"]
 
 
 def test_higher_scores_raise_no_alarm(scorer):
@@ -187,7 +201,7 @@ def test_scores_that_are_not_finite_are_the_most_unusual(scorer, bad, tmp_path):
 
 def test_a_repeated_input_that_rounds_differently_is_no_change():
     scores = np.where(normal(6200, 0) > 0, np.float32(0.3), normal(6200, 1))
-    scores[3200:] -= np.float32(1e-5)
+    scores[3200:] -= np.float32(2e-6)
     assert not feed(Monitor(scorer_of(scores[:200])), scores[200:]).alarm
 
 
@@ -224,6 +238,28 @@ def test_another_rate_or_a_loaded_scorer_is_the_same_scorer(scorer, tmp_path):
     assert feed(resumed, []) == status
     assert repr(resumed) == f"Monitor(false_alarm_every=5_000, stride=2): {status}"
     assert (resumed.false_alarm_every, resumed.stride) == (5000, 2)
+
+
+@pytest.mark.parametrize("settings", [{"confidence": 0.9}, {"per_class": True}, {"confidence": 0.8, "per_class": True}])
+def test_stronger_promises_change_nothing(settings):
+    data = blobs(range(6), 300, 0), blobs(range(6), 600, 1)
+    stream = torch.cat([blobs(range(6), 600, 2)[0][0], blobs([0, 1, 2, 7], 100, 3)[0][0]])
+    plain, strong = Scorer(BlobNet(), "mds").fit(*data), Scorer(BlobNet(), "mds", **settings).fit(*data)
+    monitor = Monitor(strong)
+    monitor.update(strong(stream[:300]))
+    strong.confidence = 0.7
+    assert monitor.update(strong(stream[300:])) == Monitor(plain).update(plain(stream))
+    assert monitor.status.since == pytest.approx(600, abs=10)
+
+
+def test_a_file_of_the_first_release_resumes():
+    """Never write this file again. Its statistics mean something only with the bets that made them."""
+    monitor = Monitor.load(Path(__file__).with_name("first.safetensors"), scorer_of(np.arange(100)))
+    fresh = Monitor(scorer_of(np.arange(100)))
+    feed(fresh, np.r_[np.arange(300) * 37 % 100, -1, -2] + 0.5)
+    found, expected = (feed(each, -np.arange(3, 20)) for each in (monitor, fresh))
+    assert found == expected
+    assert (found.since, found.alarm_at) == (300, 303)
 
 
 def test_bad_files_are_refused(scorer, tmp_path):

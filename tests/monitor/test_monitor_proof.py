@@ -10,9 +10,10 @@ from trajkern.monitor.reference import BLOCK, Reference
 
 
 def p_values(calibration, scores, seed=0, tolerance=0.0):
-    ranks, found = Reference(np.sort(calibration), tolerance, seed), []
+    ranks, found = Reference(np.sort(calibration), seed), []
     while len(scores):
-        found.append(ranks.p_values(scores[: min(100, ranks.room)]))
+        batch = scores[: min(100, ranks.room)]
+        found.append(ranks.p_values(batch, batch + tolerance))
         ranks.advance(len(found[-1]))
         scores = scores[len(found[-1]) :]
     return np.concatenate(found)

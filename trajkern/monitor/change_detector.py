@@ -41,7 +41,7 @@ class ChangeDetector:
 
     def __init__(self, quantiles: Quantiles, threshold: float, seed: int) -> None:
         self.quantiles, self._seed = quantiles, seed
-        self.reference = Reference(quantiles.scores, quantiles.tolerance, seed)
+        self.reference = Reference(quantiles.scores, seed)
         self.tests = ShiryaevRoberts(quantiles, threshold)
         self._scores, self._codes = np.zeros(HISTORY), np.zeros(HISTORY, np.uint8)
         self.reset()
@@ -83,7 +83,7 @@ class ChangeDetector:
         ordered, count = tensors["reference"].double().numpy(), checked_count(description["count"])
         if ordered.ndim != 1 or not len(ordered) or not (ordered[1:] >= ordered[:-1]).all():
             raise ValueError("its reference is not a list of scores in ascending order")
-        self.reference = Reference(ordered, self.quantiles.tolerance, self._seed, count)
+        self.reference = Reference(ordered, self._seed, count)
         for name, array in self._arrays().items():
             array[:] = tensors[name].numpy().reshape(array.shape)
         self._reset_at, self.tests.evidence = checked_count(description["reset_at"]), float(description["evidence"])
@@ -99,7 +99,8 @@ class ChangeDetector:
 
     def _test(self, scores: np.ndarray) -> int:
         """Tests scores of one block until there is an alarm, and returns how many that took."""
-        codes = codes_of(self.reference.p_values(scores), self.quantiles.bins(scores))
+        p_values = self.reference.p_values(scores, self.quantiles.rounded_up(scores))
+        codes = codes_of(p_values, self.quantiles.bins(scores))
         taken, start = self.tests.advance(codes), self.reference.count % HISTORY
         self._scores[start : start + taken], self._codes[start : start + taken] = scores[:taken], codes[:taken]
         self.reference.advance(taken)
@@ -119,6 +120,6 @@ class ChangeDetector:
             "products": self.tests.products,
             "sums": self.tests.sums,
             "block": self.reference.block[: BLOCK - self.reference.room],
-            "scores": self._scores,
-            "codes": self._codes,
+            "scores": self._scores[: self.reference.count],
+            "codes": self._codes[: self.reference.count],
         }

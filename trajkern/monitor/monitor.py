@@ -43,12 +43,12 @@ class Monitor:
     Example:
         >>> import torch
         >>> _ = torch.manual_seed(0)
-        >>> scorer = Scorer(None, "knn", k=5).fit(torch.randn(500, 8), torch.randn(200, 8))
+        >>> scorer = Scorer(None).fit(torch.randn(500, 8) + 3, torch.randn(200, 8) + 3)
         >>> monitor = Monitor(scorer, false_alarm_every=100_000)
-        >>> monitor.update(scorer(torch.randn(1000, 8))).alarm
+        >>> monitor.update(scorer(torch.randn(1000, 8) + 3)).alarm
         False
-        >>> status = monitor.update(scorer(torch.randn(50, 8) + 10))
-        >>> status.alarm, status.since, round(status.ood_share, 1)
+        >>> status = monitor.update(scorer(torch.randn(50, 8) - 3))
+        >>> status.alarm, round(status.since, -1), round(status.ood_share, 1)
         (True, 1000, 1.0)
     """
 
@@ -112,7 +112,7 @@ class Monitor:
         """Ends the alarm, and watches for the next change. Positions count on.
 
         The inputs up to the alarm stay in the reference, and those after it never joined. To accept the changed stream
-        as normal, calibrate the scorer on it.
+        as normal, calibrate the scorer on it. A reset after that starts from the new calibration set, with no warning.
 
         Returns:
             This monitor.
@@ -203,7 +203,7 @@ class Monitor:
         if calibration is self._calibration:
             return []
         quantiles, self._calibration = Quantiles(_as_scores(calibration.scores)), calibration
-        if quantiles.fingerprint == self._detector.quantiles.fingerprint:  # it has only moved to another device
+        if quantiles.fingerprint == self._detector.quantiles.fingerprint:  # only its device or confidence is new
             return []
         ended = " and ends its alarm" if self._detector.alarm else ""
         self._start(quantiles)

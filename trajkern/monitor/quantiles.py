@@ -16,7 +16,6 @@ class Quantiles:
     Attributes:
         scores: All the calibration scores, in ascending order.
         fingerprint: A hash of them, which tells scorers and calibrations apart.
-        tolerance: How far two scores may differ by rounding alone.
     """
 
     def __init__(self, scores: np.ndarray) -> None:
@@ -24,9 +23,20 @@ class Quantiles:
         self.fingerprint = hashlib.sha256(self.scores.astype("<f8").tobytes()).hexdigest()
         count = len(scores)
         low, middle, high = self.scores[[count // 10, count // 2, count * 9 // 10]]
-        self.tolerance = float(_SPREAD_TOLERANCE * (high - low) + 4 * float(np.finfo(np.float32).eps) * abs(middle))
+        self._tolerance = float(_SPREAD_TOLERANCE * (high - low) + 4 * float(np.finfo(np.float32).eps) * abs(middle))
+        step = min(count - 1, count // 100 + 2)
+        self._next_percentile = np.r_[self.scores[step:], np.full(step + 1, np.finfo(float).max)]
         self._ranks = np.maximum(1, (LEVELS * (count + 1)).astype(int))
-        self._cuts = self.scores[self._ranks - 1] - self.tolerance
+        self._cuts = self.scores[self._ranks - 1]
+
+    def rounded_up(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the highest score that each input might have had in a batch of another size.
+
+        It is at most a tenth of the way to the next percentile, or scores that crowd, as a softmax's do near 1, would
+        all count as one. A repeated input keeps its room, because a fit lowers the calibration scores of its copies.
+        """
+        above = self._next_percentile[self.scores.searchsorted(scores, "right")]
+        return np.maximum(scores, np.minimum(0.9 * scores + 0.1 * above, scores + self._tolerance))
 
     def bins(self, scores: np.ndarray) -> np.ndarray:
         """Returns the index of the first quantile that each score is below, or their number if it is below none."""

@@ -27,8 +27,8 @@ class Reference:
         count: How many of the stream's scores have joined.
     """
 
-    def __init__(self, ordered: np.ndarray, tolerance: float, seed: int, count: int = 0) -> None:
-        self.ordered, self.count, self._tolerance, self._seed = ordered, count, tolerance, seed
+    def __init__(self, ordered: np.ndarray, seed: int, count: int = 0) -> None:
+        self.ordered, self.count, self._seed = ordered, count, seed
         self.block = np.zeros(BLOCK)
         self._uniforms = self._random().random(BLOCK)
 
@@ -37,16 +37,16 @@ class Reference:
         """Returns how many scores the current block can still take."""
         return BLOCK - self.count % BLOCK
 
-    def p_values(self, scores: np.ndarray) -> np.ndarray:
+    def p_values(self, scores: np.ndarray, rounded_up: np.ndarray) -> np.ndarray:
         """Returns the p-values that at most `room` scores get if they join in turn. `advance` makes them join.
 
-        Scores that are higher by no more than the tolerance count as lower. That can only raise a p-value, and it keeps
-        a repeated input from looking changed when the model rounds it differently in another batch size.
+        Higher scores up to `rounded_up` count as lower. That can only raise a p-value, and it keeps a
+        repeated input from looking changed when the model rounds it differently in another batch size.
         """
         start = self.count % BLOCK
         stop = start + len(scores)
         self.block[start:stop] = scores
-        limits = np.array([scores, scores, scores + self._tolerance])
+        limits = np.array([scores, scores, rounded_up])
         limits[1:] = np.nextafter(limits[1:], np.inf)
         in_block = (self.block[:stop] < limits[:, :, None]) & _EARLIER[start:stop, :stop]
         lower, at_most, nearly = self.ordered.searchsorted(limits) + in_block.view(np.uint8).sum(2, dtype=np.uint8)
