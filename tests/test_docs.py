@@ -155,6 +155,11 @@ def test_search(run):
     assert (len(names["bank"]), names["others"].shape, names["labels"].shape) == (54, (56, 5), (50,))
 
 
+def test_audit(run):
+    names = run("audit.md", test_batches=batches(30, seed=1))
+    assert (len(names["found"]), names["found"].duplicate_in_other.max(), len(names["keep"])) == (300, -1, 300)
+
+
 def test_adding_a_detector(run, monkeypatch):
     for table in (component_base.KINDS, registry._DETECTORS):  # so that they are gone afterwards
         for name in ("feature-norm", "growing-norm", "root-mahalanobis", "soft-peak"):

@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from trajkern import _compat, analysis, ops, probes
+from trajkern.auditing import Audit, audit
 from trajkern.core import errors, metrics
 from trajkern.core.activations import Activations
 from trajkern.core.errors import NotFittedError
@@ -17,6 +18,7 @@ from trajkern.tuning import rank_detectors, tune
 
 __all__ = [
     "Activations",
+    "Audit",
     "Detector",
     "Explanation",
     "Monitor",
@@ -26,6 +28,7 @@ __all__ = [
     "Scorer",
     "ScorerOutput",
     "analysis",
+    "audit",
     "create_detector",
     "errors",
     "extract",

@@ -8,11 +8,11 @@ from typing import Any
 from trajkern.io.atomic import replacing
 
 
-def check_output(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+def check_output(path: Path, inputs: Iterable[Path | None] = (), option: str = "--out") -> None:
     """Refuses, before the long work, a path that cannot be written or that would replace one of `inputs`."""
     if path.exists():
         if not path.is_file():
-            raise ValueError(f"cannot write {path}: it is a folder or a device, and --out takes a file")
+            raise ValueError(f"cannot write {path}: it is a folder or a device, and {option} takes a file")
         if any(source and source.exists() and path.samefile(source) for source in inputs):
             raise ValueError(f"cannot write {path}: it is one of the inputs")
     try:

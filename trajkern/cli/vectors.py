@@ -17,10 +17,11 @@ _FOR_VECTORS = ("labels", "val_labels", "columns", "ignore_columns", "label_colu
 _FOR_IMAGES = ("model", "architecture", "ema", "model_argument", "layers", "precision")
 
 
-def add_vector_options(parser: argparse.ArgumentParser, *, labels: bool = False) -> None:
+def add_vector_options(parser: argparse.ArgumentParser, *, labels: bool = False, val: bool = True) -> None:
     group = parser.add_argument_group("vectors", "for an .npy, .npz or Parquet DATA; an .npz's arrays count as columns")
     if labels:
         group.add_argument("--labels", type=Path, metavar="NPY", help="the class of each vector of DATA")
+    if labels and val:
         group.add_argument("--val-labels", type=Path, metavar="NPY", help="the class of each vector of --val")
     group.add_argument("--columns", nargs="+", metavar="NAME", help="one column of vectors, or columns of numbers")
     group.add_argument("--ignore-columns", nargs="*", metavar="NAME", help="take all columns of numbers but these")
@@ -97,10 +98,13 @@ class VectorFile:
             return None
         if options.val.exists() and options.val.samefile(options.data):
             raise ValueError("--val must be apart from DATA, but is the same file")
-        like = self._fitted if self._is_bare else self.columns
-        val = VectorFile(options.val, Columns(), None, like, options.val_labels)
-        val._is_named &= self._is_named or self._is_bare
-        return val
+        return self.alike(options.val, options.val_labels)
+
+    def alike(self, path: Path, labels: Path | None = None, *, labelled: bool = True) -> "VectorFile":
+        """Opens another file with this file's columns."""
+        other = VectorFile(path, Columns(), None, self._fitted if self._is_bare else self.columns, labels, labelled)
+        other._is_named &= self._is_named or self._is_bare
+        return other
 
     @property
     def metadata(self) -> dict[str, str]:

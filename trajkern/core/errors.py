@@ -80,6 +80,10 @@ class InputMismatchWarning(UserWarning):
     """An input cannot have been prepared as the fit's inputs were, so its score may mean nothing."""
 
 
+class FittedInputWarning(UserWarning):
+    """The inputs that are scored are those that were fitted, so their scores are too good."""
+
+
 class PaddingWarning(UserWarning):
     """A score may depend on how its input was padded."""
 

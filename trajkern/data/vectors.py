@@ -49,13 +49,17 @@ def split_batches(data: Any, name: str) -> Iterator[tuple[Any, ...]]:
     """
     if not _is_matrix(data) and (isinstance(data, Mapping | str | bytes) or not _is_iterable(data)):
         raise TypeError(f"{name} must be {_FORMS}, or an iterable of those, not a {type(data).__name__}")
-    for batch in [data] if _is_matrix(data) or _is_labelled(data, name) else data:
+    for batch in [data] if is_one_batch(data, name) else data:
         vectors, labels, names = split_batch(batch, name)
         for start in range(0, _row_count(vectors), BATCH_ROWS):
             rows = slice(start, start + BATCH_ROWS)
             yield tuple(
                 None if part is None else getattr(part, "iloc", part)[rows] for part in (vectors, labels, names)
             )
+
+
+def is_one_batch(data: Any, name: str) -> bool:
+    return _is_matrix(data) or _is_labelled(data, name)
 
 
 def split_batch(batch: Any, name: str) -> tuple[Any, Any, Any]:

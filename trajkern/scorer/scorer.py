@@ -28,6 +28,7 @@ from trajkern.pipeline.state import check_can_go_on
 from trajkern.scorer.discoveries import Outputs, discoveries_in, ood_share_of
 from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_rank, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program, is_by_name
+from trajkern.scorer.fitted_inputs import FittedInputCheck
 from trajkern.scorer.learning import Learning, check_promise
 from trajkern.scorer.output import ScorerOutput
 from trajkern.scorer.run import judged, score_inputs, score_recorded, warn_if_fitted_without_masks
@@ -77,7 +78,18 @@ class Scorer:
     """
 
     # So that setting an attribute which has no effect, such as `scorer.k`, is refused.
-    __slots__ = ("__weakref__", "_fit_head", "_model", "_promise", "_rate", "_recipe", "_recorder", "_seed", "_state")
+    __slots__ = (
+        "__weakref__",
+        "_fit_head",
+        "_fitted_inputs",
+        "_model",
+        "_promise",
+        "_rate",
+        "_recipe",
+        "_recorder",
+        "_seed",
+        "_state",
+    )
 
     def __init__(
         self,
@@ -110,6 +122,7 @@ class Scorer:
             else recorder_for(model, [self._recipe], layers, states=self._fit_head == "path", precision=precision)
         )
         self._state: State | None = None
+        self._fitted_inputs = FittedInputCheck()
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         of_subclass, slots = state
@@ -234,11 +247,15 @@ class Scorer:
 
         Raises:
             NotFittedError: The scorer has not been fitted.
+
+        Warns:
+            FittedInputWarning: On a CPU, the default detector finds most inputs among its training rows: use `audit`.
         """
         state = self._state_on_model_device()
         call = self._bind(inputs, args, kwargs)
         state.check_inputs(call.tensors)
-        scored = score_inputs(self._recorder, state.detector, state.head, call)
+        with self._fitted_inputs.watching(state.device):
+            scored = score_inputs(self._recorder, state.detector, state.head, call)
         warn_if_fitted_without_masks(self._recorder, state, call)
         return judged(scored, state.calibration, self._rate, state.head.classes)
 

@@ -160,7 +160,7 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
     def first_within(radius: Tensor) -> np.ndarray:
         # Both rows must agree, or else a row between two clusters would join one of them.
         linked = distances < radius[:, None].minimum(radius[neighbours])
-        return _first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
+        return first_connected(len(bank), numbers.expand_as(linked)[linked].numpy(), neighbours[linked].numpy())
 
     # Where the duplicates that were found lie near the edge of the radius, more lie just beyond it.
     used = distances[:, -1 if len(bank) == 1 else 1] / radii.likely
@@ -171,7 +171,7 @@ def find_groups(sketches: Tensor, classes: Tensor, rows: int) -> Groups:
     return Groups(first_within(radius), radius, likely, sure, exact, radii)
 
 
-def _first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def first_connected(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Returns the lowest node of each node's connected component."""
     first = np.arange(count)
     while (first[starts] != first[ends]).any():

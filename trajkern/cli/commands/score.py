@@ -5,15 +5,20 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status, print_notice
+from trajkern.cli.fitted import check_paths, check_vectors
 from trajkern.cli.images import image_batches
 from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
-from trajkern.cli.saved import open_for_images, open_for_vectors
+from trajkern.cli.report.scores import ScoreReport
+from trajkern.cli.saved import open_for_images, open_for_vectors, promise_of
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
+from trajkern.core.cautions import collecting_cautions
 from trajkern.core.progress import progress_bar
 from trajkern.data import find_images
 from trajkern.io.storage import read_metadata
@@ -33,8 +38,8 @@ class Row(NamedTuple):
 
 _RESULTS = Row._fields[1:]
 
-_Scored = tuple[Sequence[Iterable[Any]], ScorerOutput]
-"""This holds the columns that identify a batch's rows, and their results."""
+_Scored = tuple[Sequence[Sequence[Any]], Any, ScorerOutput]
+"""This holds the columns that identify a batch's rows, its inputs, and their results."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,40 +48,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=data)
     columns = f"columns: path, or a vector's index and any name, then {', '.join(_RESULTS)}"
     parser.add_argument("--out", type=Path, required=True, metavar="CSV", help=columns)
+    parser.add_argument("--report", type=Path, metavar="HTML", help="also write a page that shows the most unusual")
     add_saved_model_options(parser)
     parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
+    discoveries = "add a column is_discovery, among whose True rows at most this share is expected to be ID"
+    parser.add_argument("--false-discovery-rate", type=_rate, metavar="RATE", help=discoveries)
     add_scorer_run_options(parser)
     add_vector_options(parser)
 
 
 def run(options: argparse.Namespace) -> Status:
-    return _score_vectors(options) if takes_vectors(options) else _score_images(options)
+    with collecting_cautions() as cautions:  # for the page, whose reader may not see the terminal
+        return (_score_vectors if takes_vectors(options) else _score_images)(options, cautions)
 
 
-def _score_images(options: argparse.Namespace) -> Status:
+def _rate(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number between 0 and 1, not {text!r}")
+
+
+def _check_outputs(options: argparse.Namespace, inputs: list[Path | None]) -> None:
+    check_output(options.out, inputs)
+    if options.report is not None:
+        if options.report.resolve() == options.out.resolve():
+            raise ValueError(f"--report and --out must be two files, but both are {options.out}")
+        check_output(options.report, inputs, "--report")
+
+
+def _score_images(options: argparse.Namespace, cautions: list[str]) -> Status:
     paths = find_images(options.data).paths
-    check_output(options.out, [options.scorer, options.data, options.model and Path(options.model), *paths])
+    _check_outputs(options, [options.scorer, options.data, options.model and Path(options.model), *paths])
     scorer, loaded = open_for_images(options)
+    check_paths(scorer, paths)
     skipped = SkippedImages()
-    batches = image_batches(options, paths, loaded.preprocess, skipped)
-    scored = (([batch.paths], scorer(batch.inputs)) for batch in progress_bar("Scoring", " batches", True, batches))
-    _write(options, scorer, ["path"], scored, "image")
+    batches = progress_bar("Scoring", " batches", True, image_batches(options, paths, loaded.preprocess, skipped))
+    scored = (([batch.paths], batch.inputs, scorer(batch.inputs)) for batch in batches)
+    _write(options, scorer, ["path"], scored, "image", cautions)
     return skipped.finish()
 
 
-def _score_vectors(options: argparse.Namespace) -> Status:
-    check_output(options.out, [options.scorer, options.data])
+def _score_vectors(options: argparse.Namespace, cautions: list[str]) -> Status:
+    _check_outputs(options, [options.scorer, options.data])
     scorer = open_for_vectors(options)
     file = VectorFile.of(options, fitted_columns(scorer, read_metadata(options.scorer)), labelled=False)
 
     def scored() -> Iterator[_Scored]:
         start, bad, first_bad = 0, 0, None
         for vectors, _, names in progress_bar("Scoring", " batches", True, file):
+            if not start:
+                check_vectors(scorer, vectors)
             out = scorer(vectors)
             rows = range(start, start := start + len(out.score))
             found = (out.score == -math.inf).nonzero().flatten().tolist()
             bad, first_bad = bad + len(found), rows[found[0]] if found and not bad else first_bad
-            yield [rows] if names is None else [rows, names], out
+            yield [rows] if names is None else [rows, names], vectors, out
         if bad:
             print_notice(
                 f"warning: row {first_bad} has a NaN, an infinity or a value too large to score. Such rows, of which "
@@ -85,30 +112,53 @@ def _score_vectors(options: argparse.Namespace) -> Status:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "row .* of the input has a NaN")  # the scorer counts within a batch
-        _write(options, scorer, ["index", "name"] if file.columns.name else ["index"], scored(), "vector")
+        _write(options, scorer, ["index", "name"] if file.columns.name else ["index"], scored(), "vector", cautions)
     return Status.OK
 
 
 def _write(
-    options: argparse.Namespace, scorer: Scorer, header: list[str], scored: Iterator[_Scored], noun: str
+    options: argparse.Namespace,
+    scorer: Scorer,
+    header: list[str],
+    scored: Iterator[_Scored],
+    noun: str,
+    cautions: list[str],
 ) -> None:
     if options.false_alarm_rate is not None:
         scorer.false_alarm_rate = options.false_alarm_rate
     counts: Counter[bool] = Counter()
+    report = None if options.report is None else ScoreReport()
+    kept: list[ScorerOutput] = []
 
-    def rows() -> Iterator[Sequence[object]]:
-        for identities, out in scored:
+    def results() -> Iterator[Sequence[object]]:
+        for identities, inputs, out in scored:
             flags = out.is_ood.tolist()
             labels = [None] * len(flags) if out.label is None else out.label.tolist()
             counts.update(flags)
+            if report is not None:
+                report.add(identities, inputs, out)
+            if options.false_discovery_rate is not None:
+                kept.append(out if scorer.per_class else replace(out, logits=None))
             yield from zip(*identities, labels, out.score.tolist(), out.p_value.tolist(), flags, strict=True)
         if not counts:
             raise ValueError(f"no {noun} in {options.data} could be read")
 
-    write_csv(options.out, [*header, *_RESULTS], rows())
-    print(
-        f"Flagged {counts[True]} of {counts.total()} {noun}s ({counts[True] / counts.total():.1%}) as OOD, "
-        f"at a false-alarm rate of {100 * scorer.false_alarm_rate:g}%. Wrote {options.out}"
-    )
+    header, summary = [*header, *_RESULTS], []
+    rows: Iterable[Sequence[object]] = results()
+    if options.false_discovery_rate is not None:  # each row's verdict then depends on all the others
+        rows = list(rows)
+        found = scorer.discoveries(kept, options.false_discovery_rate).tolist()
+        header, rows = [*header, "is_discovery"], ((*row, flag) for row, flag in zip(rows, found, strict=True))
+        summary.append(
+            f"Discoveries at a false discovery rate of {100 * options.false_discovery_rate:g}%: {sum(found)}. "
+            f"Estimated share of OOD {noun}s: {scorer.ood_share(kept):.1%}"
+        )
+    write_csv(options.out, header, rows)
+    share = counts[True] / counts.total()
+    flagged = f"Flagged {counts[True]} of {counts.total()} {noun}s ({share:.1%}) as OOD, at {promise_of(scorer)}"
+    if report is not None:
+        warned = [*cautions, *scorer.cautions]
+        report.write(options.report, f"Scores of {options.data}", [flagged, *summary], warned, scorer)
+    print(f"{flagged}. Wrote {options.out}" + (report is not None) * f" and {options.report}", *summary, sep="\n")
     for message in scorer.cautions:  # whoever scores may not have seen the fit
         print(f"From the fit: {message}")

@@ -1,6 +1,7 @@
 """Collects the bank of training features that nearest-neighbour detectors search."""
 
 import math
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from trajkern.ops.knn.segments import Bank, extended, rows_at, segments_of
 from trajkern.ops.rows import RowCollector
 
 _FEWEST_TO_COMPARE_DIRECTIONS = 8
+
+nearest_distances: ContextVar[list[Tensor] | None] = ContextVar("nearest_distances", default=None)
+"""A list that is set here receives the squared distances to the nearest rows, whenever a detector reads those."""
 
 
 class BankRows:
@@ -111,9 +115,18 @@ class FeatureBank(Component, kind="feature-bank"):
     def _distances(self, queries: Tensor, ranks: list[int], radius: float) -> dict[int, Tensor]:
         limit: dict[str, Any] = {"at_most": radius} if radius < math.inf else {}
         if len(ranks) == 1:
-            return {ranks[0]: self.op.kth_distance(queries, ranks[0], **limit)}
-        distances = self.op.topk(queries, ranks[-1], **limit)[0]
-        return {k: distances[:, k - 1] for k in ranks}
+            by_rank = {ranks[0]: self.op.kth_distance(queries, ranks[0], **limit)}
+        else:
+            distances = self.op.topk(queries, ranks[-1], **limit)[0]
+            by_rank = {k: distances[:, k - 1] for k in ranks}
+        found = None if torch.compiler.is_compiling() else nearest_distances.get()
+        if found is not None and ranks[0] == 1 and self.tells_copies(queries.shape[1]):
+            found.append(by_rank[1])
+        return by_rank
+
+    def tells_copies(self, width: int) -> bool:
+        """Tells whether a distance of about 0 to a row means a copy of it, and not a chance likeness in direction."""
+        return width >= _FEWEST_TO_COMPARE_DIRECTIONS
 
 
 class RawFeatureBank(FeatureBank, kind="raw-feature-bank"):
@@ -121,6 +134,9 @@ class RawFeatureBank(FeatureBank, kind="raw-feature-bank"):
 
     def rows_of(self, batch: Batch) -> Tensor:
         return batch.features.float()
+
+    def tells_copies(self, width: int) -> bool:
+        return False  # its distances have no scale by which to call one small
 
     def nearest_learned(self, batch: Batch) -> Tensor | None:
         return self._nearest_rows(batch)

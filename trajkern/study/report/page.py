@@ -5,15 +5,13 @@ import io
 import math
 import warnings
 from collections.abc import Mapping
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import matplotlib
 import pandas as pd
 
-from trajkern.io.atomic import FilePath, replacing
+from trajkern.io.atomic import FilePath
+from trajkern.io.pages import write_page
 from trajkern.study import statistics
 from trajkern.study.report import figures
 from trajkern.study.report.results import CELL
@@ -78,15 +76,11 @@ def write_report(results: pd.DataFrame, path: FilePath, record: Mapping[str, Any
     Raises:
         OSError: The file cannot be written.
     """
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(cell=_cell, heading=_heading, image=_image)
-    template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with its own fonts
         content = _content(results.dropna(subset="auroc"), record) if results["auroc"].notna().any() else {}
-        page = template.render(record=record, **_recorded(record) if record else {}, **content)
-    with replacing(Path(path)) as draft:
-        draft.write_text(page, "utf-8", "backslashreplace")
+        variables = {"record": record, **(_recorded(record) if record else {}), **content}
+        write_page(path, __package__, variables, {"cell": _cell, "heading": _heading, "image": _image})
 
 
 def _content(results: pd.DataFrame, record: Mapping[str, Any] | None) -> dict[str, Any]:

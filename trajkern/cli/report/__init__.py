@@ -1,0 +1,1 @@
+"""Writes the pages of `trajkern audit` and `trajkern score --report`."""
