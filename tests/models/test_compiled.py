@@ -187,12 +187,26 @@ def with_a_value_passed_by_a_hook(compiler):
     return torch.compile(model, backend=compiler)
 
 
+def with_chosen_blocks(compiler):
+    class Choosing(TinyNet):
+        def forward(self, x):
+            x = self.stem(x)
+            for block in self.blocks:
+                x = 2 * block(x) if block in self.doubled else block(x)
+            return self.head(x.mean((2, 3)))
+
+    model = Choosing()
+    model.doubled = [model.blocks[0]]
+    return torch.compile(model, backend=compiler)
+
+
 @pytest.mark.parametrize(
     ("make", "detector", "reason"),
     [
         (with_a_compiled_part, "ebo", "only parts of it are compiled"),
         (with_a_failing_backend, "ebo", "compiled pass failed"),
         (with_blocks_in_a_list, "ebo", "'blocks.0' is not reached"),
+        (with_chosen_blocks, "ebo", "tells submodules apart by identity"),
         (with_a_value_passed_by_a_hook, "ebo", "sets its attribute 'seen'"),
         (lambda compiler: torch.compile(TinyNet(), backend=compiler), "gram", "feature maps"),
         (lambda compiler: torch.compile(TinyNet(), backend=compiler), "odin", "gradient"),

@@ -30,11 +30,13 @@ from trajkern.models.hooks import (
 )
 from trajkern.models.inputs import Inputs
 from trajkern.models.mask_forms import KNOWN_MASKS
+from trajkern.models.outputs import tensors_in
 from trajkern.models.signature import parameter_names
 from trajkern.models.structure import Tap
 
 _HOOK_ID = -1  # torch's own count up from 0
 _REPLACED = ("_modules", "_compiled_call_impl", "forward", *PRE_HOOK_TABLES, *HOOK_TABLES)
+_SAME_RESULTS = 1e-3  # of the largest value; both sides run the same operators, but a GPU's may not repeat exactly
 _first_pass_lock = fork_safe_lock()
 _function_numbers = count()
 
@@ -120,8 +122,9 @@ class CompiledModel:
         code = _call.__code__.replace(co_name=f"recorded_{next(_function_numbers)}")
         self._function = compiler(FunctionType(code, globals()))
         with torch.inference_mode(False):
-            inputs = inputs.map(Tensor.clone)  # a pass that fails may have written to them
-        outputs = self._pass(modules, inputs, collector, checks_copies=True)
+            own = inputs.map(Tensor.clone)  # a pass that fails may have written to them
+        outputs = self._pass(modules, own, collector, checks_copies=True)
+        _check_same_results(modules, self._plans[frozenset(collector.before)], inputs)
         self._has_failed, self._compiler = False, compiler
         return outputs
 
@@ -280,3 +283,17 @@ def _check_same_attributes(copies: dict[nn.Module, nn.Module]) -> None:
         for name in first.keys() | second.keys():
             if name not in _REPLACED and first.get(name) is not second.get(name):
                 raise _NotRecordedError(f"{type(module).__name__} sets its attribute {name!r} as it runs")
+
+
+def _check_same_results(modules: Sequence[nn.Module], plan: _Plan, inputs: Inputs) -> None:
+    """Refuses a model that looks a submodule up, as in `if block in self.chosen`, since a copy is not found there."""
+    results = []
+    with eval_with_hooks(modules, {}):
+        for model in (modules[0], plan.copies({}, {})[modules[0]]):
+            sample = inputs.repeat_first(2)
+            results.append(
+                [x.float().nan_to_num(0, 0, 0) for x in tensors_in(_call(model, sample.args, sample.kwargs))]
+            )
+    for own, copied in zip(*results, strict=True):
+        if own.shape != copied.shape or (own.numel() and (own - copied).abs().max() > _SAME_RESULTS * own.abs().max()):
+            raise _NotRecordedError("a copy of it gives other results, as when it tells submodules apart by identity")
