@@ -126,8 +126,8 @@ class Scorer:
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         of_subclass, slots = state
-        # Earlier releases pickled no promise.
-        for name, value in ({"_promise": ON_AVERAGE} | slots | (of_subclass or {})).items():
+        later = {"_promise": ON_AVERAGE, "_fitted_inputs": FittedInputCheck()}  # earlier releases pickled neither
+        for name, value in (later | slots | (of_subclass or {})).items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
