@@ -6,7 +6,6 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from trajkern.core.activations import Activations
-from trajkern.core.optional import import_optional
 from trajkern.detectors.framework.batch import check_layout, layout_of
 from trajkern.probes.classifier import PathClassifier, check_labels_overlap, fit_classifiers
 from trajkern.probes.training import INPUTS
@@ -37,11 +36,12 @@ class Interval(NamedTuple):
 
         Raises:
             ValueError: There are no values.
-            ModuleNotFoundError: There are several, and SciPy is not installed.
         """
         if len(values) < 2:
             return cls(fmean(values), float("nan"))
-        quantile = float(import_optional("scipy.stats", "scipy").t.ppf(0.975, len(values) - 1))
+        from scipy.special import stdtrit  # it is slow to import
+
+        quantile = float(stdtrit(len(values) - 1, 0.975))
         return cls(fmean(values), quantile * stdev(values) / len(values) ** 0.5)
 
     def __str__(self) -> str:
@@ -127,7 +127,6 @@ def compare(
         TypeError: `train` or a test set is not an `Activations`.
         ValueError: There is no test set or seed, a test set does not match `train`, or `PathClassifier.fit` refuses the
             data.
-        ModuleNotFoundError: There are several seeds, and SciPy is not installed.
 
     Example:
         >>> import torch
@@ -142,8 +141,6 @@ def compare(
         raise TypeError("train must be an Activations, and tests one or a dict of them")
     if not tests or not len(seeds) or len(set(seeds)) < len(seeds):
         raise ValueError(f"compare needs a test set, and seeds that differ: got {len(tests)} and {list(seeds)}")
-    if len(seeds) > 1:
-        import_optional("scipy")
     for name, test in tests.items():
         check_layout(test, layout_of(train, ("features", "states")))
         if test.labels is None:

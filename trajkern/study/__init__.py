@@ -6,7 +6,7 @@
 from trajkern import _compat
 from trajkern.core.optional import import_optional
 
-for _package in ("pydantic", "pandas", "scipy", "matplotlib", "jinja2"):
+for _package in ("pydantic", "pandas", "matplotlib"):
     import_optional(_package, "'trajkern[study]'")
 
 from trajkern.study import statistics  # noqa: E402

@@ -11,7 +11,6 @@ from trajkern.cli.outputs import check_output
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
 from trajkern.core.labels import sorted_labels
-from trajkern.core.optional import import_optional
 from trajkern.core.sampling import split_by_label
 from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
 from trajkern.data.files import check_disjoint, match_spelling
@@ -47,8 +46,6 @@ def run(options: argparse.Namespace) -> Status:
     seeds = list(dict.fromkeys(options.seeds))
     for seed in seeds:
         check_seed(seed)
-    if len(seeds) > 1:
-        import_optional("scipy")
     train, val, tests = _sets(options)
     for output in filter(None, (options.out, options.table)):
         check_output(output, [options.data, options.val, Path(options.model), *(options.test or ())])
