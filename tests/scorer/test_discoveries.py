@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from blobs import blobs
+from blobs import BlobNet, blobs
 
 from trajkern import Scorer
 from trajkern.errors import SmallDataWarning
@@ -48,6 +48,20 @@ def test_the_false_discovery_rate_holds_and_the_share_is_found(per_class):
     assert 0.26 < share < 0.32
 
 
+@pytest.mark.parametrize("count", [1, 2, 10])
+def test_a_few_far_inputs_are_all_ood(count):
+    scorer = fitted()
+    assert scorer.ood_share(scorer(batch(0, count, spread=5))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::trajkern.errors.CalibrationWarning")
+def test_the_share_counts_inputs_of_a_class_that_no_sample_was_predicted_as():
+    scorer = Scorer(BlobNet(), "knn", per_class=True).fit(blobs(range(3), 600, 0), blobs(range(3), 900, 1))
+    out = scorer(torch.cat([blobs(range(3), 300, 2)[0][0], blobs([4, 5], 300, 3)[0][0]]))
+    assert (out.label[300:] >= 4).all()
+    assert scorer.ood_share(out) == pytest.approx(0.5, abs=0.08)
+
+
 def test_a_calibration_set_that_is_too_small_is_named():
     scorer = fitted(30)
     with pytest.warns(SmallDataWarning, match=r"none of the 5 inputs could .* takes 499 samples, and there are 30"):
@@ -66,6 +80,8 @@ def test_bad_arguments_are_refused():
         scorer.discoveries(out, 10)
     with pytest.raises(TypeError, match="what the scorer returned"):
         scorer.discoveries(out.p_value)
+    with pytest.raises(TypeError, match="not a dict"):
+        scorer.discoveries(vars(out))
     with pytest.raises(ValueError, match="no inputs"):
         scorer.ood_share([])
     assert scorer.discoveries([]).shape == (0,)

@@ -1,7 +1,7 @@
 """Judges a batch as a whole: which inputs to flag at a false discovery rate, and what share of it is OOD."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _STOREY_LEVEL = 0.5
 
 def discoveries_in(outputs: Outputs, calibration: Calibration, rate: float) -> Tensor:
     """Applies the Benjamini–Hochberg procedure, which holds for p-values that share a calibration set."""
-    p_values, floors = _plain_p_values(outputs, calibration)
+    p_values, floors, _ = _plain_p_values(outputs, calibration)
     ascending = p_values.sort().values
     passing = ascending[ascending * len(p_values) <= rate * torch.arange(1, len(p_values) + 1).to(p_values)]
     flags = p_values <= (passing[-1] if len(passing) else 0)
@@ -29,23 +29,26 @@ def discoveries_in(outputs: Outputs, calibration: Calibration, rate: float) -> T
 
 def ood_share_of(outputs: Outputs, calibration: Calibration) -> float:
     """Returns Storey's estimate, which takes the p-values above one half for half of the in-distribution inputs."""
-    p_values, _ = _plain_p_values(outputs, calibration)
+    p_values, floors, pooled = _plain_p_values(outputs, calibration)
     if not len(p_values):
         raise ValueError("there are no inputs, so they have no OOD share")
-    return max(0.0, 1 - (1 + int((p_values > _STOREY_LEVEL).sum())) / (len(p_values) * (1 - _STOREY_LEVEL)))
+    # A class without samples gives every input a p-value of 1, and OOD inputs are the likeliest to be predicted as one.
+    p_values = p_values.where(floors <= _STOREY_LEVEL, pooled)
+    return max(0.0, 1 - int((p_values > _STOREY_LEVEL).sum()) / (len(p_values) * (1 - _STOREY_LEVEL)))
 
 
-def _plain_p_values(outputs: Outputs, calibration: Calibration) -> tuple[Tensor, Tensor]:
-    """Returns each input's p-value without `confidence`, and the smallest that it could have had, on the CPU."""
-    device, parts = calibration.scores.device, [torch.empty(2, 0, dtype=torch.float64, device="cpu")]
-    for out in outputs if isinstance(outputs, Iterable) else [outputs]:
+def _plain_p_values(outputs: Outputs, calibration: Calibration) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each input's p-value without `confidence`, the smallest it could have, and the one among all classes."""
+    device, parts = calibration.scores.device, [torch.empty(3, 0, dtype=torch.float64, device="cpu")]
+    for out in outputs if isinstance(outputs, Iterable) and not isinstance(outputs, Mapping) else [outputs]:
         if not isinstance(out, ScorerOutput):
             raise TypeError(f"pass what the scorer returned, or several such results, not a {type(out).__name__}")
         scores, logits = out.score.to(device), None if out.logits is None else out.logits.to(device)
         lowest = torch.full_like(scores, -math.inf)
-        parts.append(torch.stack([calibration.p_value_in_group(each, logits) for each in (scores, lowest)]).cpu())
-    p_values, floors = torch.cat(parts, 1)
-    return p_values, floors
+        in_group = [calibration.p_value_in_group(each, logits) for each in (scores, lowest)]
+        parts.append(torch.stack([*in_group, calibration.p_value(scores)]).cpu())
+    p_values, floors, pooled = torch.cat(parts, 1)
+    return p_values, floors, pooled
 
 
 def _warn_if_too_coarse(flags: Tensor, is_lowest: Tensor, floor: float, rate: float, calibration: Calibration) -> None:
