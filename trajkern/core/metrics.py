@@ -136,6 +136,74 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 15) -> f
     return float(np.abs(np.histogram(confidences, bins, (0, 1), weights=correct - confidences)[0]).sum() / len(correct))
 
 
+def pixel_auroc(heat_maps: Values, masks: Values) -> float:
+    """Computes the AUROC of heat maps, over the pixels of all the images together.
+
+    Args:
+        heat_maps: The (N, H, W) maps, which should be higher on defects.
+        masks: The (N, H, W) true masks, which are nonzero on defects. Those of good images are all zero.
+
+    Returns:
+        The probability that a defective pixel is hotter than a good one, with a tie counting half.
+
+    Raises:
+        ValueError: The shapes differ or are not (N, H, W), a map holds a NaN, or the masks mark no pixel or all.
+
+    Example:
+        >>> pixel_auroc([[[0.1, 0.5], [0.4, 0.9]]], [[[0, 0], [1, 1]]])
+        0.75
+    """
+    heat, is_defect = _checked_maps(heat_maps, masks)
+    return _auroc(np.sort(heat[is_defect]), np.sort(heat[~is_defect]))
+
+
+def aupro(heat_maps: Values, masks: Values, limit: float = 0.3) -> float:
+    """Computes the area under the per-region overlap curve (AUPRO), in which a small defect counts as a large one does.
+
+    At a threshold, the overlap is the share of a defect that is marked, averaged over the 8-connected defects.
+
+    Args:
+        heat_maps: The (N, H, W) maps, which should be higher on defects.
+        masks: The (N, H, W) true masks, which are nonzero on defects. Those of good images are all zero.
+        limit: The share of good pixels marked, up to which the curve is integrated.
+
+    Returns:
+        The area, divided by `limit`.
+
+    Raises:
+        ValueError: The shapes differ or are not (N, H, W), a map holds a NaN, the masks mark no pixel or all, or
+            `limit` is not above 0 and at most 1.
+
+    Example:
+        >>> aupro([[[0.9, 0.9, 0.5, 0.1]]], [[[1, 1, 0, 1]]])
+        0.5
+    """
+    from scipy.ndimage import label  # slow to import
+
+    if not 0 < limit <= 1:
+        raise ValueError(f"limit must be above 0 and at most 1, not {limit!r}")
+    heat, is_defect = _checked_maps(heat_maps, masks)
+    within_an_image = np.pad(np.ones((1, 3, 3), bool), ((1, 1), (0, 0), (0, 0)))
+    regions = label(is_defect, within_an_image)[0][is_defect] - 1
+    good, defective = np.sort(heat[~is_defect]), heat[is_defect]
+    # A pixel is marked from one false-positive rate on. Where it ties with good ones, that is spread up to a second.
+    first, last = (1 - np.searchsorted(good, defective, side) / len(good) for side in ("right", "left"))
+    ramp = np.minimum(last, limit) - np.minimum(first, limit)
+    areas = np.maximum(limit - last, 0) + ramp**2 / (2 * np.where(last > first, last - first, 1))
+    return float((np.bincount(regions, areas) / np.bincount(regions)).mean() / limit)
+
+
+def _checked_maps(heat_maps: Values, masks: Values) -> tuple[np.ndarray, np.ndarray]:
+    heat, is_defect = as_array(heat_maps), as_array(masks) != 0
+    if heat.ndim != 3 or heat.shape != is_defect.shape:
+        raise ValueError(f"heat_maps and masks must both have shape (N, H, W), not {heat.shape} and {is_defect.shape}")
+    if np.isnan(heat).any():
+        raise ValueError(f"heat map {np.isnan(heat).any((1, 2)).argmax()} has a NaN")
+    if is_defect.all() or not is_defect.any():
+        raise ValueError("the masks must mark some pixels as defective, and leave some as good")
+    return heat, is_defect
+
+
 def _auroc(inside: np.ndarray, outside: np.ndarray) -> float:
     half_wins = np.searchsorted(outside, inside, "left") + np.searchsorted(outside, inside, "right")
     return int(half_wins.sum()) / (2 * len(inside) * len(outside))
