@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import auc, precision_recall_curve, roc_auc_score
 
-from trajkern.metrics import evaluate
+from trajkern.metrics import aupro, auroc, evaluate, pixel_auroc
 
 scores_with_ties = st.lists(st.integers(-8, 8), min_size=1, max_size=60).map(np.array)
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -66,3 +66,30 @@ def test_tensors_and_rejected_rows():
 def test_bad_scores(inside, outside, message):
     with pytest.raises(ValueError, match=message):
         evaluate(inside, outside)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pixel_metrics_match_their_curves(seed):
+    from scipy.ndimage import label
+
+    random = np.random.default_rng(seed)
+    masks = random.random((3, 9, 11)) < 0.15
+    heat = np.round(random.normal(size=masks.shape) + masks, seed % 3)  # with ties
+    labelled = [label(mask, np.ones((3, 3))) for mask in masks]
+    defects = [
+        each[regions == n + 1] for each, (regions, count) in zip(heat, labelled, strict=True) for n in range(count)
+    ]
+    levels = np.r_[np.inf, np.unique(heat)[::-1]]
+    rates = [(heat[~masks] >= level).mean() for level in levels]
+    overlaps = [np.mean([(defect >= level).mean() for defect in defects]) for level in levels]
+    area = np.interp(np.linspace(0, 0.3, 100_001), rates, overlaps).mean()
+    assert aupro(heat, masks) == pytest.approx(area, abs=1e-4)
+    assert pixel_auroc(torch.from_numpy(heat), masks) == auroc(heat[masks], heat[~masks])
+
+
+@pytest.mark.parametrize("metric", [aupro, pixel_auroc])
+def test_pixel_metrics_refuse_what_they_cannot_measure(metric):
+    masks = np.eye(2)[None]
+    for heat, marks, text in [(masks[0], masks, "shape"), (masks * np.nan, masks, "NaN"), (masks, 0 * masks, "mark")]:
+        with pytest.raises(ValueError, match=text):
+            metric(heat, marks)

@@ -30,3 +30,4 @@ class SeedStream(IntEnum):
     UPDATE = 13
     DISTRIBUTED_SPLIT = 14
     MONITOR = 15
+    PATCH_SAMPLE = 17

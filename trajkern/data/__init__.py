@@ -4,6 +4,7 @@ from trajkern.data.batches import ImageBatch, ImageBatches
 from trajkern.data.files import ImageFiles, find_images
 from trajkern.data.images import UnreadableImageError, read_image
 from trajkern.data.sets import ImageSet, open_cifar_c, open_images
+from trajkern.data.whole_images import uncropped
 
 __all__ = [
     "ImageBatch",
@@ -15,4 +16,5 @@ __all__ = [
     "open_cifar_c",
     "open_images",
     "read_image",
+    "uncropped",
 ]

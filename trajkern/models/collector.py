@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from trajkern.core.activations import Activations
 from trajkern.models.masked_pooling import Padding
 from trajkern.models.masks import Masks
+from trajkern.models.patch_grids import PatchBlocks
+from trajkern.models.patches import PatchPaths
 from trajkern.models.pooling import Pooling
 from trajkern.models.readings import MapReading
 from trajkern.models.structure import Structure, Tap
@@ -69,7 +71,8 @@ class Collector:
     """Serves one pass. Its hooks pool each output at once, since the model may then overwrite or free it.
 
     A pass that is given `scored`, its main input, is for results that are not kept. It pools unpadded states into one
-    buffer, and copies neither the features nor the logits unless it must.
+    buffer, and copies neither the features nor the logits unless it must. `patches` has the blocks of each
+    `PatchPaths` among `maps`, and `shape` is that of the images.
     """
 
     def __init__(
@@ -79,8 +82,13 @@ class Collector:
         masks: Masks | None,
         maps: Sequence[MapReading],
         scored: Tensor | None = None,
+        patches: Sequence[PatchBlocks] = (),
+        shape: Sequence[int] = (),
     ) -> None:
         self.taps, self.masks, self.maps = taps, masks, maps
+        self._cells: dict[PatchBlocks, dict[Call, Tensor]] = {blocks: {} for blocks in patches}
+        self._reduced = [reading for reading in maps if not isinstance(reading, PatchPaths)]
+        self._shape = shape
         self._padding, self._is_scored, self._buffer = padding, scored is not None, None
         if scored is not None and masks is None and taps.widths:
             with torch.inference_mode(False):  # as the pass is
@@ -116,13 +124,16 @@ class Collector:
         else:
             tensor = masks.dense(tensor) if masks else tensor
             self._outputs[call] = self._pool(tap.pooling, call.module, tensor.detach())
-        if self.maps and call in self.taps.blocks:
+        for blocks, cells in self._cells.items():
+            if call in blocks.leading:
+                cells[call] = blocks.cells(tap, tensor.detach(), self._shape)
+        if self._reduced and call in self.taps.blocks:
             with full_precision():
                 maps = tap.pooling.as_maps(tensor.detach())
                 real = masks.at(call.module, tap.pooling.positions(tensor)) if masks else None
                 self._summaries[call] = [
                     reading.reduce(maps) if real is None else reading.reduce_real(maps, real.flatten(1))
-                    for reading in self.maps
+                    for reading in self._reduced
                 ]
 
     def add_pooled(self, tap: Tap, given: Tensor | None, tensor: Tensor) -> None:
@@ -137,8 +148,9 @@ class Collector:
         states = _recorded(structure.states, self._outputs)
         readings = {
             reading.key: [self._summaries[tap.call][number] for tap in structure.states]
-            for number, reading in enumerate(self.maps)
+            for number, reading in enumerate(self._reduced)
         }
+        readings |= {blocks.reading.key: blocks.paths(cells, self._shape) for blocks, cells in self._cells.items()}
         if structure.output_pooling is not None:
             result = structure.output(returned)
             if self._last_hidden is not None and self._last_hidden.shape[:-1] == result.shape[:-1]:
@@ -172,9 +184,10 @@ class Collector:
     def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         repeat = self._repeats[module]
         self._repeats[module] = repeat + 1
-        if (buffer := self._buffer) and not self.maps and (found := self.taps.means.get((module, repeat))):
+        if (buffer := self._buffer) and not self._reduced and (found := self.taps.means.get((module, repeat))):
             mean, block, call = found
-            if buffer.pool_natively(mean, output, block):
+            is_kept = self._cells and any(call in blocks.leading for blocks in self._cells)
+            if not is_kept and buffer.pool_natively(mean, output, block):
                 self._outputs[call] = buffer.states[block]
                 return
         tap = self.taps.by_call.get((module, repeat))

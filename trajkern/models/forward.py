@@ -15,6 +15,8 @@ from trajkern.models.hooks import eval_with_hooks
 from trajkern.models.inputs import Inputs
 from trajkern.models.masked_pooling import Padding, may_be_padded
 from trajkern.models.masks import Masks
+from trajkern.models.patch_grids import PatchBlocks
+from trajkern.models.patches import PatchPaths
 from trajkern.models.readings import MapReading, Perturbation
 from trajkern.models.structure import Structure
 
@@ -23,6 +25,7 @@ class Forward:
     """Runs a model whose structure is known. All that stays the same between calls is worked out beforehand."""
 
     padding: Padding | None = None  # made by the first batch that may be padded
+    patches: Sequence[PatchBlocks] = ()
 
     def __init__(self, model: nn.Module, structure: Structure, input_rank: int, maps: Sequence[MapReading]) -> None:
         self.model = model
@@ -38,6 +41,17 @@ class Forward:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         vars(self).pop("taps", None)  # earlier releases pickled another kind
+
+    def find_patches(self, inputs: Inputs) -> None:
+        """Chooses the blocks of each `PatchPaths`, and tries them on the first of `inputs`, which were traced."""
+        wanted, main = [reading for reading in self.maps if isinstance(reading, PatchPaths)], inputs.main
+        self.patches = [PatchBlocks(reading, self.structure.states, main.shape) for reading in wanted]
+        if not wanted or main.is_meta or (main.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        pair = inputs.repeat_first(2)
+        for blocks in self.patches:
+            key = blocks.reading.key
+            blocks.check_order(pair.main[:1], lambda images: self(pair.with_main(images)).readings[key])  # noqa: B023
 
     def __call__(
         self,
@@ -72,7 +86,8 @@ class Forward:
         compiled: CompiledModel | None = None,
     ) -> Outputs:
         def eagerly() -> Outputs:
-            collector = Collector(self.taps, self.padding, masks, maps, inputs.main if for_scoring else None)
+            scored, patches = inputs.main if for_scoring else None, self.patches if maps else ()
+            collector = Collector(self.taps, self.padding, masks, maps, scored, patches, inputs.main.shape)
             with eval_with_hooks(self.modules, collector.after, collector.before, gradients=gradients) as uncompiled:
                 if uncompiled and compiled:
                     compiled.warn_of_parts()

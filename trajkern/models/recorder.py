@@ -234,7 +234,9 @@ class Recorder:
                         "a batch of images has shape (N, channels, height, width)"
                     ) from error
                 build = partial(Forward, self.model, input_rank=images.ndim, maps=self._maps)
-                self._pass = verified_forward(traced, self._requested, inputs, build, legacy=self._rules < RULES)
+                run = verified_forward(traced, self._requested, inputs, build, legacy=self._rules < RULES)
+                run.find_patches(inputs)
+                self._pass = run
             return self._pass
 
 

@@ -1,5 +1,6 @@
 """The calibrate stage turns the scores of held-out rows into split-conformal p-values."""
 
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -65,6 +66,14 @@ class Calibration:
     def threshold(self, rate: float) -> float:
         """Returns the score below which p-values are within `rate`, or the smallest that the samples allow."""
         return float(self.scores[max(0, int((self._bounds <= rate).sum()) - 1)])
+
+    def threshold_on_device(self, rate: float) -> Tensor:
+        """Returns `threshold` as a tensor of no axes, without waiting for a GPU."""
+        return self.scores[max(0, sum(bound <= rate for bound in self._bounds_on_host) - 1)]
+
+    @cached_property
+    def _bounds_on_host(self) -> list[float]:
+        return p_values_of_ranks(np.arange(1, len(self) + 1), len(self), self.promise.confidence).tolist()
 
     def check_size(self, rate: float, advice: str) -> None:
         """Raises a `CalibrationError` if there are too few samples for the promise at this rate."""

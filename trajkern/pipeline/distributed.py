@@ -86,7 +86,7 @@ def run_distributed(
     random = np.random.default_rng((seed, SeedStream.DISTRIBUTED_SPLIT))  # every process draws alike
     origins, device = RowOrigins(recipe), recorder.device
     chooser = HeadChooser(fit_head, seed, progress, closed_form=True)
-    most = most_calibration_rows(rate, promise)
+    most = most_calibration_rows(rate, promise, recipe.makes_heat_maps)
     progress = progress and processes.rank == 0
     with closing(Recording(recorder, recipe, states=False, names=origins.has_bank, progress=progress)) as recording:
         chunks = recording.read(train, "train", profiler, may_be_empty=True)

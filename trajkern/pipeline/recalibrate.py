@@ -43,7 +43,7 @@ def recalibrate(
         also = extra_fields(detector, fit_head, promise)
         compact = (compacted_like(detector, state.calibration.rows, chunk, also) for chunk in rows)
         total = rows.rows if state.detector.by_val else state.calibration.total
-        most = most_calibration_rows(rate, promise)
+        most = most_calibration_rows(rate, promise, detector.makes_heat_maps)
         held = sample_of(compact, rows.rows, total, most, keeping_random(state.detector.seed))
         state = replace(state, calibration=held)
     warn_of_overlap(share_learned(detector, rows, rows.rows, report.train_rows if report else 0), rate)

@@ -47,7 +47,7 @@ def run_pipeline(
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
-    splits = Splits(rate, "val" in detector.inputs, seed, promise)
+    splits = Splits(rate, "val" in detector.inputs, seed, promise, detector.makes_heat_maps)
     may_go_on = rate is not None and fit_head != "path" and obstacle_to_updating(detector) is None
     closed_form = isinstance(detector, GatedRidge)
     statistics = HeadStatistics(with_moments=(may_go_on or closed_form) and fit_head not in (False, "path"))
@@ -114,7 +114,8 @@ def run_pipeline(
             classes = head.classes.tolist()
             learned = replace(learned, labels=[classes[column] for column in learned.labels])
         compact = partial(compacted_for, detector, head, fit_head, promise)
-        state = _kept(learned, statistics, splits, compact, len(calibration), most_calibration_rows(rate, promise))
+        most = most_calibration_rows(rate, promise, detector.makes_heat_maps)
+        state = _kept(learned, statistics, splits, compact, len(calibration), most)
     return Fit(
         head.to(recorder.device), detector, calibration, origins.finish(recording.names, surprise), report, state
     )

@@ -28,6 +28,8 @@ CALIBRATION_SHARE = 0.2
 _MAX_CALIBRATION_ROWS = 2500
 _MAX_ROWS_WITH_CLASSES = 20_000
 """The limit must be set before the classes are known, and the rows wait in memory."""
+_MAX_IMAGES_WITH_PATCHES = 100
+"""Each takes about a megabyte, in memory and in a file that can be updated."""
 _MARGIN_IN_CLASS = 1.5
 """A class keeps this multiple of its need, since some of its samples are predicted as another."""
 _FEWEST_TO_STANDARDISE = 20
@@ -43,12 +45,12 @@ def calibration_rows(rows: int, rate: float, promise: Promise = ON_AVERAGE, clas
 
 
 def calibration_hold_out(
-    rate: float, seed: int, promise: Promise = ON_AVERAGE, labels: Collection[Any] = ()
+    rate: float, seed: int, promise: Promise = ON_AVERAGE, labels: Collection[Any] = (), patches: bool = False
 ) -> HoldOut:
     """Returns the split that holds calibration rows out of the training rows. `labels` may grow until it finishes."""
     return HoldOut(
         lambda rows: calibration_rows(rows, rate, promise, len(labels)),
-        most_calibration_rows(rate, promise),
+        most_calibration_rows(rate, promise, patches),
         (seed, SeedStream.CALIBRATION_FROM_TRAIN),
         fewest_groups=max(FEWEST_GROUPS, 2 * samples_needed(rate)),
     )
@@ -98,7 +100,10 @@ def warn_of_lone_classes(label_counts: Counter[Any], rate: float) -> None:
         warn_of_lone_rows(lone / label_counts.total(), rate, "pass val=, drawn like the inputs to come")
 
 
-def most_calibration_rows(rate: float, promise: Promise = ON_AVERAGE) -> int:
+def most_calibration_rows(rate: float, promise: Promise = ON_AVERAGE, patches: bool = False) -> int:
+    """Returns how many calibration rows may be held in memory. With `patches`, a row has every patch of its image."""
+    if patches:
+        return max(_MAX_IMAGES_WITH_PATCHES, 2 * samples_needed(rate, promise.confidence))
     most = _MAX_ROWS_WITH_CLASSES if promise.per_class else _MAX_CALIBRATION_ROWS
     return max(most, 5 * samples_needed(rate, promise.confidence))
 
@@ -115,15 +120,20 @@ class Splits:
         standardise: Whether the detector needs a `val` of its own.
         seed: The seed of the splits.
         promise: In what sense the rate is to hold.
+        patches: Whether a row has every patch of its image, so that few can be held.
     """
 
-    def __init__(self, rate: float | None, standardise: bool, seed: int, promise: Promise = ON_AVERAGE) -> None:
+    def __init__(
+        self, rate: float | None, standardise: bool, seed: int, promise: Promise = ON_AVERAGE, patches: bool = False
+    ) -> None:
         self._rate, self._seed, self._promise = rate, seed, promise
         self._labels: set[Any] = set()
         self.val: list[Activations] = []
         self.calibration: Iterable[Activations] = ()
         self._val_from_train = val_hold_out(seed) if standardise else None
-        self._calibration_from_train = None if rate is None else calibration_hold_out(rate, seed, promise, self._labels)
+        self._calibration_from_train = (
+            None if rate is None else calibration_hold_out(rate, seed, promise, self._labels, patches)
+        )
         self._overlap: Overlap | None = None
         self.rows_read = self.train_rows = 0
         self.is_finished = False

@@ -76,7 +76,7 @@ def run_update(
     chooser = HeadChooser(fit_head, seed, progress, closed_form=True, statistics=statistics)
     chooser.announces = earlier.head.fitted is None
     known = state.head["labels"] or state.detector.labels or [None]
-    origins = RowOrigins(detector)
+    origins, most = RowOrigins(detector), most_calibration_rows(rate, promise, detector.makes_heat_maps)
     also = extra_fields(detector, fit_head, promise)
     compact = partial(compacted_like, detector, state.calibration.rows, also=also)
 
@@ -90,7 +90,7 @@ def run_update(
 
         fitting = Fitting(recorder.head, recorder.final_norm, seed, progress, device=recorder.device)
         learner = Learner(detector, state.detector, first, fitting)
-        purposes = [_calibration_purpose(state.calibration, rate, promise, len(known))]
+        purposes = [_calibration_purpose(state.calibration, rate, promise, len(known), most)]
         purposes += [val_purpose(state.detector.val)] if state.detector.val else []
         split = UpdateSplit(
             purposes,
@@ -108,7 +108,7 @@ def run_update(
                 collector.add(rows)
 
     held = split.held[0], split.held[1] if state.detector.val else None
-    _check_size(state.calibration, held[0], split, rate, val is not None, promise)
+    _check_size(state.calibration, held[0], split, rate, val is not None, promise, most)
     evidence = earlier.evidence.joined(origins.finish(recording.names, []), state.rows_read)
     # Held-out rows lose the model's logits once a detector reads a fitted head's.
     stays = earlier.head if earlier.head.fitted is None or needs_head(detector, promise) else None
@@ -143,16 +143,16 @@ def run_update(
     return fit._replace(report=report, state=replace(fit.state, detector=replace(fit.state.detector, by_val=by_val)))
 
 
-def _calibration_purpose(held: HeldRows, rate: float, promise: Promise, classes: int) -> Purpose:
+def _calibration_purpose(held: HeldRows, rate: float, promise: Promise, classes: int, most: int) -> Purpose:
     share = min(_LARGEST_SHARE, max(CALIBRATION_SHARE, 2 * promise.samples_wanted(rate, classes) / held.total))
-    return Purpose(held, most_calibration_rows(rate, promise), share, _TOLERANCE * rate)
+    return Purpose(held, most, share, _TOLERANCE * rate)
 
 
 def _check_size(
-    before: HeldRows, after: HeldRows, split: UpdateSplit, rate: float, has_val: bool, promise: Promise
+    before: HeldRows, after: HeldRows, split: UpdateSplit, rate: float, has_val: bool, promise: Promise, most: int
 ) -> None:
     """Refuses or warns where the earlier calibration rows had to be thinned to match few new ones."""
-    wanted = min(before.share, most_calibration_rows(rate, promise) / after.total) * split.rows_read
+    wanted = min(before.share, most / after.total) * split.rows_read
     cause = "val is small for" if has_val else "only so many can be held out of"
     advice = (
         f"the calibration samples must stand for old and new data in proportion, and {cause} the "

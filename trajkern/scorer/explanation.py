@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, new
 
 from trajkern.core.activations import Activations
+from trajkern.core.overlays import overlay
 from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.statistics.bank import FeatureBank
@@ -68,6 +69,8 @@ class Explanation:
         transitions: The surprise at each step between blocks. It is empty for a detector without a trajectory.
         neighbours: The nearest training images, nearest first. It is empty for a detector without a bank.
         rows_are: What the table calls the training rows.
+        heat_map: The (H, W) heat map on the CPU, if the detector is `patches`.
+        heat_threshold: The heat above which a pixel is marked.
 
     Example:
         >>> print(Explanation("oak", -0.4, 0.01, True, [], [Neighbour(17, "elm", "elm/3.png", 0.25)]))
@@ -84,9 +87,21 @@ class Explanation:
     transitions: list[Transition]
     neighbours: list[Neighbour]
     rows_are: str = field(default="images", repr=False)
+    heat_map: torch.Tensor | None = field(default=None, repr=False, compare=False)
+    heat_threshold: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         lines = [self._verdict()]
+        if self.heat_map is not None and self.heat_threshold is not None:
+            (height, width), peak = self.heat_map.shape, float(self.heat_map.max())
+            row, column = divmod(int(self.heat_map.argmax()), width)
+            marked = int((self.heat_map > self.heat_threshold).sum())
+            lines += [
+                "",
+                f"The heat peaks at {peak / self.heat_threshold:.3g} times the threshold, {(row + 0.5) / height:.0%} "
+                f"of the way down and {(column + 0.5) / width:.0%} across.",
+                f"Marked: {marked:,} of {height * width:,} pixels.",
+            ]
         if self.transitions:
             width = max(len(each.block) for each in self.transitions)
             lines += ["", f"{'Into':<{width}}   Surprise   ID range"]
@@ -103,10 +118,10 @@ class Explanation:
         return "\n".join(lines)
 
     def plot(self, image: Image | None = None, neighbours: Sequence[Image | None] = ()) -> Any:
-        """Draws the transitions, and any pictures that are passed, since a scorer keeps no pixels.
+        """Draws the transitions or the heat map, and any pictures that are passed, since a scorer keeps no pixels.
 
         Args:
-            image: The explained image.
+            image: The explained image. A heat map is stretched over the whole of it, so crop it as the input was.
             neighbours: The picture of each neighbour, or None to leave that one out.
 
         Returns:
@@ -117,10 +132,14 @@ class Explanation:
             ValueError: There are neither transitions nor pictures to draw.
         """
         pictures = [] if image is None else [("This image", image)]
+        if self.heat_map is not None and self.heat_threshold is not None:
+            height, width = self.heat_map.shape
+            under = image or new("RGB", (width, height), "grey")
+            pictures.append(("Heat map", overlay(under, self.heat_map, self.heat_threshold)))
         for each, picture in zip(self.neighbours, neighbours, strict=False):
             if picture is not None:
                 pictures.append((("" if each.label is None else f"{each.label}\n") + f"{each.distance:.3f}", picture))
-        heights = [3.4] * bool(self.transitions) + [1.9] * bool(pictures)
+        heights = [3.4] * bool(self.transitions) + [1.9 if self.heat_map is None else 4.2] * bool(pictures)
         if not heights:
             raise ValueError("there is nothing to plot: this detector has no trajectory, so pass the images")
         figure = new_figure(9, sum(heights) + 0.4)

@@ -24,6 +24,8 @@ from trajkern.ops.knn.segments import SegmentedBank
 from trajkern.scorer.run import judged, score_inputs
 from trajkern.scorer.state import State
 
+_OUTPUTS = ("logits", "label", "score", "p_value", "is_ood", "heat_map", "mask")
+
 
 class _Graph(nn.Module):
     def __init__(self, recorder: Recorder, state: State, rate: float, example: Inputs, names: list[str]) -> None:
@@ -36,7 +38,7 @@ class _Graph(nn.Module):
             tensors = iter(signature.bind(*args, **kwargs).args)
             scored = score_inputs(recorder, detector, head, example.map(lambda _: next(tensors)))
             out = judged(scored, calibration, rate, columns)
-            fields = {name: getattr(out, name) for name in ("logits", "label", "score", "p_value", "is_ood")}
+            fields = {name: getattr(out, name) for name in _OUTPUTS}
             return {name: value for name, value in fields.items() if value is not None}
 
         # The tracer names the program's inputs after the parameters, and cannot guard the sizes of `**kwargs`.

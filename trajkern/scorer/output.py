@@ -23,6 +23,9 @@ class ScorerOutput:
             bound on that share, and with `per_class` the share is of the input's predicted class.
         is_ood: Whether the p-value is within the false-alarm rate.
         classes: The label of each column of `logits`, or None where the label is the column's index.
+        heat_map: For the `patches` detector, the (N, H, W) maps at the input's size, which are higher where an image is
+            more unusual. A map's peak is minus its score. For other detectors it is None.
+        mask: The pixels of `heat_map` that are over the threshold, or None. An image has some exactly if it `is_ood`.
 
     Example:
         >>> import torch
@@ -37,6 +40,8 @@ class ScorerOutput:
     p_value: Tensor
     is_ood: Tensor
     classes: Labels | None = field(repr=False)
+    heat_map: Tensor | None = field(default=None, repr=False)
+    mask: Tensor | None = field(default=None, repr=False)
 
     @property
     def label(self) -> Labels | None:

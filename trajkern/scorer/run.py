@@ -1,5 +1,6 @@
 """Turns a batch of inputs into its logits, scores and flags."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from trajkern.core.cautions import caution
 from trajkern.core.errors import PaddingWarning
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
+from trajkern.detectors.methods.patches import Patches
 from trajkern.models import Recorder
 from trajkern.models.inputs import Inputs
 from trajkern.pipeline.calibration import Calibration
@@ -24,6 +26,7 @@ class Scored(NamedTuple):
     score: Tensor
     input_sums: Tensor
     """A ReLU or a max pool can hide an infinity, so a row is also rejected if this (N, 1) sum of its input has one."""
+    heat_map: Tensor | None = None
 
 
 def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inputs) -> Scored:
@@ -35,6 +38,9 @@ def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inp
 def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> Scored:
     acts = head.apply(acts)
     sums = images.detach().sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
+    if isinstance(detector, Patches):
+        heat_map = detector.heat_map(acts).masked_fill(~sums.isfinite()[:, :, None], math.inf)
+        return Scored(output_logits(head, acts), -heat_map.amax((1, 2)), sums, heat_map)
     return Scored(output_logits(head, acts), detector.score(acts), sums)
 
 
@@ -49,7 +55,10 @@ def score_images(
 def judged(scored: Scored, calibration: Calibration, rate: float, classes: Labels | None) -> ScorerOutput:
     """Adds the p-values and the flags. Calls, explanations and exported programs all end here."""
     score = scored.score if scored.score.dtype is torch.float64 else scored.score.float()
-    return ScorerOutput(scored.logits, *calibration.judge(score, scored.input_sums, scored.logits, rate), classes)
+    verdict = calibration.judge(score, scored.input_sums, scored.logits, rate)
+    # A score is minus its map's peak, so the score's threshold calibrates the mask too.
+    mask = None if scored.heat_map is None else scored.heat_map > -calibration.threshold_on_device(rate)
+    return ScorerOutput(scored.logits, *verdict, classes, scored.heat_map, mask)
 
 
 def warn_if_fitted_without_masks(recorder: Recorder, state: State, inputs: Inputs) -> None:

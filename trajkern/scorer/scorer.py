@@ -44,7 +44,7 @@ class Scorer:
     Args:
         model: Any module that takes a batch of images, text, sound or other tensors. With None, the inputs
             are vectors: (N, D) tensors, arrays or frames, or `Activations`.
-        detector: A name from `list_detectors`, or a detector, whose settings are copied.
+        detector: A name from `list_detectors`, "patches" for heat maps, or a detector, whose settings are copied.
         false_alarm_rate: The largest expected share of in-distribution (ID) inputs that are flagged as OOD.
         confidence: The probability, over the draw of the calibration samples, that this very fit flags at most that
             share. Each p-value is then an upper bound. With None, the rate holds on average over fits.
@@ -113,6 +113,8 @@ class Scorer:
         self._recipe = as_detector(detector, **settings)
         self._rate = checked_rate(false_alarm_rate)
         self._promise = Promise.checked(confidence, per_class)
+        if per_class and self._recipe.makes_heat_maps:
+            raise ValueError("a heat map has one threshold, so per_class cannot be used: fit a scorer for each class")
         self._fit_head = checked_fit_head(fit_head)
         self._seed = int(seed)
         self._model = model
@@ -243,10 +245,11 @@ class Scorer:
             **kwargs: The model's inputs by name, such as `input_ids` and `attention_mask`.
 
         Returns:
-            The logits, scores, p-values and flags.
+            The logits, scores, p-values and flags, and for "patches" the heat maps and masks.
 
         Raises:
             NotFittedError: The scorer has not been fitted.
+            ValueError: The detector is "patches", and the images have another size than the fit's.
 
         Warns:
             FittedInputWarning: On a CPU, the default detector finds most inputs among its training rows: use `audit`.
@@ -301,6 +304,8 @@ class Scorer:
     def explain(self, image: Any = None, neighbours: Any = 5, *args: Any, **kwargs: Any) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
 
+        For "patches" it shows the heat map instead.
+
         Args:
             image: One preprocessed image or other input, or a batch of one, in any form that a call takes.
             neighbours: How many training images to list. A tensor or an array here is the model's second input.
@@ -321,7 +326,7 @@ class Scorer:
         state = self._state_on_model_device()
         if state.evidence is None:
             raise MissingInputError("this scorer's file does not hold what an explanation needs: fit it again")
-        if not state.evidence.tensors:
+        if not state.evidence.tensors and not state.detector.makes_heat_maps:
             raise MissingInputError(
                 f"{state.detector.name} keeps neither a trajectory nor the training features: "
                 f"use the default detector, or {state.detector.name}+trajectory"
@@ -345,6 +350,8 @@ class Scorer:
             ),
             neighbours_of(state.detector, state.evidence, acts, neighbours),
             "vectors" if state.vectors else "images",
+            None if out.heat_map is None else out.heat_map[0].cpu(),
+            self.heat_threshold,
         )
 
     def save(
@@ -564,6 +571,12 @@ class Scorer:
     def calibration_scores(self) -> torch.Tensor:
         """Returns a copy of the calibration samples' scores, in ascending order."""
         return self._fitted_state().calibration.scores.clone()
+
+    @property
+    def heat_threshold(self) -> float | None:
+        """Returns the heat above which `mask` marks a pixel, or None if the detector makes no heat maps."""
+        state = self._fitted_state()
+        return -state.calibration.threshold(self._rate) if state.detector.makes_heat_maps else None
 
     def _learning(self, progress: bool) -> Learning:
         return Learning(self._model, self._recorder, self._rate, self._promise, self._fit_head, self._seed, progress)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError
+from trajkern.models.patches import PatchPaths, check_image_size
 from trajkern.models.readings import Reading
 from trajkern.trajectory import unit
 
@@ -57,6 +58,8 @@ def check_layout(acts: Activations, expected: Layout) -> None:
         if not widths:
             raise MissingInputError(f"these activations have no {name}, which the detector reads{advice_on(name)}")
         if expected[name] and widths != expected[name]:
+            if name.startswith(f"{PatchPaths.name}("):
+                check_image_size(widths, expected[name])
             raise ValueError(f"these {name} have widths {widths}, but the detector is fitted on {expected[name]}")
 
 

@@ -30,6 +30,8 @@ class DetectorBase(Component):
     """This base holds the methods that users call on a detector. Subclass `Detector`, not this."""
 
     grid: ClassVar[Mapping[str, Sequence[Any]]]
+    makes_heat_maps: ClassVar[bool] = False
+    """This says that it reads every patch of an image, and has a `heat_map` method."""
     _rejects_bad_rows: ClassVar[bool] = False
     """This says that `evaluate` itself gives −∞ for a row with a NaN or an infinity."""
 

@@ -48,6 +48,8 @@ class Fusion(Detector, kind="fusion"):
 
     def check_settings(self) -> None:
         check_finite("weight", self.weight)
+        if self.base.makes_heat_maps or self.complement.makes_heat_maps:
+            raise ValueError(f"{self.name} cannot be fused, because a heat map's mask is calibrated on its own score")
         if (count := self.name.count("+") + 1) > _MAX_FUSED:
             raise ValueError(f"a fusion of {count} detectors is over the limit of {_MAX_FUSED}")
 

@@ -46,9 +46,16 @@ def register(name: str) -> Callable[[type[_Subclass]], type[_Subclass]]:
     return add
 
 
-def list_detectors() -> list[str]:
-    """Returns the registered names, sorted. Each can also be fused with another, as in "knn+trajectory"."""
-    return sorted(_DETECTORS)
+def list_detectors(*, heat_maps: bool = False) -> list[str]:
+    """Lists the detectors that score an input as a whole. Each can be fused with another, as in "knn+trajectory".
+
+    Args:
+        heat_maps: Whether also to list "patches", which takes only images, and needs every patch of them.
+
+    Returns:
+        The registered names, sorted.
+    """
+    return sorted(name for name, kind in _DETECTORS.items() if heat_maps or not kind.makes_heat_maps)
 
 
 def as_detector(detector: str | Detector, **settings: Any) -> Detector:
@@ -62,7 +69,7 @@ def create_detector(name: str, **settings: Any) -> Detector:
     """Creates an unfitted detector.
 
     Args:
-        name: One of `list_detectors()`, or several joined by "+" to fuse their scores.
+        name: One of `list_detectors(heat_maps=True)`, or several joined by "+" to fuse their scores.
         **settings: The settings to change from their defaults. In a fusion, each goes to the detectors that have it.
 
     Returns:
@@ -82,8 +89,7 @@ def create_detector(name: str, **settings: Any) -> Detector:
     if not isinstance(name, str):
         raise TypeError(f"a detector's name must be a string, not {name!r}")
     if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
-        raise ValueError(
-            f"there is no detector {unknown[0]!r}: choose from {', '.join(list_detectors())}, or NAME+trajectory"
-        )
+        known = ", ".join(list_detectors(heat_maps=True))
+        raise ValueError(f"there is no detector {unknown[0]!r}: choose from {known}, or NAME+trajectory")
     pieces = [_DETECTORS[piece]() for piece in name.split("+")]
     return reduce(lambda base, complement: Fusion(base=base, complement=complement), pieces).with_settings(**settings)

@@ -13,6 +13,7 @@ from trajkern.detectors.methods import (  # noqa: F401
     mahalanobis,
     nnguide,
     odin,
+    patches,
     shaping,
     she,
     surprise,

@@ -92,14 +92,7 @@ class LinearTransitions(Component, kind="linear-transitions"):
         self.sums.add(self._path(batch), batch.classes)
 
     def finish(self, fitting: Fitting) -> None:
-        routes, own, with_next = self.sums.finish()
-        weights, variances = [], []
-        for (before, after), across in zip(pairwise(own), with_next, strict=True):
-            weight = torch.cholesky_solve(across, torch.linalg.cholesky(with_ridge(before, fitting.rows)))
-            explained = (weight * (2 * across - before @ weight)).sum(0)
-            weights.append(weight.T)
-            variances.append(_floored(after.diagonal() - explained, after.diagonal()))
-        self.op = LinearSurprise(routes.float(), weights, torch.cat(variances))
+        self.op = linear_surprise(self.sums, fitting.rows)
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self.op(self._path(batch), batch[self.classes].classes)
@@ -114,6 +107,18 @@ class LinearTransitions(Component, kind="linear-transitions"):
     def _path(self, batch: Batch) -> Tensor:
         kept = batch.acts.readings.get(self._kept_key)
         return kept[0] if kept else fold_roots([state.float() for state in batch.states], self.width)
+
+
+def linear_surprise(sums: PathMoments, rows: int) -> LinearSurprise:
+    """Solves the ridge regression of each step, from the sums of `rows` paths."""
+    routes, own, with_next = sums.finish()
+    weights, variances = [], []
+    for (before, after), across in zip(pairwise(own), with_next, strict=True):
+        weight = torch.cholesky_solve(across, torch.linalg.cholesky(with_ridge(before, rows)))
+        explained = (weight * (2 * across - before @ weight)).sum(0)
+        weights.append(weight.T)
+        variances.append(_floored(after.diagonal() - explained, after.diagonal()))
+    return LinearSurprise(routes.float(), weights, torch.cat(variances))
 
 
 def _floored(errors: Tensor, variances: Tensor) -> Tensor:
