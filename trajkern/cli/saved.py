@@ -14,12 +14,14 @@ import torch
 from trajkern.cli.images import choose_memory_format
 from trajkern.cli.options import model_choices
 from trajkern.core.errors import ModelMismatchError
+from trajkern.data import uncropped
 from trajkern.data.preprocessing import describe_preprocessing
 from trajkern.io import storage
 from trajkern.models import LoadedModel, load_model
 from trajkern.models.checkpoint_files import read_weights
 from trajkern.models.checkpoints import NormalisationWarning, warn
 from trajkern.models.from_torchvision import has_transform_input
+from trajkern.models.patches import PatchLayout
 from trajkern.pipeline.promise import Promise
 from trajkern.scorer import Scorer
 
@@ -110,6 +112,9 @@ def open_scorer(
 
     if scorer.preprocess is not None:
         return scorer, replace(loaded, preprocess=scorer.preprocess)
+    if scorer.detector.makes_heat_maps:
+        (widths,) = scorer.detector.layout.values()
+        loaded = replace(loaded, preprocess=uncropped(loaded.preprocess, PatchLayout.of(widths).image))
     if metadata.get("architecture") != (architecture or ""):  # else `fit` used this very preprocessing
         warn(
             f"{path} does not say how its images were preprocessed, so the preprocessing of {architecture or source} "

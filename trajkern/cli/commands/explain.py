@@ -1,4 +1,4 @@
-"""Show which transitions of one image were surprising, and its nearest training images."""
+"""Show which transitions of one image were surprising, and its nearest training images, or its heat map."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL.Image import Image
 
 from trajkern.cli.console import Status, print_notice
+from trajkern.cli.heat_maps import check_can_overlay
 from trajkern.cli.options import add_device_option, add_saved_model_options, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.cli.saved import open_for_images
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> Status:
         import_optional("matplotlib")
         check_output(options.out, [options.scorer, options.image, options.model and Path(options.model)])
     scorer, loaded = open_for_images(options)
+    check_can_overlay(scorer, loaded.preprocess)
     explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
     print(explanation)
     if options.out:

@@ -1,6 +1,7 @@
 """Fit and calibrate a scorer on images or vectors that are in distribution."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -13,12 +14,14 @@ from trajkern.cli.options import (
     add_model_options,
     add_scorer_run_options,
     model_of,
+    positive,
     precision_of,
     setting,
 )
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import promise_of, save_scorer
 from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
+from trajkern.data import uncropped
 from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.scorer import Scorer
 
@@ -43,8 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_confidence_option(parser, "it holds on average over fits")
     parser.add_argument("--per-class", action="store_true", help="make the rate hold for each predicted class")
+    detectors = f"{', '.join(list_detectors())}, or NAME+trajectory; or patches, for heat maps"
+    parser.add_argument("--detector", default="default", metavar="NAME", help=detectors)
     parser.add_argument(
-        "--detector", default="default", metavar="NAME", help=f"{', '.join(list_detectors())}, or NAME+trajectory"
+        "--image-size",
+        type=positive,
+        nargs=2,
+        metavar=("HEIGHT", "WIDTH"),
+        help="what patches stretches each image to (default: the model's own size)",
     )
     parser.add_argument(
         "--set",
@@ -76,6 +85,8 @@ def run(options: argparse.Namespace) -> Status:
             "the following arguments are required: --model, unless DATA is an .npy, .npz or Parquet file"
         )
     detector = create_detector(options.detector, **dict(options.settings))
+    if getattr(options, "image_size", None) and not detector.makes_heat_maps:
+        options.usage_error("--image-size goes only with --detector patches")
     return _fit_vectors(options, detector) if is_vectors else _fit_images(options, detector)
 
 
@@ -88,6 +99,8 @@ def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
         )
     check_output(options.out, [options.data, options.val, Path(options.model), *images.paths])
     loaded = model_of(options)
+    if detector.makes_heat_maps:  # a crop would hide defects at the edges
+        loaded = replace(loaded, preprocess=uncropped(loaded.preprocess, getattr(options, "image_size", None)))
     scorer = _new_scorer(options, loaded.model, detector)
     choose_memory_format(loaded, scorer.precision)
     scorer.fit(*images.batches(loaded.preprocess))

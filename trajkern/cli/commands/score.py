@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from trajkern.cli.console import SkippedImages, Status, print_notice
 from trajkern.cli.fitted import check_paths, check_vectors
+from trajkern.cli.heat_maps import Overlays, check_can_overlay
 from trajkern.cli.images import image_batches
 from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
@@ -37,6 +38,7 @@ class Row(NamedTuple):
 
 
 _RESULTS = Row._fields[1:]
+_NEEDS_PATCHES = "--heat-maps needs images, and a scorer that was fitted with --detector patches"
 
 _Scored = tuple[Sequence[Sequence[Any]], Any, ScorerOutput]
 """This holds the columns that identify a batch's rows, its inputs, and their results."""
@@ -49,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     columns = f"columns: path, or a vector's index and any name, then {', '.join(_RESULTS)}"
     parser.add_argument("--out", type=Path, required=True, metavar="CSV", help=columns)
     parser.add_argument("--report", type=Path, metavar="HTML", help="also write a page that shows the most unusual")
+    overlays = "also write each image with its heat map over it; FILE must be fitted with --detector patches"
+    parser.add_argument("--heat-maps", type=Path, metavar="DIR", help=overlays)
     add_saved_model_options(parser)
     parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
     discoveries = "add a column is_discovery, among whose True rows at most this share is expected to be ID"
@@ -82,14 +86,30 @@ def _score_images(options: argparse.Namespace, cautions: list[str]) -> Status:
     _check_outputs(options, [options.scorer, options.data, options.model and Path(options.model), *paths])
     scorer, loaded = open_for_images(options)
     check_paths(scorer, paths)
-    skipped = SkippedImages()
+    folder = getattr(options, "heat_maps", None)  # a program that makes its own namespace may leave it out
+    if folder is not None and not scorer.detector.makes_heat_maps:
+        raise ValueError(f"{options.scorer} has the {scorer.detector.name} detector, and {_NEEDS_PATCHES}")
+    if folder or options.report:
+        check_can_overlay(scorer, loaded.preprocess)
+    overlays, skipped = folder and Overlays(folder, options.data, paths), SkippedImages()
     batches = progress_bar("Scoring", " batches", True, image_batches(options, paths, loaded.preprocess, skipped))
-    scored = (([batch.paths], batch.inputs, scorer(batch.inputs)) for batch in batches)
-    _write(options, scorer, ["path"], scored, "image", cautions)
+
+    def scored() -> Iterator[_Scored]:
+        for batch in batches:
+            out = scorer(batch.inputs)
+            if overlays:
+                overlays.write(batch.paths, out.heat_map, scorer.heat_threshold)
+            yield [batch.paths], batch.inputs, out
+
+    _write(options, scorer, ["path"], scored(), "image", cautions)
+    if folder:
+        print(f"Wrote the heat maps to {folder}. Yellow is the threshold, and a red line surrounds what is over it")
     return skipped.finish()
 
 
 def _score_vectors(options: argparse.Namespace, cautions: list[str]) -> Status:
+    if getattr(options, "heat_maps", None) is not None:
+        raise ValueError(f"{options.data} is read as vectors, and {_NEEDS_PATCHES}")
     _check_outputs(options, [options.scorer, options.data])
     scorer = open_for_vectors(options)
     file = VectorFile.of(options, fitted_columns(scorer, read_metadata(options.scorer)), labelled=False)
@@ -138,7 +158,7 @@ def _write(
             if report is not None:
                 report.add(identities, inputs, out)
             if options.false_discovery_rate is not None:
-                kept.append(out if scorer.per_class else replace(out, logits=None))
+                kept.append(out if scorer.per_class else replace(out, logits=None, heat_map=None, mask=None))
             yield from zip(*identities, labels, out.score.tolist(), out.p_value.tolist(), flags, strict=True)
         if not counts:
             raise ValueError(f"no {noun} in {options.data} could be read")

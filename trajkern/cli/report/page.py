@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from trajkern.core.errors import plain_text
+from trajkern.core.overlays import overlay
 from trajkern.data import read_image
 from trajkern.io.pages import write_page
 
@@ -25,11 +26,12 @@ _BINS, _RANGE = 50, 8
 
 
 class Item(NamedTuple):
-    """An item is one input. A vector has no `image`."""
+    """An item is one input. A vector has no `image`. `heat` is a map to draw over it, and that map's threshold."""
 
     name: object
     label: object = None
     image: Path | None = None
+    heat: tuple[Tensor, float] | None = None
 
 
 class Strip(NamedTuple):
@@ -78,7 +80,7 @@ def write_report(
         "cautions": cautions,
         "sections": sections,
         "histogram": _histogram(scores.double().numpy(), flags.numpy()),
-        "missing": len({item.image for item in items if item.image and not thumbnail(item.image)}),
+        "missing": len({item.image for item in items if item.image and not thumbnail(item.image, item.heat)}),
     }
     write_page(path, __package__, variables, {"thumbnail": thumbnail, "short": _short, "plain": plain_text})
 
@@ -96,7 +98,7 @@ def _histogram(scores: np.ndarray, flags: np.ndarray) -> _Histogram | None:
     return _Histogram(edges.tolist(), counts.tolist(), flagged.tolist(), is_clipped, int((~is_finite).sum()))
 
 
-def _thumbnail(path: Path) -> str | None:
+def _thumbnail(path: Path, heat: tuple[Tensor, float] | None = None) -> str | None:
     """Returns a small JPEG as a data URL, or None if the image has gone or cannot be read."""
     try:
         if not path.is_file():  # reading a pipe would block
@@ -106,6 +108,7 @@ def _thumbnail(path: Path) -> str | None:
         return None
     scale = min(1, _SIDE / max(image.size))
     small = image.resize((max(1, round(scale * image.width)), max(1, round(scale * image.height))), reducing_gap=2)
+    small = small if heat is None else overlay(small, *heat)
     small.info.clear()  # a comment would be copied, at any length
     small.save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -21,6 +21,7 @@ class _Kept(NamedTuple):
     is_ood: bool
     item: Item
     inputs: Any
+    heat_map: torch.Tensor | None
 
 
 class ScoreReport:
@@ -43,19 +44,26 @@ class ScoreReport:
             item = Item(key, label, key) if isinstance(key, Path) else Item(vector_name(key, *names), label)
             # A view would keep its whole batch.
             copy = inputs[row].clone() if isinstance(inputs, torch.Tensor) else np.array(inputs[row : row + 1])[0]
-            self._lowest.append(_Kept(scores[row], float(out.p_value[row]), flags[row], item, copy))
+            heat_map = None if out.heat_map is None else out.heat_map[row].to("cpu", copy=True)
+            self._lowest.append(_Kept(scores[row], float(out.p_value[row]), flags[row], item, copy, heat_map))
             self._lowest = sorted(self._lowest, key=lambda kept: kept.score)[:MOST_STRIPS]
 
     def write(self, path: Path, title: str, summary: Sequence[str], cautions: Sequence[str], scorer: Scorer) -> None:
-        strips = []
+        strips, threshold = [], scorer.heat_threshold
         for kept in self._lowest:
             note = f"{'Flagged' if kept.is_ood else 'Not flagged'}, p = {kept.p_value:.3g}, score {kept.score:.3g}"
-            strips.append(Strip(note, kept.item, _nearest_known(scorer, kept), kept.is_ood))
+            if kept.heat_map is None or threshold is None:
+                others = _nearest_known(scorer, kept)
+            else:
+                others = [Item("Heat map", None, kept.item.image, (kept.heat_map, threshold))]
+            strips.append(Strip(note, kept.item, others, kept.is_ood))
         text = "The lowest score comes first, with its predicted class. " + (
             "Each is beside the nearest that the scorer was fitted on."
             if any(strip.others for strip in strips)
             else "No nearest known ones can be shown: that takes a detector that keeps its training features."
         )
+        if threshold is not None:
+            text = "The lowest score comes first, beside its heat map. A red line surrounds what is over the threshold."
         scores, flags = torch.from_numpy(np.array(self._scores)), torch.from_numpy(np.array(self._flags, bool))
         section = Section("unusual", "Most unusual", text, strips, int(flags.sum()))
         write_report(path, title, summary, cautions, [section], scores, flags)

@@ -73,8 +73,9 @@ def study_detectors(study: Study, problems: Problems) -> list[StudyDetector]:
 
 
 def _study_detector(spec: DetectorSpec, tuned: bool) -> StudyDetector:
-    if unknown := [piece for piece in spec.name.split("+") if piece not in list_detectors()]:
-        raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], list_detectors())}")
+    names = list_detectors(heat_maps=True)
+    if unknown := [piece for piece in spec.name.split("+") if piece not in names]:
+        raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], names)}")
     settings, known = spec.model_extra or {}, create_detector(spec.name).setting_names()
     if unknown := [name for name in (*settings, *(spec.grid or ())) if name not in known]:
         raise ValueError(f"{spec.name} has no setting {unknown[0]!r}; {hint(unknown[0], [*known, 'grid', 'label'])}")

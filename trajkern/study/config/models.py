@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from trajkern.core.activations import Activations
 from trajkern.core.errors import CheckpointWarning, describe, hint
 from trajkern.data.preprocessing import Preprocess, sample_images
+from trajkern.data.whole_images import keeps_whole_image, uncropped
 from trajkern.io.atomic import replacing
 from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import NormalisationWarning, load_weights
@@ -114,6 +115,15 @@ def _reload(load: Callable[[], tuple[nn.Module, Preprocess]], weights: str) -> t
 
 
 def _load(
+    spec: ModelSpec, factory: Callable[..., Any] | None, study: Study, folder: Path
+) -> tuple[nn.Module, Preprocess]:
+    model, preprocess = _load_as_given(spec, factory, study, folder)
+    return model, uncropped(preprocess) if study.keeps_whole_images and not keeps_whole_image(
+        preprocess
+    ) else preprocess
+
+
+def _load_as_given(
     spec: ModelSpec, factory: Callable[..., Any] | None, study: Study, folder: Path
 ) -> tuple[nn.Module, Preprocess]:
     # A file of weights does not say what it was trained with, so the study's preprocessing beats its architecture's.

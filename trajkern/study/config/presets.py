@@ -1,4 +1,4 @@
-"""Defines OpenOOD's four benchmarks, and lists the detectors of the training-effects paper."""
+"""Defines OpenOOD's four benchmarks and MVTec AD's layout, and lists the detectors of the training-effects paper."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -51,4 +51,21 @@ def openood_sets(benchmark: Benchmark, root: Path) -> dict[str, Any]:
             for name in preset[category]
         ],
         "preprocess": preset["preprocess"],
+    }
+
+
+def mvtec_sets(folder: Path, relative_to: Path) -> dict[str, Any]:
+    """Returns the keys of a study of one product in MVTec AD's layout. Each kind of defect is an OOD set."""
+    tests = relative_to / folder.expanduser() / "test"
+    if not (tests / "good").is_dir():
+        raise ValueError(f"{folder} must be one product's folder, with train/good, test/good and ground_truth")
+    kinds = sorted(path.name for path in tests.iterdir() if path.is_dir() and not path.name.startswith("."))
+    return {
+        "id": {"train": folder / "train" / "good", "test": folder / "test" / "good"},
+        "ood": [
+            {"name": kind, "category": "near", "path": folder / "test" / kind, "masks": folder / "ground_truth" / kind}
+            for kind in kinds
+            if kind != "good"
+        ],
+        "detectors": ["patches"],
     }

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from trajkern.core.errors import StudyError, hint
 from trajkern.data.synthetic import UNIT_TESTS
 from trajkern.detectors import list_detectors
-from trajkern.study.config.presets import PAPER_DETECTORS, Benchmark, openood_sets
+from trajkern.study.config.presets import PAPER_DETECTORS, Benchmark, mvtec_sets, openood_sets
 from trajkern.study.config.toml import BACKSLASH_ADVICE, read_toml
 
 Category = Literal["near", "far", "extreme", "synthetic"]
@@ -127,6 +127,13 @@ class DataSpec(_Table):
 class OodSpec(DataSpec):
     name: Name
     category: Category
+    masks: StudyPath | None = None
+
+    @model_validator(mode="after")
+    def _masks_have_files(self) -> "OodSpec":
+        if self.masks and not (self.path and self.path.suffix.lower() != ".npz"):
+            raise ValueError("masks are paired with images by name, so they need a path to image files")
+        return self
 
 
 class IdSpec(_Table):
@@ -219,12 +226,18 @@ class Study(_Table):
     detectors: list[DetectorSpec] | None = Field(None, min_length=1, max_length=MAX_LISTED)
     """None stands for every registered detector."""
     openood: OpenOodSpec | None = None
+    mvtec: Path | None = None
     preprocess: PreprocessSpec | None = None
     baseline: str | None = None
     tune: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     bootstrap: int = Field(500, ge=0, le=MAX_BOOTSTRAP)
     seed: int = Field(0, ge=0, lt=2**63)
+
+    @property
+    def keeps_whole_images(self) -> bool:
+        """Returns whether images are stretched and not cropped, since a defect may lie at an edge."""
+        return any(each.masks for each in self.ood) or any(each.name == "patches" for each in self.detectors or ())
 
     @model_validator(mode="after")
     def _distinct_names(self) -> "Study":
@@ -250,12 +263,12 @@ def read_study(source: str | Path | Mapping[str, Any]) -> tuple[Study, Path]:
     else:
         given, folder = read_toml(Path(source)), Path(source).parent
     try:
-        return Study.model_validate(_with_presets(given), context={"folder": folder}), folder
+        return Study.model_validate(_with_presets(given, folder), context={"folder": folder}), folder
     except ValidationError as error:
         raise StudyError([problem for each in error.errors() if (problem := _message(each))]) from None
 
 
-def _with_presets(given: dict[str, Any]) -> dict[str, Any]:
+def _with_presets(given: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Replaces the presets by what they stand for. The file's own keys win, and its OOD sets are added."""
     for key in ("detectors", "model", "ood"):
         if isinstance(given.get(key), str | Mapping):
@@ -263,18 +276,29 @@ def _with_presets(given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(detectors := given.get("detectors"), list):
         groups = {"all": list_detectors(), "paper": PAPER_DETECTORS}
         given["detectors"] = [name for each in detectors for name in groups.get(str(each), [each])]
-    if "openood" not in given:
+    if "openood" not in given and "mvtec" not in given:
         return given
-    try:
-        preset = OpenOodSpec.model_validate(given["openood"])
-    except ValidationError as error:
-        raise StudyError([f"openood: {_message(each)}" for each in error.errors()]) from None
-    sets = openood_sets(preset.benchmark, preset.root)
+    sets = _preset_sets(given, folder)
     if isinstance(given.get("id"), Mapping):
         given["id"] = sets["id"] | given["id"]
     if isinstance(given.get("ood"), list):
         given["ood"] = sets["ood"] + given["ood"]
     return sets | given
+
+
+def _preset_sets(given: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if "mvtec" in given:
+        if "openood" in given or not isinstance(given["mvtec"], str | Path):
+            raise StudyError(["mvtec: this must be a folder's path, and does not go with openood"])
+        try:
+            return mvtec_sets(Path(given["mvtec"]), folder)
+        except ValueError as error:
+            raise StudyError([f"mvtec: {error}"]) from None
+    try:
+        preset = OpenOodSpec.model_validate(given["openood"])
+    except ValidationError as error:
+        raise StudyError([f"openood: {_message(each)}" for each in error.errors()]) from None
+    return openood_sets(preset.benchmark, preset.root)
 
 
 def _message(error: Any) -> str:

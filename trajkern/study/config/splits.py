@@ -16,11 +16,12 @@ from trajkern.core.version import __version__
 from trajkern.data import ImageSet, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
 from trajkern.data.files import check_listed, composed, match_spelling
+from trajkern.data.masks import mask_paths
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
-from trajkern.study.config.digests import digest, image_digests
+from trajkern.study.config.digests import digest, file_hash, image_digests
 from trajkern.study.config.problems import Problems
-from trajkern.study.config.spec import DataSpec, Study
+from trajkern.study.config.spec import DataSpec, OodSpec, Study
 
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
@@ -29,17 +30,18 @@ _LONGEST_SOURCE_SIDE = 1024
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Holds a named set of images, with the hash of each. Only an OOD test set has a category."""
+    """Holds a named set of images, with the hash of each. Only an OOD test set has a category or masks."""
 
     name: str
     images: ImageSet
     digests: np.ndarray
     category: str = ""
+    masks: list[Path] | None = None
 
     @cached_property
     def hash(self) -> str:
-        """Returns a hash of the images in their order, and of their labels."""
-        return digest(self.digests, self.images.labels)
+        """Returns a hash of the images in their order, and of their labels and any masks."""
+        return digest(self.digests, self.images.labels, *(file_hash(mask).hex() for mask in self.masks or ()))
 
     def take(self, rows: Sequence[int], name: str) -> "Split":
         return Split(name, self.images.take(rows), self.digests[rows])
@@ -87,6 +89,7 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
             else:
                 raise ValueError("synthetic images can only be OOD")
             opened[place] = _sampled(_filtered(images, spec), spec.limit)
+            _masks_of(spec, opened[place])
     return opened
 
 
@@ -107,7 +110,12 @@ def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progre
         train, val = train.take(kept, "ID train"), train.take(held, "ID val")
     ood_val = split("ood_val", "OOD val") if study.tune and "ood_val" in opened else None
     ood = [split(f"ood {each.name}", each.name, each.category) for each in study.ood]
+    ood = [replace(each, masks=_masks_of(spec, each.images)) for each, spec in zip(ood, study.ood, strict=True)]
     return Splits(train, val, split("id test", "ID test"), ood_val, ood)
+
+
+def _masks_of(spec: DataSpec, images: ImageSet) -> list[Path] | None:
+    return mask_paths(images.keys, spec.masks) if isinstance(spec, OodSpec) and spec.masks else None
 
 
 def _opened(spec: DataSpec, folder: Path, is_ood: bool) -> ImageSet:

@@ -22,6 +22,8 @@ METRICS = (
     *("fpr95_high", "auroc_correct_ood", "auroc_incorrect_ood", "auroc_correct_incorrect", "accuracy", "ece"),
 )
 COLUMNS = (*CELL, "category", *METRICS, "training", "baseline", "settings", "seed", "id_split", "ood_split")
+PIXEL_METRICS = ("pixel_auroc", "aupro")
+"""Only a study with masks has these columns."""
 RECORD = "study.json"
 MAX_TABLE_BYTES = 50_000_000
 
@@ -130,7 +132,7 @@ def _read(path: Path) -> pd.DataFrame:
         raise StudyError([f"{path} has no column {', '.join(missing)}: it has {', '.join(table)}; {_HEADER_RULE}"])
     for column in table.columns.intersection(_NAMES):
         table[column] = table[column].map(lambda name: composed(original(name)).strip())
-    for column in table.columns.intersection(METRICS):
+    for column in table.columns.intersection([*METRICS, *PIXEL_METRICS]):
         # A spreadsheet may write a decimal comma, or a percent sign.
         text = table[column].str.strip().str.removesuffix("%").str.strip().str.replace(",", ".").str.lower()
         text = text.replace(["", "na"], "nan")

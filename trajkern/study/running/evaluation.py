@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from trajkern.core import metrics
+from trajkern.data.masks import read_mask
 from trajkern.detectors import Detector, score_together
 from trajkern.detectors.framework.detector_base import readings_of
+from trajkern.detectors.methods.patches import Patches
 from trajkern.models.readings import MapReading
 from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.study.config.detectors import StudyDetector
@@ -40,7 +42,8 @@ def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> li
     id_scores, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
     results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
     for split in splits.ood:
-        for result, on_id, on_ood in zip(results, id_scores, _scores(runner, split, detectors), strict=True):
+        ood_scores = _scores(runner, split, detectors)
+        for detector, result, on_id, on_ood in zip(detectors, results, id_scores, ood_scores, strict=True):
             values = asdict(metrics.evaluate(on_id, on_ood))
             intervals = metrics.bootstrap(on_id, on_ood, study.bootstrap, study.seed) if study.bootstrap else {}
             for name, (low, high) in intervals.items():
@@ -49,8 +52,21 @@ def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> li
                 values["auroc_correct_ood"] = _auroc(on_id[correct], on_ood)
                 values["auroc_incorrect_ood"] = _auroc(on_id[~correct], on_ood)
                 values["auroc_correct_incorrect"] = _auroc(on_id[correct], on_id[~correct])
+            if split.masks and isinstance(detector, Patches):
+                values |= _pixel_metrics(runner, split, detector)
             result["metrics"].append({name: 100 * value for name, value in values.items()})
     return results
+
+
+def _pixel_metrics(runner: ModelRunner, split: Split, detector: Patches) -> dict[str, float]:
+    """Measures over the pixels of the ID test images and of `split` together, at the size of the model's input."""
+    chunks = (rows for each in (runner.plan.splits.test, split) for rows in runner.rows(each, detector.readings))
+    heat_maps = np.concatenate([detector.heat_map(rows).cpu().numpy() for rows in chunks])
+    unreadable = set(runner.cache().unreadable(split))
+    files = [mask for key, mask in zip(split.images.keys, split.masks or (), strict=True) if str(key) not in unreadable]
+    masks = np.zeros(heat_maps.shape, bool)
+    masks[-len(files) :] = [read_mask(file, heat_maps.shape[1:]) for file in files]
+    return {"pixel_auroc": metrics.pixel_auroc(heat_maps, masks), "aupro": metrics.aupro(heat_maps, masks)}
 
 
 def _scores(runner: ModelRunner, split: Split, detectors: Sequence[Detector]) -> list[np.ndarray]:

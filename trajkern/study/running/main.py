@@ -15,7 +15,7 @@ from trajkern.io.tables import write_csv
 from trajkern.study.config.digests import digest
 from trajkern.study.config.models import StudyModel
 from trajkern.study.report.page import write_report
-from trajkern.study.report.results import COLUMNS, RECORD, file_digest, write_results
+from trajkern.study.report.results import COLUMNS, PIXEL_METRICS, RECORD, file_digest, write_results
 from trajkern.study.running.environment import versions
 from trajkern.study.running.plan import Plan, Source, checked_plan
 from trajkern.study.running.processes import open_process_group
@@ -141,7 +141,8 @@ def _results(plan: Plan) -> pd.DataFrame:
                 for split, metrics in zip(plan.splits.ood, result["metrics"], strict=True):
                     hashes = {"id_split": f"id-{plan.splits.id_hash}", "ood_split": f"ood-{split.hash}"}
                     rows.append(row | metrics | hashes | {"dataset": split.name, "category": split.category})
-    return pd.DataFrame(rows, columns=list(COLUMNS))
+    has_masks = any(split.masks for split in plan.splits.ood)
+    return pd.DataFrame(rows, columns=[*COLUMNS, *(PIXEL_METRICS if has_masks else ())])
 
 
 def _record(plan: Plan, failures: Failures) -> dict[str, Any]:

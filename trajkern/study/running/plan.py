@@ -10,6 +10,7 @@ from typing import Any
 from trajkern.core.activations import Activations
 from trajkern.core.version import __version__
 from trajkern.io.atomic import replacing
+from trajkern.models.patches import PatchPaths
 from trajkern.models.readings import MapReading
 from trajkern.study.config.detectors import StudyDetector, study_detectors
 from trajkern.study.config.digests import digest
@@ -21,6 +22,9 @@ from trajkern.study.config.splits import Splits, hashed_splits, open_images_of
 from trajkern.study.running.cache import Field, ModelCache, shards_of
 
 Source = str | Path | Mapping[str, Any]
+
+_USUAL_PATCHES = 256
+"""The size of the cache is estimated for images of 224 pixels."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Plan:
 
 def _bytes_per_image(sample: Activations, field: Field) -> int:
     states = sample.states or []
+    if isinstance(field, PatchPaths):
+        return 4 * _USUAL_PATCHES * field.blocks * field.width
     if isinstance(field, MapReading):
         return sum(field.reduce(state[:, :, None]).nbytes for state in states)
     return sum(part.nbytes for part in (sample.features, sample.logits, *states) if part is not None)

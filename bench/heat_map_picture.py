@@ -1,0 +1,59 @@
+"""Draws tiles in FOLDER, runs the two commands of docs/heat-maps.md there, and makes that page's picture.
+
+python bench/heat_map_picture.py FOLDER docs/heat-maps.jpg
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from trajkern.cli import main
+
+SIZE = (240, 180)
+COMMANDS = (
+    "fit good --model facebook/dinov2-small --detector patches --out tiles.safetensors",
+    "score tiles.safetensors new --out scores.csv --heat-maps maps --report report.html",
+)
+DEFECTS = {
+    "1-good": lambda draw: None,
+    "2-scratch": lambda draw: draw.line([(70, 60), (95, 72), (112, 95), (140, 104)], (205, 215, 215), 2),
+    "3-chip": lambda draw: draw.polygon([(196, 0), (226, 0), (220, 26), (208, 31), (199, 18)], (172, 150, 125)),
+    "4-spot": lambda draw: draw.ellipse((58, 122, 67, 130), (35, 60, 70)),
+}
+
+
+def tile(random):
+    """Returns a glazed, mottled tile inside its grout."""
+    clouds = Image.fromarray(random.normal(0, 7, (9, 12)).astype(np.float32)).resize(SIZE, Image.Resampling.BICUBIC)
+    glaze = np.array([80, 135, 145]) + np.asarray(clouds)[..., None] + random.normal(0, 4)
+    image, (left, top) = Image.new("RGB", SIZE, (200, 196, 186)), random.integers(7, 12, 2)
+    inside = Image.new("L", SIZE)
+    ImageDraw.Draw(inside).rounded_rectangle((left, top, left + SIZE[0] - 19, top + SIZE[1] - 19), 8, 255)
+    image.paste(Image.fromarray(glaze.astype(np.uint8)), mask=inside)
+    return image
+
+
+def save(image, path, random):
+    path.parent.mkdir(exist_ok=True)
+    noisy = np.asarray(image) + random.normal(0, 3, (*SIZE[::-1], 1))
+    Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path)
+
+
+if __name__ == "__main__":
+    folder, picture = (Path(argument).absolute() for argument in sys.argv[1:])
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    random = np.random.default_rng(0)
+    for number in range(50):
+        save(tile(random), Path(f"good/{number}.png"), random)
+    for name, damage in DEFECTS.items():
+        damage(ImageDraw.Draw(image := tile(random)))
+        save(image, Path(f"new/{name}.png"), random)
+    for command in COMMANDS:
+        if status := main(command.split()):
+            sys.exit(status)
+    rows = [np.hstack([Image.open(f"{top}/{name}.png") for name in DEFECTS]) for top in ("new", "maps")]
+    Image.fromarray(np.vstack(rows)).save(picture, quality=88)
