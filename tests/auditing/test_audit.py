@@ -284,5 +284,5 @@ def test_a_scorer_warns_once_of_its_own_training_rows(batch):
     scorer = trajkern.Scorer(None).fit((rows[:400], labels[:400]))
     scorer(rows[400:])
     with pytest.warns(trajkern.errors.FittedInputWarning, match="use `trajkern audit`") as caught:
-        list(map(scorer, rows[:60].split(batch)))
+        list(map(scorer, rows[:300].split(batch)))
     assert [each.filename for each in caught] == [__file__]

@@ -15,6 +15,8 @@ from trajkern.pipeline.origins import ExplanationData
 SAME = 1e-9
 """Up to this squared distance, two rows of unit length differ only by rounding."""
 _FEWEST_ROWS, _SHARE = 16, 0.5
+_PERIOD = 16
+"""This many calls are watched at first, and then one in as many, since watching costs some tens of microseconds."""
 
 
 class FittedInputCheck:
@@ -24,14 +26,15 @@ class FittedInputCheck:
     """
 
     def __init__(self) -> None:
-        self._rows = self._fitted = 0
+        self._rows = self._fitted = self._calls = 0
         self._has_warned = False
 
     def watching(self, device: torch.device) -> AbstractContextManager[None]:
         """Returns the context of one scoring call."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or device.type != "cpu" or self._has_warned:
             return nullcontext()
-        return self._counting()
+        self._calls += 1
+        return self._counting() if self._calls <= _PERIOD or self._calls % _PERIOD == 0 else nullcontext()
 
     @contextmanager
     def _counting(self) -> Iterator[None]:
