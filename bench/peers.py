@@ -86,7 +86,7 @@ def panorama_knn(rows: Tensor, k: int) -> Callable[[Tensor], Any]:
     faiss.omp_set_num_threads(torch.get_num_threads())
     centre, sample = rows.mean(0), rows[:: max(1, len(rows) // 20_000)]
     rotation = torch.linalg.eigh(sample.T.cov().double()).eigenvectors.flip(1).float()
-    index = faiss.IndexFlatL2Panorama(rows.shape[1], 8, 512)
+    index = faiss.IndexFlatL2Panorama(rows.shape[1], 8, max(512, k))  # it needs k rows in a batch
     for chunk in rows.split(1 << 15):
         index.add(((chunk - centre) @ rotation).numpy())
 

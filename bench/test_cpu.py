@@ -111,7 +111,7 @@ def test_at_most_on_real_features(race, real, share, count, contender):
     radius = bank.kth_distance(queries[::2], 1).quantile(share).item()
     far = queries[1::2].contiguous()
     options = {"at_most": radius} if contender == "trajkern" else {}
-    work = f"at_most, {model} features, k = 1, a radius that holds {share:.0%} of ID, {count} far"
+    work = f"at_most, {model} features, k = 1, a radius that holds {share:.0%} of ID, {min(count, len(far))} far"
     race(work, contender, lambda part: bank.kth_distance(part, 1, **options), [(x,) for x in far.split(count)[:8]])
 
 
