@@ -113,6 +113,29 @@ def test_what_is_refused(tmp_path, change, message):
         study.read_results(saved(results()[:80], tmp_path / "a"), saved(change(results()[80:]), tmp_path / "b"))
 
 
+def test_seeds_may_differ_in_their_splits_only_within_a_study():
+    first, second, third = (results(seed=n).assign(seed=n, id_split=f"id-{n}") for n in range(3))
+    assert len(study.merge([pd.concat([first, second]), pd.concat([second, third])])) == 3 * len(first)
+    assert len(study.merge([first, first.assign(seed=1)])) == 2 * len(first)  # equal AUROCs are still two seeds
+    with pytest.raises(StudyError, match="if only their seeds differ"):
+        study.merge([first, second])
+
+
+def test_a_table_cut_anywhere_in_a_row_is_refused_with_the_line(tmp_path):
+    table = results(1, 1, 3).assign(settings='{"k": 1, "p": 2}', seed=0)
+    whole = saved(table, path := tmp_path / "results.csv").read_bytes()
+    for end in range(whole.rindex(b"m0") + 1, whole.rindex(b",") + 1):
+        path.write_bytes(whole[:end])
+        with pytest.raises(StudyError, match=r"line 4 of .* cut short"):
+            study.read_results(path)
+
+
+def test_a_last_number_that_may_be_cut_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,a,far,2")
+    assert len(study.read_results(tmp_path / "a.csv")) == 1
+    assert "line 2 of" in caplog.text
+
+
 def test_one_row_of_the_five_columns_is_enough(tmp_path):
     (tmp_path / "results.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,cats,near,91.5\n")
     assert main(["report", str(tmp_path / "results.csv")]) == 0

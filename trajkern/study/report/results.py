@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import logging
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ METRICS = (
     *("auroc", "fpr95", "fpr95_ood_positive", "aupr_in", "aupr_out", "auroc_low", "auroc_high", "fpr95_low"),
     *("fpr95_high", "auroc_correct_ood", "auroc_incorrect_ood", "auroc_correct_incorrect", "accuracy", "ece"),
 )
-COLUMNS = (*CELL, "category", *METRICS, "training", "baseline", "settings", "seed", "id_split", "ood_split")
+COLUMNS = (*CELL, "category", *METRICS, "training", "baseline", "settings", "seed", "id_split", "ood_split", "scores")
 PIXEL_METRICS = ("pixel_auroc", "aupro")
 """Only a study with masks has these columns."""
 RECORD = "study.json"
@@ -43,14 +45,14 @@ def read_results(*paths: FilePath) -> pd.DataFrame:
         *paths: The files. Each needs the columns model, detector, dataset, category and auroc, in percent.
 
     Returns:
-        A table of the rows that have an AUROC.
+        A table of the rows that have an AUROC. The paths in its column scores, if it has one, are made absolute.
 
     Raises:
         StudyError: A file is not such a table, or the tables cannot be merged.
         OSError: A file cannot be read.
 
     Example:
-        >>> _ = Path("mine.csv").write_text("Model;Detector;Dataset;Category;AUROC\nvit;knn;trees;near;90,5%")
+        >>> _ = Path("mine.csv").write_text("Model;Detector;Dataset;Category;AUROC\nvit;knn;trees;near;90,5%\n")
         >>> read_results("mine.csv")
           model detector dataset category  auroc
         0   vit      knn   trees     near   90.5
@@ -65,28 +67,45 @@ def merge(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
         tables: The tables. If there are several, each needs the columns id_split and ood_split, which `run` writes.
 
     Returns:
-        One table, in which a result that several of them have appears once.
+        One table, in which a result that several of them have appears once for each seed.
 
     Raises:
         StudyError: The hashes of the splits differ or are missing, a data set has two categories, or there are two
-            different results for the same model, detector and data set.
+            different results for the same model, detector, data set and seed.
     """
     merged = pd.concat(tables, ignore_index=True)
-    hashes = merged.reindex(columns=["id_split", "ood_split"]).replace("", None)
-    if len(tables) > 1 and hashes.isna().any(axis=None):
+    keys = merged.reindex(columns=[*CELL, "auroc", "id_split", "ood_split"]).replace("", None)
+    keys = keys.assign(seed=seeds_of(merged), table=[n for n, table in enumerate(tables) for _ in range(len(table))])
+    if len(tables) > 1 and keys[["id_split", "ood_split"]].isna().any(axis=None):
         raise StudyError(["tables are merged only if each has id_split and ood_split, to show that their data agree"])
-    if hashes["id_split"].nunique() > 1:
-        found = " and ".join(hashes["id_split"].dropna().unique()[:2])
-        raise StudyError([f"these results come from different ID or validation splits, {found}: they cannot be merged"])
-    for column, values in {"splits": hashes["ood_split"], "categories": merged["category"]}.items():
-        counts = values.groupby(merged["dataset"]).nunique()
-        if (counts > 1).any():
-            raise StudyError([f"the results on {counts.idxmax()} come from different {column}: they cannot be merged"])
-    merged = merged.drop_duplicates([*CELL, "auroc"], ignore_index=True)
-    if (repeated := merged.duplicated(CELL)).any():
-        model, detector, dataset = merged.loc[repeated, CELL].iloc[0]
+    _check_splits(keys, "id_split", "these results come from different ID or validation splits")
+    varying = keys.groupby("dataset")["ood_split"].transform("nunique") > 1
+    for dataset, part in keys[varying].groupby("dataset"):
+        _check_splits(part, "ood_split", f"the results on {dataset} come from different splits")
+    if ((counts := merged.groupby("dataset")["category"].nunique()) > 1).any():
+        raise StudyError([f"the results on {counts.idxmax()} come from different categories: they cannot be merged"])
+    keys = keys.drop_duplicates([*CELL, "seed", "auroc"])
+    if (repeated := keys.duplicated([*CELL, "seed"])).any():
+        model, detector, dataset = keys.loc[repeated, CELL].iloc[0]
         raise StudyError([f"there are two different results for {detector} on {model} and {dataset}: keep one"])
-    return merged
+    return merged.loc[keys.index].reset_index(drop=True)
+
+
+def seeds_of(results: pd.DataFrame) -> pd.Series:
+    """Returns each row's seed as text, which is empty where the table names none."""
+    return results["seed"].fillna("").astype(str) if "seed" in results else pd.Series("", results.index)
+
+
+def _check_splits(keys: pd.DataFrame, column: str, problem: str) -> None:
+    """Lets a hash vary with the seed, as held-out and synthetic images do, if every two tables share one."""
+    keys = keys.dropna(subset=column)
+    for _, hashes in keys.groupby("seed")[column]:
+        if hashes.nunique() > 1:
+            raise StudyError([f"{problem}, {' and '.join(hashes.unique()[:2])}: they cannot be merged"])
+    for first, second in combinations((set(hashes) for _, hashes in keys.groupby("table")[column]), 2):
+        if not first & second:
+            advice = "if only their seeds differ, run one study with all of them in `seeds`"
+            raise StudyError([f"{problem}, {min(first)} and {min(second)}: they cannot be merged; {advice}"])
 
 
 def record_beside(table: Path) -> dict[str, Any] | None:
@@ -106,16 +125,19 @@ def file_digest(path: Path) -> str:
 def _cells(path: Path) -> pd.DataFrame:
     """Reads a table as text, with the known columns under their own names whatever their case and spacing."""
     try:
-        text = read_text(path, MAX_TABLE_BYTES).lstrip("\r\n")
+        text = read_text(path, MAX_TABLE_BYTES)
     except ValueError as error:
         raise StudyError([str(error)]) from error
     try:
-        file = io.StringIO(text, newline="")
+        file = io.StringIO(text.lstrip("\r\n"), newline="")
         sep = csv.Sniffer().sniff(file.readline(_LONGEST_HEADER)).delimiter
+        _check_rows_are_whole(path, text, sep)
         file.seek(0)
         table = pd.read_csv(
             file, sep=sep, engine="python", dtype=str, keep_default_na=False, skipinitialspace=sep != " "
         )
+    except StudyError:
+        raise
     except (ValueError, csv.Error) as error:
         raise StudyError([f"{path} is not a CSV table ({error}); {_HEADER_RULE}"]) from error
     # pandas takes surplus cells for R's row names, which would shift every column.
@@ -124,6 +146,26 @@ def _cells(path: Path) -> pd.DataFrame:
     spellings = {"_".join(column.lower().split()): column for column in table.columns}
     absent = [name for name in COLUMNS if name not in table and name in spellings]
     return table.rename(columns={spellings[name]: name for name in absent}).fillna("").reset_index(drop=True)
+
+
+def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
+    """Refuses a row with too few cells, which pandas would fill up: its last number may have lost digits."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=sep, skipinitialspace=sep != " ")
+    rows = (row for row in reader if "".join(row).strip())
+    names = [name.strip().lower() for name in next(rows, [])]
+    if "auroc" not in names:
+        return  # the missing column is the better message
+    while not names[-1]:
+        names.pop()
+    for row in rows:
+        if len(row) < len(names):
+            found = (
+                f"line {reader.line_num} of {path} ends after {len(row)} of {len(names)} cells, at {row[-1][-40:]!r}"
+            )
+            raise StudyError([f"{found}: the file is cut short there, or the row lacks its empty cells' separators"])
+    if names[-1] in METRICS and text[-1] in "0123456789.":
+        doubt = "line %d of %s has no line ending: if the file was cut short, its %s has lost digits"
+        logging.getLogger(__name__).warning(doubt, reader.line_num, path, names[-1])
 
 
 def _read(path: Path) -> pd.DataFrame:
@@ -141,6 +183,9 @@ def _read(path: Path) -> pd.DataFrame:
             row = bad.idxmax()
             raise StudyError([f"row {row + 1} of {path}: {column} must be a percentage, not {table[column][row]!r}"])
         table[column] = text.astype(float)  # exact, which to_numeric is not
+    if "scores" in table:
+        folder = path.absolute().parent
+        table["scores"] = [str(folder / original(name)) if name.endswith(".npz") else name for name in table["scores"]]
     if "baseline" in table:
         table["baseline"] = table["baseline"].str.strip().str.lower().isin(["true", "1"])
     if table["auroc"].isna().all():
