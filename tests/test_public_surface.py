@@ -61,7 +61,7 @@ def library_lines():
 
 
 def detector_lines():
-    for name in trajkern.list_detectors():
+    for name in trajkern.list_detectors(conditional=True):
         if type(detector := trajkern.create_detector(name)).__module__.startswith("trajkern."):
             yield f"detector {name}({', '.join(f'{key}={value!r}' for key, value in detector.settings.items())})"
 

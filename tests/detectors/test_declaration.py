@@ -71,7 +71,7 @@ def test_the_registry_lists_the_detectors():
         register("knn")(Detector)
 
 
-@pytest.mark.parametrize("name", trajkern.list_detectors())
+@pytest.mark.parametrize("name", trajkern.list_detectors(conditional=True))
 def test_a_detectors_docstring_says_what_it_scores_and_lists_its_settings(name):
     detector = trajkern.create_detector(name)
     text = inspect.cleandoc(type(detector).__doc__)

@@ -12,8 +12,9 @@ from torch import nn
 import trajkern
 from trajkern import Activations
 
-FEATURES, IMAGES = (
-    np.load(Path(__file__).parent / "reference" / f"openood_{name}.npz") for name in ("reference", "conv_reference")
+FEATURES, IMAGES, MORE = (
+    np.load(Path(__file__).parent / "reference" / f"openood_{name}.npz")
+    for name in ("reference", "conv_reference", "more_reference")
 )
 CIFAR_STD = (0.2470, 0.2435, 0.2616)
 CASES = {
@@ -68,6 +69,19 @@ def test_scores_and_metrics(key):
         assert_close(detector.score(acts(split)), FEATURES[f"{key}_{split}"])
     auroc, _, fpr95, *aupr = astuple(trajkern.metrics.evaluate(FEATURES[f"{key}_id"], FEATURES[f"{key}_ood"]))
     assert [fpr95, auroc, *aupr] == pytest.approx(FEATURES[f"{key}_metrics"][:4])
+
+
+@pytest.mark.parametrize(("key", "settings"), [("relation", {}), ("relation_power4", {"power": 4})])
+def test_relation(key, settings):
+    detector = fitted("relation", **settings)
+    for split in ("id", "ood"):
+        assert_close(detector.score(acts(split)), MORE[f"{key}_{split}"])
+
+
+def test_residual_on_the_rows_that_openood_fits_it_on():
+    detector = trajkern.create_detector("residual", dim=24).fit(acts("val"), head=(FEATURES["W"], FEATURES["b"]))
+    for split in ("id", "ood"):
+        assert_close(detector.score(acts(split)), MORE[f"residual_{split}"])
 
 
 def test_the_fitted_temperature_is_the_optimum_that_openood_stops_short_of():

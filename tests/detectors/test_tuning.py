@@ -33,6 +33,13 @@ OTHER_VALUES = {
     "distance_as_normalizer": [True, False],
     "alpha": [1e-4, 0.1],
     "orders": [1, 3],
+    "ridge": [1e-3, 0.1],
+    "power": [1, 4],
+    "lower_percentile": [1, 60],
+    "upper_percentile": [70, 99],
+    "block_weights": [(1, 1, 1), (1, 0, 2)],
+    "tail_size": [5, 25],
+    "euclidean_share": [0.1, 1],
 }
 
 

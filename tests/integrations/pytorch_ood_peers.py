@@ -12,6 +12,7 @@ class Peer(NamedTuple):
     reads: str  # the suffix of its fit_ and predict_ methods
     settings: dict
     to_ours: Callable = lambda scores, train: -scores
+    wide: bool = False  # it gets float64 logits, as it would round float32 ones by adding 10,000
 
     def fit(self, train):
         detector = self.build()
@@ -24,14 +25,32 @@ class Peer(NamedTuple):
         return f"predict_{self.reads}" if self.reads else "predict"
 
     def _inputs(self, acts):
-        return {"logits": acts.logits, "feature_maps": acts.features[:, :, None, None]}.get(self.reads, acts.features)
+        logits = acts.logits.double() if self.wide else acts.logits
+        fields = {"logits": logits, "feature_maps": acts.features[:, :, None, None], "structured": acts.states}
+        return fields.get(self.reads, acts.features)
 
 
 def peers(weight, bias, dim, k):
     head = torch.nn.Linear(*weight.shape[::-1])
     head.weight.data, head.bias.data = weight, bias
     on_maps, classes = torch.nn.Sequential(torch.nn.Flatten(), head), len(weight)
+    random = torch.Generator().manual_seed(0)
+    weights, texts = 0.5 + torch.randn(classes, generator=random), torch.randn(weight.shape, generator=random)
     return {
+        "entropy": Peer(lambda: peer.Entropy(None), "logits", {}),
+        "weighted-ebo": Peer(lambda: peer.WeightedEBO(None, weights), "logits", {"weights": weights}),
+        "mcm": Peer(lambda: peer.MCM(None, texts, 0.5), "features", {"text_embeddings": texts, "temperature": 0.5}),
+        "gmm": Peer(lambda: peer.GMM(None), "features", {}),
+        "lts": Peer(lambda: peer.LTS(None, head), "features", {}),
+        "pnml": Peer(lambda: peer.PNML(None, head), "features", {}),
+        "vra": Peer(lambda: peer.VRA(None, on_maps), "feature_maps", {}),
+        "openmax": Peer(lambda: peer.OpenMax(None), "logits", {}, wide=True),
+        "multi-mds": Peer(
+            lambda: peer.MultiMahalanobis([head], [1, 0.5]),
+            "structured",
+            {"block_weights": [1, 0.5]},
+            lambda scores, train: -2 * len(train) * scores,
+        ),
         "msp": Peer(lambda: peer.MaxSoftmax(None), "logits", {}),
         "mls": Peer(lambda: peer.MaxLogit(None), "logits", {}),
         "ebo": Peer(lambda: peer.EnergyBased(None), "logits", {}),

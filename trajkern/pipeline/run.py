@@ -47,6 +47,7 @@ def run_pipeline(
 
     With one detector there is nothing to select. `tune` and the study have `select.py` in place of steps 4 and 5.
     """
+    detector.check_required_settings()  # before the long work
     splits = Splits(rate, "val" in detector.inputs, seed, promise, detector.makes_heat_maps)
     may_go_on = rate is not None and fit_head != "path" and obstacle_to_updating(detector) is None
     closed_form = isinstance(detector, GatedRidge)

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_confidence_option(parser, "it holds on average over fits")
     parser.add_argument("--per-class", action="store_true", help="make the rate hold for each predicted class")
-    detectors = f"{', '.join(list_detectors())}, or NAME+trajectory; or patches, for heat maps"
+    detectors = f"{', '.join(list_detectors(conditional=True))}, or NAME+trajectory; or patches, for heat maps"
     parser.add_argument("--detector", default="default", metavar="NAME", help=detectors)
     parser.add_argument(
         "--image-size",

@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> Status:
         "Threads": str(torch.get_num_threads()),
         **ops.describe_backends(),
         **{package: _installed_version(package) for package in _OPTIONAL_PACKAGES},
-        "Detectors": " ".join(list_detectors(heat_maps=True)),
+        "Detectors": " ".join(list_detectors(heat_maps=True, conditional=True)),
     }
     width = max(map(len, lines))
     for name, text in lines.items():

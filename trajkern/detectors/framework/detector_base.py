@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trajkern.core.activations import Activations, FittedHead, as_head
 from trajkern.core.checks import check_seed
-from trajkern.core.errors import NotFittedError, NotUpdatableError
+from trajkern.core.errors import MissingInputError, NotFittedError, NotUpdatableError
 from trajkern.detectors.framework.batch import KEPT_PREFIX, Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.framework.chunks import Data
 from trajkern.detectors.framework.component import Component
@@ -32,6 +32,10 @@ class DetectorBase(Component):
     grid: ClassVar[Mapping[str, Sequence[Any]]]
     makes_heat_maps: ClassVar[bool] = False
     """This says that it reads every patch of an image, and has a `heat_map` method."""
+    condition: ClassVar[str] = ""
+    """If it does not run on every classifier at its default settings, this says why, as the end of a sentence."""
+    required_settings: ClassVar[tuple[str, ...]] = ()
+    """These settings are None until they are given, and the detector cannot be fitted without them."""
     _rejects_bad_rows: ClassVar[bool] = False
     """This says that `evaluate` itself gives −∞ for a row with a NaN or an infinity."""
 
@@ -198,6 +202,21 @@ class DetectorBase(Component):
         """Returns the settings that differ from their defaults."""
         defaults = self.__dataclass_fields__
         return {name: value for name, value in self.settings.items() if value != defaults[name].default}
+
+    @property
+    def missing_settings(self) -> list[str]:
+        """Returns the settings that must be given before a fit, and have not been."""
+        detectors = (each for each in all_components([self]) if isinstance(each, DetectorBase))
+        return [name for each in detectors for name in each.required_settings if getattr(each, name) is None]
+
+    def check_required_settings(self) -> None:
+        """Checks that the detector was given the settings that have no default.
+
+        Raises:
+            MissingInputError: One of them is missing.
+        """
+        if missing := self.missing_settings:
+            raise MissingInputError(f"{self.name} has no default for {missing[0]}: pass {missing[0]}=...")
 
     @property
     def fitted(self) -> bool:

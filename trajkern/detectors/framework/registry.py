@@ -46,16 +46,22 @@ def register(name: str) -> Callable[[type[_Subclass]], type[_Subclass]]:
     return add
 
 
-def list_detectors(*, heat_maps: bool = False) -> list[str]:
+def list_detectors(*, heat_maps: bool = False, conditional: bool = False) -> list[str]:
     """Lists the detectors that score an input as a whole. Each can be fused with another, as in "knn+trajectory".
 
     Args:
         heat_maps: Whether also to list "patches", which takes only images, and needs every patch of them.
+        conditional: Whether also to list those that do not run on every classifier as they are, such as "mcm", which
+            needs text embeddings, and "mcd", which needs dropout. The `condition` of each says what it needs.
 
     Returns:
         The registered names, sorted.
     """
-    return sorted(name for name, kind in _DETECTORS.items() if heat_maps or not kind.makes_heat_maps)
+    return sorted(
+        name
+        for name, kind in _DETECTORS.items()
+        if (heat_maps or not kind.makes_heat_maps) and (conditional or not kind.condition)
+    )
 
 
 def as_detector(detector: str | Detector, **settings: Any) -> Detector:
@@ -69,7 +75,8 @@ def create_detector(name: str, **settings: Any) -> Detector:
     """Creates an unfitted detector.
 
     Args:
-        name: One of `list_detectors(heat_maps=True)`, or several joined by "+" to fuse their scores.
+        name: One of `list_detectors(heat_maps=True, conditional=True)`, or several joined by "+" to fuse their
+            scores.
         **settings: The settings to change from their defaults. In a fusion, each goes to the detectors that have it.
 
     Returns:
@@ -89,7 +96,7 @@ def create_detector(name: str, **settings: Any) -> Detector:
     if not isinstance(name, str):
         raise TypeError(f"a detector's name must be a string, not {name!r}")
     if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
-        known = ", ".join(list_detectors(heat_maps=True))
+        known = ", ".join(list_detectors(heat_maps=True, conditional=True))
         raise ValueError(f"there is no detector {unknown[0]!r}: choose from {known}, or NAME+trajectory")
     pieces = [_DETECTORS[piece]() for piece in name.split("+")]
     return reduce(lambda base, complement: Fusion(base=base, complement=complement), pieces).with_settings(**settings)

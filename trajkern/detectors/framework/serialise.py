@@ -11,6 +11,7 @@ from trajkern.detectors.framework.component import Component
 from trajkern.detectors.framework.component_base import KINDS
 from trajkern.detectors.framework.detector import Detector
 from trajkern.detectors.framework.fitting import CPU
+from trajkern.detectors.framework.given_array import GivenArray
 from trajkern.detectors.framework.graph import all_components
 from trajkern.ops.base import SAVED_OPS
 from trajkern.ops.knn.segments import SegmentedBank
@@ -27,7 +28,7 @@ def dump_detector(detector: Detector) -> tuple[dict[str, Any], dict[str, Tensor]
         prefix = f"detector.{number}.{component.kind}"
         uses = {name: components.index(used) for name, used in component.used.items()}
         state = {name: encode(value, f"{prefix}.{name}", tensors) for name, value in component.state.items()}
-        description["parts"].append({**_recipe(component), "uses": uses, "state": state})
+        description["parts"].append({**_recipe(component, tensors), "uses": uses, "state": state})
     return description, tensors
 
 
@@ -38,7 +39,7 @@ def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tenso
     components: list[Component] = []
     unused = dict(tensors)  # each serves once, so that a small file cannot ask for many copies
     for entry in description["parts"]:
-        component = _from_recipe(entry)
+        component = _from_recipe(entry, unused)
         vars(component).update({name: components[entry["uses"][name]] for name in component.used})
         saved = [name for name in component.stored_names() if name in entry["state"] or not hasattr(component, name)]
         vars(component).update({name: decode(entry["state"][name], unused) for name in saved})
@@ -50,38 +51,44 @@ def restore_detector(description: Mapping[str, Any], tensors: Mapping[str, Tenso
     return detector
 
 
-def _recipe(component: Component) -> dict[str, Any]:
+def _recipe(component: Component, tensors: dict[str, Tensor]) -> dict[str, Any]:
     if KINDS.get(getattr(component, "kind", "")) is not type(component):
         raise TypeError(f"{type(component).__name__} cannot be saved until it is registered, or declares a kind")
-    settings = {name: _encode_setting(value, f"{component.kind}.{name}") for name, value in component.settings.items()}
-    return {"kind": component.kind, "settings": settings}
+    kind = component.kind
+    settings = {name: _encode_setting(value, f"{kind}.{name}", tensors) for name, value in component.settings.items()}
+    return {"kind": kind, "settings": settings}
 
 
-def _encode_setting(value: Any, name: str) -> Any:
+def _encode_setting(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Component):
-        return _recipe(value)
+        return _recipe(value, tensors)
+    if isinstance(value, GivenArray):
+        return encode(value.values.clone(), f"detector.setting.{len(tensors)}.{name}", tensors)
     if isinstance(value, tuple | list):
-        return [_encode_setting(item, name) for item in value]
+        return [_encode_setting(item, name, tensors) for item in value]
     if isinstance(value, dict):
-        return {"dict": _encode_setting(list(value.items()), name)}
+        return {"dict": _encode_setting(list(value.items()), name, tensors)}
     return _scalar(value, f"the setting {name}", "a number, a string or None")
 
 
-def _decode_setting(value: Any) -> Any:
+def _decode_setting(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, list):
-        return tuple(map(_decode_setting, value))
-    if isinstance(value, dict):
-        return dict(_decode_setting(value["dict"])) if value.keys() == {"dict"} else _from_recipe(value)
-    return value
+        return tuple(_decode_setting(item, tensors) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"tensor"}:
+        return GivenArray.of(tensors.pop(value["tensor"]).float())
+    return dict(_decode_setting(value["dict"], tensors)) if value.keys() == {"dict"} else _from_recipe(value, tensors)
 
 
-def _from_recipe(recipe: Mapping[str, Any]) -> Component:
+def _from_recipe(recipe: Mapping[str, Any], tensors: dict[str, Tensor]) -> Component:
     if recipe["kind"] not in KINDS:
         raise FileFormatError(
             f"the file uses {recipe['kind']!r}, which this trajkern does not have: "
             "upgrade trajkern, or import the module that defines it"
         )
-    return KINDS[recipe["kind"]](**{name: _decode_setting(value) for name, value in recipe["settings"].items()})
+    settings = {name: _decode_setting(value, tensors) for name, value in recipe["settings"].items()}
+    return KINDS[recipe["kind"]](**settings)
 
 
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:

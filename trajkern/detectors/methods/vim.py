@@ -1,7 +1,8 @@
-"""Virtual-logit matching combines the energy with the distance from the principal subspace."""
+"""Scores the distance from the principal subspace, alone or, in virtual-logit matching, with the energy."""
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from trajkern.detectors.statistics.head import LinearHead
 from trajkern.detectors.statistics.moments import ClassMoments, RoundedClassMoments
 from trajkern.io.store import ActivationStore
 
-_DEFAULT_DIM = 256
 _FLOAT32_RESOLUTION = 1e-5
 """Float32 products err by about 1e-7 of the covariance's trace at most, so an eigenvalue over this share is real."""
 _LEAST_FLOAT32_TRACE = 1e-25
@@ -83,15 +83,10 @@ def _least_squares(weight: Tensor, bias: Tensor) -> Tensor:
     return inverse @ bias @ weight if wide else inverse @ (bias @ weight)
 
 
-@register("vim")
-class VirtualLogit(Detector):
-    """Scores the energy, minus a multiple of the features' distance from their principal subspace.
+class Subspace(Detector):
+    """This base finds the principal subspace of the training features, and measures the distance from it."""
 
-    Args:
-        dim: The subspace's dimension. None means 256, or half the features' rank if that rank is 256 or less.
-    """
-
-    grid = {"dim": (256, 1000)}
+    default_dim: ClassVar[int]
 
     dim: int | None = None
 
@@ -99,30 +94,63 @@ class VirtualLogit(Detector):
     basis: Tensor = stored()
     """This spans the principal subspace or its complement, whichever is cheaper to apply."""
     is_complement: bool = stored()
-    alpha: float = stored()
 
     def check_settings(self) -> None:
         check_count("dim", self.dim, allow_none=True)
 
     def finish(self, fitting: Fitting) -> None:
-        axes, rank, top_logits = self.axes.result(self.dim or _DEFAULT_DIM)
+        usual = self.default_dim
+        axes, rank, self._top_logits = self.axes.result(self.dim or usual)
         if rank < 2:
-            raise TooLittleDataError(f"vim needs training features that span two dimensions, but these span {rank}")
+            raise TooLittleDataError(
+                f"{self.name} needs training features that span two dimensions, but these span {rank}"
+            )
         # Beyond the rank, the residual is only rounding. Just below it, it is little more.
-        if self.dim is None and rank <= _DEFAULT_DIM:
-            warn_small_data(f"dim shrinks from {_DEFAULT_DIM} to {rank // 2}, half the rank of the training features")
-        default = _DEFAULT_DIM if rank > _DEFAULT_DIM else rank // 2
+        if self.dim is None and rank <= usual:
+            warn_small_data(f"dim shrinks from {usual} to {rank // 2}, half the rank of the training features")
+        default = usual if rank > usual else rank // 2
         dim = within("dim", self.dim, default, rank - 1, f"that leave a residual in features of rank {rank}")
         self.is_complement = len(axes) - dim <= 2 * dim
         self.basis = (axes[:, :-dim] if self.is_complement else axes[:, -dim:]).float().contiguous()
-        self.alpha = top_logits / sum(float(self._residual(rows).sum()) for rows in self.axes.rows())
+
+    def _residual(self, features: Tensor) -> Tensor:
+        offsets = (features - self.axes.origin).float()
+        along = offsets @ self.basis
+        return (along if self.is_complement else offsets.addmm_(along, self.basis.T, alpha=-1)).norm(dim=1)
+
+
+@register("vim")
+class VirtualLogit(Subspace):
+    """Scores the energy, minus a multiple of the features' distance from their principal subspace.
+
+    Args:
+        dim: The subspace's dimension. None means 256, or half the features' rank if that rank is 256 or less.
+    """
+
+    grid = {"dim": (256, 1000)}
+    default_dim = 256
+
+    alpha: float = stored()
+
+    def finish(self, fitting: Fitting) -> None:
+        super().finish(fitting)
+        self.alpha = self._top_logits / sum(float(self._residual(rows).sum()) for rows in self.axes.rows())
         if self.alpha <= 0:
             warn_unsuitable("the top logits are negative on average, so vim counts a large residual as in-distribution")
 
     def evaluate(self, batch: Batch) -> Tensor:
         return energy(batch[self.axes.head]) - self.alpha * self._residual(batch.features)
 
-    def _residual(self, features: Tensor) -> Tensor:
-        offsets = (features - self.axes.origin).float()
-        along = offsets @ self.basis
-        return (along if self.is_complement else offsets.addmm_(along, self.basis.T, alpha=-1)).norm(dim=1)
+
+@register("residual")
+class Residual(Subspace):
+    """Scores minus the features' distance from their principal subspace, which is the second term of `vim` alone.
+
+    Args:
+        dim: The subspace's dimension. None means 512, or half the features' rank if that rank is 512 or less.
+    """
+
+    default_dim = 512
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        return -self._residual(batch.features)
