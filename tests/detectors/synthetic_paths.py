@@ -46,13 +46,17 @@ def classified(count, seed, *, widths=(12, 12, 20), classes=CLASSES, ood=False):
 
 def with_readings(acts, readings):
     """Stand-ins: a state is a map of two positions, and a perturbation changes little."""
-    taken = {
-        reading.key: [reading.reduce(state.unflatten(1, (-1, 2))) for state in acts.states]
-        if isinstance(reading, MapReading)
-        else [getattr(acts, reading.keeps) * (1.01 + getattr(reading, "epsilon", 0))]
-        for reading in readings
-    }
-    return acts.replace(readings=taken)
+    return acts.replace(readings={reading.key: _stand_in(acts, reading) for reading in readings})
+
+
+def _stand_in(acts, reading):
+    if isinstance(reading, MapReading):
+        return [reading.reduce(state.unflatten(1, (-1, 2))) for state in acts.states]
+    if reading.name == "neuron-states":
+        return [state / 100 for state in acts.states]
+    if reading.name == "weight-gradient":
+        return [acts.logits.var(1, keepdim=True)]
+    return [getattr(acts, reading.keeps) * (1.01 + getattr(reading, "epsilon", 0))]
 
 
 def mapped(acts, function):

@@ -21,7 +21,7 @@ from trajkern.probes.logistic import fit_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
-PERTURBING = {"odin", "adascale"}
+PERTURBING = {"odin", "adascale", "nac", "grad-uncertainty"}
 PIXELS, COLOURS = images(90, seed=1)
 
 

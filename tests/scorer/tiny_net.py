@@ -67,3 +67,12 @@ def trained_net():
         head.bias.copy_(-5 * means.square().sum(1))
     net.head = head
     return net
+
+
+def with_dropout(inner=False):
+    """A `TinyNet` with dropout before its head, and with `inner` after its stem too."""
+    net = TinyNet()
+    net.head = nn.Sequential(nn.Dropout(0.3), net.head)
+    if inner:
+        net.stem = nn.Sequential(net.stem, nn.Dropout2d(0.2), nn.Dropout(0.1, inplace=True))
+    return net.eval()

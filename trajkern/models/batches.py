@@ -179,7 +179,7 @@ def extract(
             a dict, or a tuple of the model's arguments.
         layers: Names from `model.named_modules()` to record in place of the native blocks.
         progress: Whether to show a progress bar on a terminal. A string is also the bar's title.
-        readings: A detector's `readings`, which `gram`, `ats`, `odin` and `adascale` need.
+        readings: A detector's `readings`, which those that read the running model, such as `odin`, need.
         head: A pair (W, b) that gives the logits, in place of the model's own head.
 
     Returns:

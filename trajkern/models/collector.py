@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from trajkern.core.activations import Activations
 from trajkern.models.masked_pooling import Padding
@@ -26,6 +27,7 @@ class Outputs(NamedTuple):
     logits: Tensor | None
     states: list[Tensor]
     readings: dict[str, list[Tensor]]
+    real: Tensor | None = None  # the main input's positions that are not padding
 
     @property
     def path(self) -> list[Tensor]:
@@ -41,6 +43,14 @@ class Outputs(NamedTuple):
             return self.detached()  # which names the state
         acts.states = self.states or None
         return acts
+
+
+class TrackedBlock(NamedTuple):
+    """Holds a block's output, its place in the graph and its real positions, as they were when the block returned."""
+
+    values: Tensor
+    edge: GradientEdge
+    real: Tensor | None
 
 
 class Taps:
@@ -72,7 +82,7 @@ class Collector:
 
     A pass that is given `scored`, its main input, is for results that are not kept. It pools unpadded states into one
     buffer, and copies neither the features nor the logits unless it must. `patches` has the blocks of each
-    `PatchPaths` among `maps`, and `shape` is that of the images.
+    `PatchPaths` among `maps`, and `shape` is that of the images. `tracked`, if given, receives every block's output.
     """
 
     def __init__(
@@ -84,7 +94,9 @@ class Collector:
         scored: Tensor | None = None,
         patches: Sequence[PatchBlocks] = (),
         shape: Sequence[int] = (),
+        tracked: dict[Call, TrackedBlock] | None = None,
     ) -> None:
+        self._tracked = tracked
         self.taps, self.masks, self.maps = taps, masks, maps
         self._cells: dict[PatchBlocks, dict[Call, Tensor]] = {blocks: {} for blocks in patches}
         self._reduced = [reading for reading in maps if not isinstance(reading, PatchPaths)]
@@ -98,7 +110,7 @@ class Collector:
         self._repeats = dict.fromkeys(taps.modules, 0)
         self._outputs: dict[Call, Tensor] = {}
         self._head_inputs: dict[Call, Tensor] = {}
-        self._summaries: dict[Call, list[Tensor]] = {}
+        self._summaries: dict[tuple[MapReading, Call], Tensor] = {}
         self._last_hidden: Tensor | None = None
 
     @property
@@ -127,14 +139,8 @@ class Collector:
         for blocks, cells in self._cells.items():
             if call in blocks.leading:
                 cells[call] = blocks.cells(tap, tensor.detach(), self._shape)
-        if self._reduced and call in self.taps.blocks:
-            with full_precision():
-                maps = tap.pooling.as_maps(tensor.detach())
-                real = masks.at(call.module, tap.pooling.positions(tensor)) if masks else None
-                self._summaries[call] = [
-                    reading.reduce(maps) if real is None else reading.reduce_real(maps, real.flatten(1))
-                    for reading in self._reduced
-                ]
+        if call in self.taps.blocks and (self._reduced or self._tracked is not None):
+            self._summarise(tap, tensor)
 
     def add_pooled(self, tap: Tap, given: Tensor | None, tensor: Tensor) -> None:
         """Takes what `add` would have made."""
@@ -147,8 +153,10 @@ class Collector:
         structure = self.taps.structure
         states = _recorded(structure.states, self._outputs)
         readings = {
-            reading.key: [self._summaries[tap.call][number] for tap in structure.states]
-            for number, reading in enumerate(self._reduced)
+            reading.key: [
+                self._summaries[reading, tap.call] for tap in structure.states[-1 if reading.last_block_only else 0 :]
+            ]
+            for reading in self._reduced
         }
         readings |= {blocks.reading.key: blocks.paths(cells, self._shape) for blocks, cells in self._cells.items()}
         if structure.output_pooling is not None:
@@ -172,6 +180,19 @@ class Collector:
         if self._versions and not self.taps.overwrites_features:
             self.taps.overwrites_features = is_overwritten
         return is_overwritten and self._shares_features
+
+    def _summarise(self, tap: Tap, tensor: Tensor) -> None:
+        real = self.masks.at(tap.call.module, tap.pooling.positions(tensor)) if self.masks else None
+        if self._tracked is not None:
+            edge = get_gradient_edge(tensor.requires_grad_())  # a frozen model on token ids has no graph yet
+            self._tracked[tap.call] = TrackedBlock(tensor.detach().clone(), edge, real)
+        is_last = tap.call is self.taps.structure.states[-1].call
+        if readings := [reading for reading in self._reduced if is_last or not reading.last_block_only]:
+            with full_precision():
+                maps = tap.pooling.as_maps(tensor.detach())
+                for reading in readings:
+                    summary = reading.reduce(maps) if real is None else reading.reduce_real(maps, real.flatten(1))
+                    self._summaries[reading, tap.call] = summary
 
     def _features(self, tap: Tap, given: Tensor) -> Tensor:
         if given.ndim == 2 and not torch.compiler.is_compiling() and not given.is_inference():

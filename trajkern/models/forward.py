@@ -1,14 +1,15 @@
-"""Runs one forward pass with hooks, and the further passes that perturbations need."""
+"""Runs one forward pass with hooks, and the further passes that some readings need."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trajkern.core.errors import MissingInputError
-from trajkern.models.collector import Collector, Outputs, Taps
+from trajkern.models.collector import Collector, Outputs, Taps, TrackedBlock
 from trajkern.models.compiled import CompiledModel
 from trajkern.models.head import head_logits
 from trajkern.models.hooks import eval_with_hooks
@@ -17,8 +18,9 @@ from trajkern.models.masked_pooling import Padding, may_be_padded
 from trajkern.models.masks import Masks
 from trajkern.models.patch_grids import PatchBlocks
 from trajkern.models.patches import PatchPaths
-from trajkern.models.readings import MapReading, Perturbation
+from trajkern.models.readings import FurtherPass, MapReading, Perturbation
 from trajkern.models.structure import Structure
+from trajkern.models.trace import Call
 
 
 class Forward:
@@ -61,19 +63,25 @@ class Forward:
         summarise: bool = True,
         for_scoring: bool = False,
         compiled: CompiledModel | None = None,
+        mode: AbstractContextManager[Any] | None = None,
+        tracked: dict[Call, TrackedBlock] | None = None,
     ) -> Outputs:
-        """Runs the pass, through `compiled` if it can. Results `for_scoring` may share their memory."""
+        """Runs the pass, through `compiled` if it can. Results `for_scoring` may share their memory.
+
+        An eager pass runs the model inside `mode`, and puts each block's output in `tracked`.
+        """
         if (main := inputs.main).ndim != self.input_rank:
             raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}")
         maps = self.maps if summarise else ()
         if not may_be_padded(inputs):
-            return self._run(inputs, None, maps, gradients, for_scoring, compiled)
+            return self._run(inputs, None, maps, gradients, for_scoring, compiled, mode, tracked)
         padding = self.padding = self.padding or Padding(self.model, self.structure)
         padding.learn(inputs, lambda call, masks: self._run(call, masks).path)
         masks = padding.masks_for(inputs)
-        outputs = self._run(inputs, masks, maps, gradients, for_scoring, compiled)
+        outputs = self._run(inputs, masks, maps, gradients, for_scoring, compiled, mode, tracked)
         if (real := masks.of_input) is not None and summarise:
             padding.check(lambda call: self._run(call, padding.masks_for(call)).path, inputs, real, outputs.path)
+            return Outputs(outputs.features, outputs.logits, outputs.states, outputs.readings, real)
         return outputs
 
     def _run(
@@ -84,14 +92,16 @@ class Forward:
         gradients: bool = False,
         for_scoring: bool = False,
         compiled: CompiledModel | None = None,
+        mode: AbstractContextManager[Any] | None = None,
+        tracked: dict[Call, TrackedBlock] | None = None,
     ) -> Outputs:
         def eagerly() -> Outputs:
             scored, patches = inputs.main if for_scoring else None, self.patches if maps else ()
-            collector = Collector(self.taps, self.padding, masks, maps, scored, patches, inputs.main.shape)
+            collector = Collector(self.taps, self.padding, masks, maps, scored, patches, inputs.main.shape, tracked)
             with eval_with_hooks(self.modules, collector.after, collector.before, gradients=gradients) as uncompiled:
                 if uncompiled and compiled:
                     compiled.warn_of_parts()
-                with self.structure.fixing_noise():
+                with self.structure.fixing_noise(), mode or nullcontext():
                     returned = self.model(*inputs.args, **inputs.kwargs)
                 outputs = collector.outputs(returned)
             return self._run(inputs, masks, maps, gradients) if collector.lost_features() else outputs
@@ -101,45 +111,79 @@ class Forward:
         return compiled.run(self.modules, inputs, Collector(self.taps, self.padding, masks, maps), eagerly)
 
     def perturbing(
-        self, inputs: Inputs, perturbations: Sequence[Perturbation], head: tuple[Tensor, Tensor] | None
+        self, inputs: Inputs, readings: Sequence[FurtherPass], head: tuple[Tensor, Tensor] | None
     ) -> Outputs:
-        """Runs the ordinary pass, and then one with the main input perturbed for each perturbation.
+        """Runs the ordinary pass, and then the further ones that each reading needs.
 
-        The gradients come from the first pass. They are taken for that input alone, so the model's weights get none.
+        Gradients by the input and by the blocks come from the first pass. The model's weights never get one.
         """
-        check_perturbable(inputs)
+        perturbations = [reading for reading in readings if isinstance(reading, Perturbation)]
+        if perturbations:
+            check_perturbable(inputs)
         with torch.inference_mode(False), torch.enable_grad():
             # Autograd refuses tensors that were made in inference mode.
             inputs = inputs.map(lambda tensor: tensor.detach().clone())
-            leaf = inputs.main.requires_grad_()
-            outputs = self(inputs.map(Tensor.clone), gradients=True)  # a model may write to its input
-            logits = _logits(outputs, head)
-            if not logits.requires_grad:
-                raise RuntimeError("odin and adascale need a gradient, but the model runs under no_grad or detaches")
-            distinct = {perturbation.temperature_of_margin: perturbation for perturbation in perturbations}
-            gradients = {
-                key: torch.autograd.grad(perturbation.objective(logits), leaf, retain_graph=number < len(distinct))[0]
-                for number, (key, perturbation) in enumerate(distinct.items(), 1)
-            }
-            for perturbation in perturbations:
-                step = perturbation.step(gradients[perturbation.temperature_of_margin], self.model)
-                moved = self(inputs.with_main(leaf.detach() + step), summarise=False)
-                kept = moved.features if perturbation.keeps == "features" else _logits(moved, head)
-                outputs.readings[perturbation.key] = [kept]
+            gradients = any(reading.needs_gradient for reading in readings)
+            leaf = inputs.main.detach().requires_grad_(gradients and inputs.main.is_floating_point())
+            blocks: dict[Call, TrackedBlock] = {}
+            tracked = blocks if any(reading.reads_blocks for reading in readings) else None
+            # A model may write to its input.
+            outputs = self(inputs.with_main(leaf).map(Tensor.clone), gradients=gradients, tracked=tracked)
+            first = FirstPass(self, inputs, outputs, head, blocks)
+            for reading in readings:
+                if not isinstance(reading, Perturbation):
+                    outputs.readings[reading.key] = reading.take(first)
+            self._perturb(first, leaf, perturbations)
         return outputs
+
+    def _perturb(self, first: "FirstPass", leaf: Tensor, perturbations: Sequence[Perturbation]) -> None:
+        distinct, gradients = {perturbation.objective_key: perturbation for perturbation in perturbations}, {}
+        for number, (key, perturbation) in enumerate(distinct.items(), 1):
+            followed = with_gradient(first.logits if perturbation.follows == "logits" else first.outputs.features)
+            objective = perturbation.objective(followed)
+            (gradients[key],) = torch.autograd.grad(objective, leaf, retain_graph=number < len(distinct))
+        for perturbation in perturbations:
+            step = perturbation.step(gradients[perturbation.objective_key], self.model)
+            moved = self(first.inputs.with_main(leaf.detach() + step), summarise=False)
+            kept = moved.features if perturbation.keeps == "features" else logits_of(moved, first.head)
+            first.outputs.readings[perturbation.key] = [kept]
+
+
+class FirstPass(NamedTuple):
+    """This is the ordinary pass, as a `FurtherPass` is given it. `head` is the fitted one, if there is one."""
+
+    run: Forward
+    inputs: Inputs
+    outputs: Outputs
+    head: tuple[Tensor, Tensor] | None
+    blocks: dict[Call, TrackedBlock]
+
+    @property
+    def logits(self) -> Tensor:
+        return logits_of(self.outputs, self.head)
+
+    def row(self, number: int) -> Inputs:
+        """Returns a copy of one input, as a batch of one."""
+        return self.inputs.map_rows(lambda tensor: tensor[number : number + 1].clone())
 
 
 def check_perturbable(inputs: Inputs) -> None:
     if not inputs.main.is_floating_point():
         raise ValueError(
-            f"odin and adascale move the input along a gradient, which {inputs.main.dtype} inputs such as token ids "
-            "do not have: choose another detector"
+            f"odin, mds-odin and adascale move the input along a gradient, which {inputs.main.dtype} inputs such as "
+            "token ids do not have: choose another detector"
         )
 
 
-def _logits(outputs: Outputs, head: tuple[Tensor, Tensor] | None) -> Tensor:
+def with_gradient(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        raise RuntimeError("detectors like this one need a gradient, but the model runs under no_grad or detaches")
+    return tensor
+
+
+def logits_of(outputs: Outputs, head: tuple[Tensor, Tensor] | None) -> Tensor:
     if head is not None:
         return head_logits(outputs.features, head)
     if outputs.logits is None:
-        raise MissingInputError("odin and adascale need logits, but the model has no head: pass head=(W, b)")
+        raise MissingInputError("this detector needs logits, but the model has no head: pass head=(W, b)")
     return outputs.logits

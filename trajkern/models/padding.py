@@ -90,13 +90,13 @@ class PaddingCheck:
             padded = ((shares * is_side) > 0).nonzero()[:, 0]
             for tried in dict.fromkeys([int(row), int(padded[shares[padded].argmin()])]):
                 with suppress(*REFUSALS):
-                    alone = run(_without_padding(inputs, real, tried))
+                    alone = run(without_padding(inputs, real, tried))
                     changes = [(a[tried] - b[0]).norm() / b[0].norm() for a, b in zip(results, alone, strict=True)]
                     self._changes.append((_HostCopy(torch.stack(changes).max()), side))
                     break
 
 
-def _without_padding(inputs: Inputs, real: Tensor, row: int) -> Inputs:
+def without_padding(inputs: Inputs, real: Tensor, row: int) -> Inputs:
     """Returns two copies of the row, cut to the smallest box that holds its real positions."""
     places = real[row].nonzero()
     box = list(zip(places.amin(0).tolist(), places.amax(0).tolist(), strict=True))

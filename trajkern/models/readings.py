@@ -1,12 +1,16 @@
 """Defines readings: what a detector needs from the running model beyond features, logits and states."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trajkern.ops import Mahalanobis
+
+_SQUARINGS = 16
+"""This many squarings of a Gram matrix separate singular values that differ by 0.01%."""
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
@@ -15,15 +19,26 @@ class Reading:
     """Describes one extra quantity for a `Recorder` to compute. Its fields are its settings."""
 
     name: ClassVar[str]
+    passes: ClassVar[int] = 0
+    """This counts the forward and backward passes that it adds for each input."""
+    reads_blocks: ClassVar[bool] = False
+
+    @property
+    def awaits_fit(self) -> bool:
+        """This says that it cannot be taken yet, as it follows what its detector will learn. A `Recorder` skips it."""
+        return False
 
     @property
     def key(self) -> str:
         """This is the reading's name in `Activations.readings`, and in saved files."""
-        return f"{self.name}({', '.join(f'{name}={value}' for name, value in asdict(self).items())})"
+        return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)}' for each in fields(self))})"
 
 
 class MapReading(Reading):
     """Summarises each block's whole output inside the hook, so that no feature map is kept."""
+
+    reads_blocks = True
+    last_block_only: ClassVar[bool] = False
 
     def reduce(self, maps: Tensor) -> Tensor:
         """Reduces float32 maps of shape (N, channels, positions) to a new (N, width) tensor."""
@@ -68,19 +83,57 @@ class GramSums(MapReading):
         return torch.cat(roots, 1)[:, :, 0]
 
 
-class Perturbation(Reading):
-    """Runs a second pass, on inputs that were moved by the gradient of an objective."""
+@dataclass(frozen=True)
+class RankOneRemoved(MapReading):
+    """Gives the mean over positions of the last block's map without its leading singular term, and then with it."""
 
+    name, last_block_only = "rank-one-removed", True
+
+    def reduce(self, maps: Tensor) -> Tensor:
+        mean, is_tall = maps.mean(2), maps.shape[1] > maps.shape[2]
+        scaled = maps / maps.abs().amax((1, 2), keepdim=True).clamp_min(1e-30)
+        # Squaring the smaller Gram matrix leaves the projection onto its leading vector. Unlike an SVD, it never fails,
+        # never waits for a GPU, and can be exported.
+        projection = scaled.mT @ scaled if is_tall else scaled @ scaled.mT
+        for _ in range(_SQUARINGS):
+            projection = projection / torch.linalg.vector_norm(projection, dim=(1, 2), keepdim=True).clamp_min(1e-30)
+            projection = projection @ projection
+        leading = maps @ projection.mean(2, keepdim=True) if is_tall else projection @ mean[:, :, None]
+        return torch.cat([mean - leading[:, :, 0], mean], 1)
+
+    def reduce_real(self, maps: Tensor, real: Tensor) -> Tensor:
+        return super().reduce_real(maps, real) / real.float().mean(1, keepdim=True).clamp_min(1e-30)
+
+
+class FurtherPass(Reading):
+    """Needs more than the ordinary pass, so it is taken only for held-out rows and for those that are scored."""
+
+    needs_gradient: ClassVar[bool] = False
+    """This says that the ordinary pass must keep its graph."""
+
+    def take(self, first: Any) -> list[Tensor]:
+        """Returns the reading's (N, width) tensors, given the ordinary pass as a `forward.FirstPass`."""
+        raise NotImplementedError
+
+
+class Perturbation(FurtherPass):
+    """Runs a second pass, on inputs that were moved by the gradient of an objective. `Forward` takes all together."""
+
+    passes, needs_gradient = 2, True
+    follows: ClassVar[str] = "logits"
+    """This says what the objective is a function of: "features" or "logits"."""
     keeps: ClassVar[str]
     """This says what is kept from the second pass: "features" or "logits"."""
 
     @property
     def temperature_of_margin(self) -> float | None:
-        """This is the temperature of the objective, or None if the objective is the top logit itself.
-
-        Perturbations that have the same one share a gradient.
-        """
+        """This is the temperature of the objective, or None if the objective is the top logit itself."""
         return None
+
+    @property
+    def objective_key(self) -> float | str | None:
+        """Perturbations that have the same one share a gradient."""
+        return self.temperature_of_margin
 
     def objective(self, logits: Tensor) -> Tensor:
         """Returns the number whose gradient moves the inputs."""
@@ -108,14 +161,48 @@ class OdinPerturbation(Perturbation):
         return self.temperature
 
     def step(self, gradient: Tensor, model: nn.Module) -> Tensor:
-        channels = gradient.shape[1]
-        std = self.std or _usual_std(model, channels)
-        if len(std) not in (1, channels):
-            raise ValueError(f"std has {len(std)} values, but the inputs have {channels} channels")
-        step = (gradient > 0).to(gradient.dtype).mul_(2).sub_(1)
-        for part, deviation in zip(step.chunk(len(std), 1), std, strict=True):
-            part.mul_(self.epsilon / deviation)
-        return step
+        return _in_pixel_units((gradient > 0).to(gradient.dtype).mul_(2).sub_(1), self.epsilon, self.std, model)
+
+
+class FittedGaussians(NamedTuple):
+    """This holds the class means, and the F whose FᵀF is their precision. It prints as their digest."""
+
+    digest: str
+    op: Mahalanobis
+    means: Tensor
+    factor: Tensor
+
+    def __repr__(self) -> str:
+        return self.digest
+
+
+@dataclass(frozen=True)
+class MahalanobisPerturbation(Perturbation):
+    """Takes a step of `epsilon` in pixel units towards the nearest class mean of `fit`."""
+
+    name, follows, keeps = "mds-odin-features", "features", "features"
+    epsilon: float
+    std: tuple[float, ...] | None
+    fit: FittedGaussians | None = field(compare=False)
+
+    @property
+    def awaits_fit(self) -> bool:
+        return self.fit is None
+
+    @property
+    def objective_key(self) -> str:
+        return repr(self.fit)
+
+    def objective(self, features: Tensor) -> Tensor:
+        assert self.fit is not None
+        rows = features.detach()
+        means, factor = (part.to(rows.device, torch.float64) for part in (self.fit.means, self.fit.factor))
+        towards = (means[self.fit.op.nearest(rows)[1]] - rows) @ factor.T @ factor
+        # Only the signs count, so each row is scaled to keep its gradient within the range of 16-bit floats.
+        return (features * (towards / towards.abs().amax(1, keepdim=True).clamp_min(1e-300)).float()).sum()
+
+    def step(self, gradient: Tensor, model: nn.Module) -> Tensor:
+        return _in_pixel_units(gradient.sign(), self.epsilon, self.std, model)
 
 
 @dataclass(frozen=True)
@@ -128,6 +215,16 @@ class AdaScalePerturbation(Perturbation):
         flat = gradient.flatten(1)
         least = flat.abs().topk(flat.shape[1] // 20, largest=False, sorted=False).indices
         return torch.zeros_like(flat).scatter_(1, least, 0.5 * flat.gather(1, least).sign()).view(gradient.shape)
+
+
+def _in_pixel_units(signs: Tensor, epsilon: float, std: tuple[float, ...] | None, model: nn.Module) -> Tensor:
+    channels = signs.shape[1]
+    std = std or _usual_std(model, channels)
+    if len(std) not in (1, channels):
+        raise ValueError(f"std has {len(std)} values, but the inputs have {channels} channels")
+    for part, deviation in zip(signs.chunk(len(std), 1), std, strict=True):
+        part.mul_(epsilon / deviation)
+    return signs
 
 
 def _usual_std(model: nn.Module, channels: int) -> tuple[float, ...]:

@@ -18,7 +18,7 @@ from trajkern.models.hooks import unwrap
 from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import RULES
 from trajkern.models.precision import autocast, checked_precision
-from trajkern.models.readings import MapReading, Perturbation, Reading
+from trajkern.models.readings import FurtherPass, MapReading, Reading
 from trajkern.models.signature import Signature, parameter_names
 from trajkern.models.structure import Structure, named_module
 from trajkern.models.trace import trace
@@ -66,11 +66,12 @@ class Recorder:
         precision: str | None = None,
     ) -> None:
         self.precision = checked_precision(precision)
-        readings = list(dict.fromkeys(readings))
+        readings = list(readings)
         if unknown := [reading for reading in readings if not isinstance(reading, Reading)]:
             raise TypeError(f"readings must come from a detector's `readings`, but one is {unknown[0]!r}")
+        readings = list({reading.key: reading for reading in readings}.values())
         self._maps = [reading for reading in readings if isinstance(reading, MapReading)]
-        self.perturbations = [reading for reading in readings if isinstance(reading, Perturbation)]
+        self.perturbations = [reading for reading in readings if isinstance(reading, FurtherPass)]
         self.model = unwrap(model)
         _check_recordable(self.model)
         self._requested = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
@@ -100,7 +101,7 @@ class Recorder:
             head: A pair (W, b) whose logits the perturbations follow, in place of the model's own. Anything else in
                 this place is the model's second input.
             *args: The model's further inputs.
-            perturb: Whether to compute the readings that need a gradient and a second pass.
+            perturb: Whether to compute the readings that need a gradient or further passes.
             **kwargs: The model's inputs by name, such as `attention_mask`.
 
         Returns:
@@ -118,7 +119,7 @@ class Recorder:
             inputs = as_tensor(inputs, "inputs")
         if inputs is not None or args:
             args = (inputs, *args)
-        return self._record(self.signature.bind(*args, **kwargs), head, perturb=perturb)
+        return self._record(self.signature.bind(*args, **kwargs), head, self.perturbations if perturb else ())
 
     def for_scoring(self, inputs: Inputs, head: tuple[Tensor, Tensor] | None) -> Activations:
         """Runs the model as a call does, for results that are scored at once and not kept.
@@ -131,7 +132,22 @@ class Recorder:
             Activations whose states may be views of one tensor, which `ops.paths.joined` then returns. The features
             and the logits may be the model's own tensors.
         """
-        return self._record(inputs, head, for_scoring=True)
+        return self._record(inputs, head, self.perturbations, for_scoring=True)
+
+    def for_fitted(
+        self, inputs: Inputs, head: tuple[Tensor, Tensor] | None, readings: Iterable[Reading]
+    ) -> Activations:
+        """Runs the model as a call does, with the further passes that a detector asks for now that it is fitted.
+
+        Args:
+            inputs: The model's inputs, as `signature.bind` gives them.
+            head: A pair (W, b) whose logits the further passes follow, or None for the model's own.
+            readings: The detector's `readings`.
+
+        Returns:
+            The activations.
+        """
+        return self._record(inputs, head, [reading for reading in readings if isinstance(reading, FurtherPass)])
 
     @property
     def layers(self) -> list[str] | None:
@@ -171,17 +187,19 @@ class Recorder:
     def _skips_padding(self) -> bool:
         return bool(self._pass and self._pass.padding and self._pass.padding.changes_pooling)
 
-    def _record(self, inputs: Inputs, head: Any, *, perturb: bool = True, for_scoring: bool = False) -> Activations:
+    def _record(
+        self, inputs: Inputs, head: Any, further: Sequence[FurtherPass], *, for_scoring: bool = False
+    ) -> Activations:
         call = self._to_model(inputs)
         main = call.main
         with autocast(self.precision, main.device):
             run = self._pass or self._build_pass(call)
             if main.shape[0] == 0:  # many models cannot reshape an empty batch
-                return self._record(call.repeat_first(1), head, perturb=perturb)[:0]
+                return self._record(call.repeat_first(1), head, further)[:0]
             compiled = self._compiled_for_scoring if for_scoring else self._compiled
-            if perturb and self.perturbations:
-                compiled.warn_if_compiled(run.modules, "the detector takes its gradient")
-                return run.perturbing(call, self.perturbations, head).detached()
+            if further := [reading for reading in further if not reading.awaits_fit]:
+                compiled.warn_if_compiled(run.modules, "the detector takes its gradient, or runs it again")
+                return run.perturbing(call, further, head).detached()
             if _is_traced(main):
                 return run(call).detached()
             outputs = run(call, for_scoring=for_scoring, compiled=compiled)

@@ -21,7 +21,7 @@ from trajkern.models import Recorder
 from trajkern.models.batches import bind_batch, record_batches
 from trajkern.models.forward import check_perturbable
 from trajkern.models.inputs import Inputs
-from trajkern.models.readings import MapReading
+from trajkern.models.readings import MapReading, Perturbation
 
 _MAX_PERTURBED_BATCH = 32
 
@@ -35,8 +35,10 @@ def recorder_for(
     precision: str | None = None,
 ) -> Recorder:
     """Returns a recorder of what the detectors read. It looks for blocks only if they read them, or with `states`."""
-    reads_blocks = states or map_keys(detectors) or any("states" in detector.inputs for detector in detectors)
-    return Recorder(model, layers if layers or reads_blocks else [], readings_of(detectors), precision=precision)
+    readings = readings_of(detectors)
+    reads_blocks = states or any("states" in detector.inputs for detector in detectors)
+    reads_blocks |= any(reading.reads_blocks for reading in readings)
+    return Recorder(model, layers if layers or reads_blocks else [], readings, precision=precision)
 
 
 def map_keys(detectors: Sequence[Detector]) -> set[str]:
@@ -60,6 +62,7 @@ class Recording:
 
     def __init__(self, recorder: Recorder, detector: Detector, *, states: bool, names: bool, progress: bool) -> None:
         self._recorder, self._inputs, self._progress = recorder, detector.inputs, progress
+        self._detector = detector
         self._needs = map_keys([detector]) | ({"states"} if states else set())
         # The detector itself says whether it can do without states.
         self._optional = {"features", "logits", "ids"} | (self._inputs & {"states"})
@@ -112,7 +115,7 @@ class Recording:
             stored = [(call, [*map(self._images.get, row)]) for call, row in slots[start : start + self._batch_size]]
             for _, run in groupby(stored, lambda row: [tensor.shape for tensor in row[1]]):
                 calls, tensors = zip(*run, strict=True)
-                results.append(self._recorder(_refilled(calls[0], tensors), head))
+                results.append(self._recorder.for_fitted(_refilled(calls[0], tensors), head, self._detector.readings))
         return rows.replace(readings=rows.readings | Activations.concatenate(results).readings)
 
     def close(self) -> None:
@@ -123,8 +126,8 @@ class Recording:
         # The inputs are stored first, because a model may change them in place.
         slots = _stored_rows(inputs, self._images) if self._images else []
         acts = self._recorder(inputs, perturb=False)
-        if self._images:  # now, and not after the whole training pass
-            check_perturbable(self._recorder._to_model(inputs))
+        if any(isinstance(reading, Perturbation) for reading in self._recorder.perturbations):
+            check_perturbable(self._recorder._to_model(inputs))  # now, and not after the whole training pass
         row_ids = list(islice(ids, len(acts)))
         self._slots.update(zip(row_ids, slots, strict=False))
         self._batch_size = min(_MAX_PERTURBED_BATCH, max(self._batch_size, len(acts)))

@@ -53,7 +53,8 @@ def export_program(
     """Exports a program that takes the tensors of `example` as they were passed, or with `by_name` all as keywords."""
     if recorder.perturbations:
         raise ExportError(
-            f"{state.detector.name} cannot be exported, as it takes the model's gradient: choose another detector"
+            f"{state.detector.name} cannot be exported, as it takes the model's gradient or runs it again: "
+            "choose another detector"
         )
     if (main := example.main).ndim < 2 or not len(main):
         raise ValueError(

@@ -32,6 +32,8 @@ class Scored(NamedTuple):
 def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inputs) -> Scored:
     device = recorder.device
     inputs = inputs.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    if recorder.perturbations:
+        return score_recorded(detector, head, inputs.main, recorder.for_fitted(inputs, head.fitted, detector.readings))
     return score_recorded(detector, head, inputs.main, recorder.for_scoring(inputs, head.fitted))
 
 

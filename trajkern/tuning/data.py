@@ -1,6 +1,6 @@
 """Prepares the three sets that a search reads, from activations or from a model and images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import tensor_names, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, peek
 from trajkern.models import stream
-from trajkern.models.readings import Perturbation
+from trajkern.models.readings import FurtherPass
 from trajkern.pipeline.head import HeadChooser
 from trajkern.pipeline.record import map_keys, recorder_for
 from trajkern.pipeline.run import finish_pass, training_pass
@@ -31,11 +31,13 @@ class Sets:
     head: tuple[Any, Any] | None
     final_norm: nn.LayerNorm | None
     fitted_head: tuple[Tensor, Tensor] | None = None
+    read_again: Callable[[Sequence[Detector]], tuple[Activations, Activations]] | None = None
+    """This returns `id_val` and `ood_val` with the readings that follow what these fitted detectors have learnt."""
 
     def lacks(self, detector: Detector) -> list[str]:
         """Returns the inputs of `detector` that are not here."""
         inputs = detector.inputs
-        val_only = {reading.key for reading in detector.readings if isinstance(reading, Perturbation)}
+        val_only = {reading.key for reading in detector.readings if isinstance(reading, FurtherPass)}
         present = {
             name: all(tensors_of(acts, name) for acts in (self.id_val, self.ood_val))
             and (name in val_only or bool(tensors_of(self.first, name)))
@@ -46,7 +48,8 @@ class Sets:
             "val_labels": self.id_val.labels is not None,
             "head": self.head is not None,
         }
-        return [name for name, is_here in present.items() if name in inputs and not is_here]
+        unread = [reading.key for reading in detector.readings if reading.awaits_fit and not self.read_again]
+        return [name for name, is_here in present.items() if name in inputs and not is_here] + unread
 
 
 def from_activations(
@@ -73,13 +76,24 @@ def from_images(
     head = chooser.choose(lacks_weights=recorder.head is None and any("head" in each.inputs for each in detectors))
     weights = head.fitted or recorder.head
 
-    def validation(batches: Iterable[Any], name: str) -> Activations:
-        record = partial(recorder, head=head.fitted, perturb=weights is not None)
-        return _whole(map(head.apply, stream(record, batches, progress and f"Running the model on {name}")), name)
+    reads_again = any(detector.reads_after_fit for detector in detectors)
+    sets = {name: list(each) if reads_again else each for name, each in (("id_val", images[1]), ("ood_val", images[2]))}
+
+    def validation(record: Callable[..., Activations]) -> list[Activations]:
+        titles = {name: progress and f"Running the model on {name}" for name in sets}
+        return [_whole(map(head.apply, stream(record, sets[name], titles[name])), name) for name in sets]
+
+    def read_again(fitted: Sequence[Detector]) -> tuple[Activations, Activations]:
+        late = recorder_for(model, [each for each in fitted if each.reads_after_fit], [])
+        first, second = (
+            earlier.replace(readings=earlier.readings | later.readings)
+            for earlier, later in zip((id_val, ood_val), validation(late), strict=True)
+        )
+        return first, second
 
     train = head.apply_all(stored, recorder.device)
-    id_val, ood_val = validation(images[1], "id_val"), validation(images[2], "ood_val")
-    return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm, head.fitted)
+    id_val, ood_val = validation(partial(recorder, head=head.fitted, perturb=weights is not None))
+    return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm, head.fitted, read_again)
 
 
 def _whole(data: Data, name: str) -> Activations:

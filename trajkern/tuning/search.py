@@ -86,7 +86,7 @@ def rank_detectors(
         train: The in-distribution (ID) data to fit on, as activations or images. It is read once.
         id_val: Other ID data.
         ood_val: Out-of-distribution data. Never pass test data.
-        detectors: The names or detectors to rank. By default, all are ranked.
+        detectors: The names or detectors to rank. By default they are `list_detectors()`.
         tuned: Whether to search each detector's grid, rather than keep its settings.
         metric: The field of `metrics.Metrics` to rank by.
         **options: The options of `tune`.
@@ -149,7 +149,7 @@ def _search(
     if not (candidates := [candidate for candidate in candidates if candidate not in lacking]):
         raise MissingInputError(_reasons(skipped))
     val = judged = sets.id_val
-    if ranking and any("val" in candidate.detector.inputs for candidate in candidates):
+    if halved := ranking and any("val" in candidate.detector.inputs for candidate in candidates):
         val, judged = _halves(val, seed)
 
     fitted, errors = fit_candidates(candidates, sets.train, val, sets.head, sets.final_norm, seed, progress)
@@ -157,7 +157,11 @@ def _search(
     if not fitted:
         raise type(next(iter(errors.values())))(_reasons(skipped))
 
-    id_scores, ood_scores = (score_together([c.detector for c in fitted], acts) for acts in (judged, sets.ood_val))
+    detectors, ood_val = [candidate.detector for candidate in fitted], sets.ood_val
+    if sets.read_again and any(detector.reads_after_fit for detector in detectors):
+        judged, ood_val = sets.read_again(detectors)
+        judged = _halves(judged, seed)[1] if halved else judged
+    id_scores, ood_scores = (score_together(detectors, acts) for acts in (judged, ood_val))
     ranked = rank_candidates(fitted, id_scores, ood_scores, metric)
     listed = best_of_each_family(ranked) if ranking else list(ranked)
     trials = [Trial(candidate.detector.name, candidate.settings, ranked[candidate]) for candidate in listed]

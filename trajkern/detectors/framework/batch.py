@@ -50,7 +50,7 @@ def advice_on(name: str) -> str:
     if name in (*TENSOR_FIELDS, *_NOT_TENSORS):
         return ""
     reason = "That is read from the images as the model runs, and features, logits and states do not give it"
-    return f". {reason}: {TO_READ}"
+    return f". {reason}: {TO_READ}" + ", after the fit" * (", fit=" in name)
 
 
 def check_layout(acts: Activations, expected: Layout) -> None:

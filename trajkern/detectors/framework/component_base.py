@@ -75,7 +75,7 @@ class ComponentBase:
 
     def requirements(self) -> set[str]:
         """Returns `needs` and the keys of the component's readings. Override it where they depend on a setting."""
-        return {*self.needs, *(reading.key for reading in self.own_readings())}
+        return {*self.needs, *(reading.key for reading in self.own_readings() if not reading.awaits_fit)}
 
     def absorb(self: _Self, other: _Self) -> None:
         """Adopts the settings of a component that this one replaces, so that it can serve the users of both.

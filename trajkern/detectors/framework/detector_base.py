@@ -36,6 +36,8 @@ class DetectorBase(Component):
     """If it does not run on every classifier at its default settings, this says why, as the end of a sentence."""
     required_settings: ClassVar[tuple[str, ...]] = ()
     """These settings are None until they are given, and the detector cannot be fitted without them."""
+    reads_after_fit: ClassVar[bool] = False
+    """This says that its reading follows what it has learnt, and so can be taken only once it is fitted."""
     _rejects_bad_rows: ClassVar[bool] = False
     """This says that `evaluate` itself gives −∞ for a row with a NaN or an infinity."""
 
@@ -243,6 +245,8 @@ class DetectorBase(Component):
         """
         inputs = self.inputs
         self._layout = {name: widths for name, widths in layout.items() if name in inputs}
+        # A reading that follows the fit has a key that the fit could not know.
+        self._layout |= {reading.key: [] for reading in self.readings if reading.key in inputs - layout.keys()}
         self._device = device
         self._parts = all_components([self])  # existing pickles hold the components under this name
         forget_traces(self)
@@ -263,7 +267,8 @@ class DetectorBase(Component):
 
 def readings_of(detectors: Iterable[DetectorBase]) -> list[Reading]:
     """Returns what any of the detectors needs from the running model, each reading once."""
-    return list(dict.fromkeys(reading for each in all_components(detectors) for reading in each.own_readings()))
+    readings = (reading for each in all_components(detectors) for reading in each.own_readings())
+    return list({reading.key: reading for reading in readings}.values())
 
 
 def fit_together(

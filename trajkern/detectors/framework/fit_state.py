@@ -16,7 +16,7 @@ from trajkern.detectors.framework.batch import TENSOR_FIELDS, Batch, tensors_of
 from trajkern.detectors.framework.component import Component
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE, Fitting
 from trajkern.detectors.framework.graph import all_components
-from trajkern.models.readings import Perturbation
+from trajkern.models.readings import FurtherPass
 from trajkern.splitting.held_rows import HeldRows, label_codes
 from trajkern.splitting.update import Purpose
 
@@ -57,7 +57,7 @@ def obstacle_to_updating(root: Component) -> str | None:
         subject = "it" if component is root else f"its component {name!r}"
         if not component.accumulates:
             return f"what {subject} learns is not a statistic that more rows can be added to"
-        if any(isinstance(reading, Perturbation) for reading in component.own_readings()):
+        if any(isinstance(reading, FurtherPass) for reading in component.own_readings()):
             return f"{subject} would need the held-out images again"
         if "val_labels" in component.requirements():
             return f"{subject} is fitted on the labels of held-out rows, which are not kept"

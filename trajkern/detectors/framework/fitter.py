@@ -24,7 +24,7 @@ from trajkern.detectors.framework.fit_state import (
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, Fitting, fitting_arithmetic, val_hold_out
 from trajkern.detectors.framework.graph import all_components, deduplicate, dependency_depth
 from trajkern.detectors.framework.optional_logits import OptionalLogits
-from trajkern.models.readings import Perturbation
+from trajkern.models.readings import FurtherPass
 from trajkern.splitting.held_rows import HeldRows
 
 SAMPLE_ROWS = 256
@@ -57,9 +57,9 @@ def fit_components(
         _update_all(components, map(logits.if_usable, hold_out.rest(chunks)), needs, fitting)
         val = hold_out.held
     else:
-        # A perturbation costs further passes, so no detector asks for it on every training row.
+        # Further passes are costly, so no detector asks for them on every training row.
         readings = (reading for component in components for reading in component.own_readings())
-        perturbed = {reading.key for reading in readings if isinstance(reading, Perturbation)}
+        perturbed = {reading.key for reading in readings if isinstance(reading, FurtherPass)}
         chunks = map(logits.if_usable, checked_chunks(train, "train", needs - perturbed, optional))
         _update_all(
             components, chunks if any(each.learns for each in components) else islice(chunks, 1), needs, fitting

@@ -50,6 +50,8 @@ class Fusion(Detector, kind="fusion"):
         check_finite("weight", self.weight)
         if self.base.makes_heat_maps or self.complement.makes_heat_maps:
             raise ValueError(f"{self.name} cannot be fused, because a heat map's mask is calibrated on its own score")
+        if self.base.reads_after_fit or self.complement.reads_after_fit:
+            raise ValueError(f"{self.name} cannot be fused, because one of them can score only after its fit has ended")
         if (count := self.name.count("+") + 1) > _MAX_FUSED:
             raise ValueError(f"a fusion of {count} detectors is over the limit of {_MAX_FUSED}")
 

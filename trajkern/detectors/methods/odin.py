@@ -8,6 +8,17 @@ from trajkern.detectors.methods.softmax import ComparesClasses
 from trajkern.models.readings import OdinPerturbation, Reading
 
 
+def checked_deviations(epsilon: float, std: float | tuple[float, ...] | None) -> tuple[float, ...] | None:
+    """Checks the settings of a step on the pixels, and returns `std` as a reading takes it."""
+    check_finite("epsilon", epsilon)
+    if epsilon < 0:
+        raise ValueError(f"epsilon must not be negative, but is {epsilon}")
+    deviations = () if std is None else std if isinstance(std, tuple) else (std,)
+    for deviation in deviations:
+        check_positive("std", deviation)
+    return tuple(map(float, deviations)) or None
+
+
 @register("odin")
 class Odin(ComparesClasses):
     """Scores the largest softmax probability, at a high temperature, after a step on the input that raises it.
@@ -28,20 +39,13 @@ class Odin(ComparesClasses):
 
     def check_settings(self) -> None:
         check_positive("temperature", self.temperature)
-        check_finite("epsilon", self.epsilon)
-        if self.epsilon < 0:
-            raise ValueError(f"epsilon must not be negative, but is {self.epsilon}")
-        for deviation in self._deviations():
-            check_positive("std", deviation)
+        checked_deviations(self.epsilon, self.std)
 
     def own_readings(self) -> tuple[Reading, ...]:
-        std = tuple(map(float, self._deviations())) or None
+        std = checked_deviations(self.epsilon, self.std)
         return (OdinPerturbation(float(self.temperature), float(self.epsilon), std),)
 
     def evaluate(self, batch: Batch) -> Tensor:
         (logits,) = batch.reading(*self.own_readings())
         # At T = 1,000 all scores lie within a hair of 1/C.
         return (logits.double() / self.temperature).softmax(1).amax(1)
-
-    def _deviations(self) -> tuple[float, ...]:
-        return () if self.std is None else self.std if isinstance(self.std, tuple) else (self.std,)

@@ -1,0 +1,64 @@
+"""Neuron activation coverage measures how often in-distribution data puts each channel in the state that it is in."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trajkern.core.checks import check_count, check_positive
+from trajkern.detectors.framework import Batch, Fitting, register, stored
+from trajkern.detectors.methods.softmax import ComparesClasses
+from trajkern.models.gradient_readings import NeuronStates
+from trajkern.models.readings import Reading
+
+_LEAST_STATE = 1e-6
+_MAX_BINS = 10_000
+
+
+@register("nac")
+class NeuronCoverage(ComparesClasses):
+    """Scores the sum, over the blocks, of the channels' mean coverage: how full the bin is that each one's state is in.
+
+    Args:
+        bins: The even number of bins. They are log-spaced from 1e-6 to ½, and mirrored above.
+        steepness: A state is the sigmoid of this times the channel's mean of output × gradient. It is the paper's α.
+        full_count: A bin with this many rows of `val` is full. It is the paper's O*.
+    """
+
+    needs = ("logits", "val")
+
+    bins: int = 50
+    steepness: float = 100.0
+    full_count: int = 50
+
+    edges: Tensor = stored()
+    coverages: list[Tensor] = stored()
+    """Each block has a (bins, channels) table."""
+
+    def check_settings(self) -> None:
+        check_count("bins", self.bins)
+        if self.bins % 2 or self.bins > _MAX_BINS:
+            raise ValueError(f"bins must be even, and at most {_MAX_BINS:,}, not {self.bins}")
+        check_positive("steepness", self.steepness)
+        check_count("full_count", self.full_count)
+
+    def own_readings(self) -> tuple[Reading, ...]:
+        return (NeuronStates(),)
+
+    def finish(self, fitting: Fitting) -> None:
+        lower = torch.logspace(math.log10(_LEAST_STATE), math.log10(0.5), self.bins // 2 + 1, dtype=torch.float64)[1:]
+        self.edges = torch.cat([lower, 1 - lower[:-1].flip(0)]).logit().div(self.steepness).float().to(fitting.device)
+        self.coverages = []
+        for bins in self._bins(fitting.val):
+            counts = bins.new_zeros(self.bins, bins.shape[1]).scatter_add_(0, bins, torch.ones_like(bins))
+            self.coverages.append((counts / self.full_count).clamp_max(1).float())
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        pairs = zip(self.coverages, self._bins(batch), strict=True)
+        return torch.stack([coverage.gather(0, bins).mean(1) for coverage, bins in pairs]).sum(0)
+
+    def _bins(self, batch: Batch) -> list[Tensor]:
+        # The edges are those of the sigmoid's argument, as float32 cannot tell states near ½ or 1 apart.
+        return [
+            torch.bucketize(states.contiguous(), self.edges, right=True) for states in batch.reading(NeuronStates())
+        ]
