@@ -53,7 +53,7 @@ def _stand_in(acts, reading):
     if isinstance(reading, MapReading):
         return [reading.reduce(state.unflatten(1, (-1, 2))) for state in acts.states]
     if reading.name == "neuron-states":
-        return [state / 100 for state in acts.states]
+        return [acts.logits / 100, acts.logits.amax(1, keepdim=True) / 100]
     if reading.name == "weight-gradient":
         return [acts.logits.var(1, keepdim=True)]
     return [getattr(acts, reading.keeps) * (1.01 + getattr(reading, "epsilon", 0))]
