@@ -2,6 +2,9 @@
 // tiles where they are many.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+
 #include "cpu/knn_candidates.h"
 
 namespace trajkern::cpu {
@@ -84,12 +87,21 @@ class MeasuredPass {
     for (int i = 0; i < kPanel; ++i) {
       row_values[i] = bank_.rows.floats() + int64_t{rows[lesser(i, count - 1)]} * bank_.width;
     }
+    // Blank or frozen inputs give runs of equal rows, which no bound can tell apart, and which need one distance.
+    const bool are_equal = std::all_of(row_values + 1, row_values + count, [&](const float* row) {
+      return !std::memcmp(row, row_values[0], sizeof(float) * bank_.width);
+    });
     for (size_t first = 0; first < ids.size(); first += kMostQueries) {
       const int queries = lesser<size_t>(kMostQueries, ids.size() - first);
       for (int q = 0; q < queries; ++q) query_values[q] = original(ids[first + q]).floats();
-      target_.panel_distances(query_values, queries, row_values, bank_.width, distances[0]);
+      if (!are_equal) target_.panel_distances(query_values, queries, row_values, bank_.width, distances[0]);
       for (int q = 0; q < queries; ++q) {
         const int query = ids[first + q];
+        if (are_equal) {
+          Candidate candidate{0, 0, rows[0]};
+          measure(target_, bank_, original(query), candidate);
+          std::fill_n(distances[q], kPanel, candidate.upper);
+        }
         const float threshold = queries_[query].threshold;
         // Rows that tie are many where the filter fails, and only those before the k-th can replace it.
         const uint32_t last_row = last_[query].row;

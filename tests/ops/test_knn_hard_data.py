@@ -19,6 +19,8 @@ def hard_case(name, width):
         return queries[torch.arange(4500) % 3] + 1e-5 * rows, queries[torch.arange(14) % 3] + 1e-5 * rows[:14].flip(1)
     if name == "equal rows":
         return rows[:2].repeat(2250, 1), queries
+    if name == "runs of equal rows":
+        return rows[:3].repeat_interleave(1500, 0), queries
     if name == "one huge row":
         rows[7] *= 1e5
         return rows, queries
@@ -29,7 +31,16 @@ def hard_case(name, width):
 
 @pytest.mark.parametrize("width", [37, 160])
 @pytest.mark.parametrize(
-    "name", ["tight clusters", "equal rows", "one huge row", "zero queries", "long queries", "huge queries"]
+    "name",
+    [
+        "tight clusters",
+        "equal rows",
+        "runs of equal rows",
+        "one huge row",
+        "zero queries",
+        "long queries",
+        "huge queries",
+    ],
 )
 def test_the_answers_are_those_of_measuring_every_row(device, name, width):
     rows, queries = hard_case(name, width)
