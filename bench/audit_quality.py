@@ -12,11 +12,12 @@ import warnings
 
 import numpy as np
 from backbones import parser_for
-from plantings import DEVELOPMENT, REPORTED, Planting, plant
+from plantings import DEVELOPMENT, FRESH, REPORTED, Planting, plant
 from tables import print_table
 
 import trajkern
 
+CASES = {"development": DEVELOPMENT, "held-out": REPORTED, "fresh": FRESH}
 KINDS = {"outlier": "Strays", "near_duplicate": "Duplicates", "label": "Wrong labels"}
 
 
@@ -51,11 +52,11 @@ def counts(planting: Planting) -> np.ndarray:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--development", action="store_true", help="run the cases that the constants were chosen on")
+    parser.add_argument("--cases", choices=CASES, default="held-out", help="the constants were chosen on development")
     parser.set_defaults(seeds=range(30, 36))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    cases = DEVELOPMENT if options.development else REPORTED
+    cases = CASES[options.cases]
     names = [f"{case.model}, {case.rows:,} of {case.inside}" for case in cases]
     totals = [sum(counts(plant(case, options, seed)) for seed in options.seeds) for case in cases]
     header = ["Case", "Planted", "Found", "False", "Datalab found", "Datalab false"]

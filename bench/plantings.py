@@ -1,6 +1,7 @@
 """Real image sets into which strays, edited copies and wrong labels are planted.
 
-The constants of `trajkern.auditing` were chosen on the `DEVELOPMENT` cases alone.
+The constants of `trajkern.auditing` were chosen on the `DEVELOPMENT` cases alone. `FRESH` was added after the last of
+them was fixed.
 """
 
 import argparse
@@ -51,12 +52,20 @@ DEVELOPMENT = (
     Case("resnet20", "cifar100_test", _FAR, 900),
     Case("resnet20", "grocery/train", ["textures32_test", "cifar100_test"], 900),
     Case("resnet20", "mnist_test", ["fashion_mnist_test", "textures32_test"], 450),
+    Case("resnet20", "flowers17/train", ["cifar100_test", "mnist_test"], 380),
+    Case("resnet20", "pacs/art_painting", ["fashion_mnist_test", "mnist_test"], 140),
 )
 REPORTED = (
     Case("resnet20", "digits", ["mnist_test", "fashion_mnist_test"], 900),
     Case("resnet20", "imagenette/train", ["pacs/sketch", "flowers17/test"], 380),
     Case("resnet20", "pacs/cartoon", ["textures32_test", "mnist_test"], 140),
     Case("resnet20", "textures32_test", ["cifar10_test", "fashion_mnist_test"], 450),
+)
+FRESH = (
+    Case("resnet18", "textures/", ["pacs/sketch"], 140),
+    Case("resnet18", "pacs/cartoon", ["textures/"], 140),
+    Case("resnet18", "grocery/test", ["pacs/photo"], 450),
+    Case("resnet20", "pacs/sketch", ["mnist_test", "cifar100_test"], 140),
 )
 
 

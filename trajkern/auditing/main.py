@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trajkern.auditing.evidence import SMALLEST_CLASS
 from trajkern.auditing.graph import Graph, build_graph
-from trajkern.auditing.labels import SMALLEST_CLASS, group_classes, judge_labels
+from trajkern.auditing.labels import group_classes, judge_labels
 from trajkern.auditing.outliers import THRESHOLD, outlier_scores
 from trajkern.auditing.overlap import find_overlap
 from trajkern.auditing.points import Points, sample_of
@@ -42,12 +43,13 @@ def audit(activations: Any, labels: Any = None, *, other: Any = None, k: int = 3
     Raises:
         MissingInputError: The activations have no features.
         TypeError: The data has another form.
-        ValueError: There are no rows, the labels or the second set do not match them, or a setting is out of range.
+        ValueError: There are no rows, a label is missing, the labels or the second set do not match the rows, or a
+            setting is out of range.
 
     Warns:
         SmallDataWarning: There are too few different rows to judge outliers and labels, or a class is too small.
-        UnsuitableDataWarning: A row cannot be compared, one column outweighs the others, or the features do not tell
-            the classes apart.
+        UnsuitableDataWarning: A row cannot be compared, one column outweighs the others or is named "label", or the
+            features do not tell the classes apart.
 
     Example:
         >>> labels = torch.arange(300) % 3
@@ -63,6 +65,7 @@ def audit(activations: Any, labels: Any = None, *, other: Any = None, k: int = 3
     if second is not None and second.shape[1] != vectors.shape[1]:
         raise ValueError(f"other has {second.shape[1]} columns, but the data has {vectors.shape[1]}")
     with torch.no_grad(), collecting_cautions() as cautions:
+        _check_labels(batch)
         fields = _findings(Points.of(vectors, metric), batch.acts, second, k)
     return Audit(**fields, threshold=THRESHOLD, cautions=tuple(map(str, cautions)))
 
@@ -86,6 +89,18 @@ def _read(data: Any, labels: Any, columns: tuple[str, ...] | None, name: str) ->
     if not len(batch.acts):
         raise ValueError(f"{name} has no rows")
     return batch.acts.features, batch
+
+
+def _check_labels(batch: VectorBatch) -> None:
+    labels = batch.acts.labels
+    if labels is not None and (missing := [row for row, label in enumerate(labels.tolist()) if label is None]):
+        raise ValueError(f"row {missing[0]} has no label: leave out the rows that have none, or all the labels")
+    if named := [column for column in batch.columns or () if column.lower() in ("label", "labels")]:
+        caution(
+            f"the column {named[0]!r} is compared like the others: if it holds the classes, drop it from the frame "
+            "and pass it as labels",
+            UnsuitableDataWarning,
+        )
 
 
 def _findings(points: Points, acts: Activations, other: Tensor | None, k: int) -> dict[str, Any]:
@@ -112,7 +127,7 @@ def _findings(points: Points, acts: Activations, other: Tensor | None, k: int) -
         score[rows] = scores[graph.groups]
         if classes is not None and suggested is not None and voters is not None:
             is_judged = (scores >= THRESHOLD) & (len(scores) >= _FEWEST_GROUPS)
-            suggested[rows], label_score[rows] = judge_labels(graph, classes[rows], voters, is_judged)
+            suggested[rows], label_score[rows] = judge_labels(points, graph, classes[rows], voters, is_judged)
 
     is_mislabelled = torch.zeros_like(every, dtype=torch.bool)
     if classes is not None and names is not None and suggested is not None:

@@ -20,8 +20,8 @@ class Audit:
         suggested_label: The label that the row should have, which is its own unless `is_mislabelled`. It is None
             without labels.
         is_mislabelled: Whether the label is likely wrong. Without labels, none is.
-        label_score: The neighbours' support for the label, relative to the best supported class, from 0 to 1. It is
-            None without labels.
+        label_score: The estimated probability that the label is right, if one label in twenty is random. It is None
+            without labels.
         duplicate_in_other: The nearest row of the second set if it is a duplicate, or else −1. It is None without a
             second set.
         neighbours: The (N, 5) nearest rows outside the row's group, one of each group, padded with −1.

@@ -15,7 +15,11 @@ MAX_LABEL_BYTES = 1 << 30
 
 
 def check_labels(labels: Iterable[Any]) -> None:
-    if any(label != label for label in labels):
+    try:
+        is_missing = any(label != label for label in labels)
+    except TypeError:  # pandas' NA is neither equal nor unequal to itself
+        is_missing = True
+    if is_missing:
         raise ValueError("a label is NaN: leave out the rows that have no label, or all the labels")
 
 
