@@ -5,8 +5,8 @@ import pytest
 import torch
 from blobs import BlobNet, blobs
 
-from trajkern import Scorer
-from trajkern.errors import SmallDataWarning
+from trajkern import Monitor, Scorer
+from trajkern.errors import CalibrationWarning, SmallDataWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
@@ -71,6 +71,25 @@ def test_a_calibration_set_that_is_too_small_is_named():
         assert not scorer.discoveries(scorer(rows)).any()
     scorer = fitted(499)
     assert scorer.discoveries(scorer(rows)).nonzero().flatten().tolist() == [98, 99]
+
+
+@pytest.mark.filterwarnings("error:these outputs")
+@pytest.mark.parametrize("options", [{}, {"per_class": True, "confidence": 0.9}])
+def test_another_scorers_outputs_are_named(options):
+    scorer, rows = fitted(**options), batch(50, 5)
+    rows[0] = torch.nan
+    other = Scorer(None, "knn").fit(blobs(range(3), 600, 0))
+    with pytest.warns(UserWarning, match="NaN"):
+        own, others = scorer(rows), other(rows)
+    for use in (scorer.discoveries, scorer.ood_share, lambda out: Monitor(scorer).update(out)):
+        use(own)
+        with pytest.warns(CalibrationWarning, match="If they are another scorer's"):
+            use(others)
+
+
+def test_a_risk_is_not_taken_for_a_confidence():
+    with pytest.raises(ValueError, match=r"for a risk of 0\.05, pass 0\.95"):
+        Scorer(None, confidence=0.05)
 
 
 def test_bad_arguments_are_refused():

@@ -15,6 +15,7 @@ from trajkern.monitor.change_detector import ChangeDetector
 from trajkern.monitor.quantiles import Quantiles
 from trajkern.monitor.status import MonitorStatus
 from trajkern.scorer import Scorer, ScorerOutput
+from trajkern.scorer.other_outputs import OTHER_OUTPUTS, is_from_another
 
 _LOCK = fork_safe_lock()  # one for all monitors, since such a lock is never freed
 _LONGEST_RUN = 1e30
@@ -52,7 +53,17 @@ class Monitor:
         (True, 1000, 1.0)
     """
 
-    __slots__ = ("__weakref__", "_calibration", "_detector", "_every", "_inputs", "_scorer", "_seed", "_stride")
+    __slots__ = (
+        "__weakref__",
+        "_calibration",
+        "_detector",
+        "_every",
+        "_inputs",
+        "_is_checked",
+        "_scorer",
+        "_seed",
+        "_stride",
+    )
 
     def __init__(self, scorer: Scorer, false_alarm_every: float = 100_000, *, stride: int = 1, seed: int = 0) -> None:
         _check_scorer(scorer)
@@ -89,12 +100,15 @@ class Monitor:
             ValueError: It does not have one score for each input.
 
         Warns:
-            CalibrationWarning: The scorer has a new calibration set, or this batch raised an alarm that may be false
-                because successive scores are correlated.
+            CalibrationWarning: The scorer has a new calibration set, the first output seems to be another scorer's,
+                or this batch raised an alarm that may be false because successive scores are correlated.
         """
         scores = _scores_of(output)
         with _LOCK:
             messages = self._follow_scorer()
+            if not self._is_checked and isinstance(output, ScorerOutput) and len(scores):
+                self._is_checked = True  # once, as it costs about as much as a small update
+                messages += [OTHER_OUTPUTS] * is_from_another(output, self._calibration, self._scorer.false_alarm_rate)
             detector, was_quiet = self._detector, self._detector.alarm is None
             detector.add(scores[(-self._inputs - 1) % self._stride :: self._stride])
             self._inputs += len(scores)
@@ -196,6 +210,7 @@ class Monitor:
 
     def _start(self, quantiles: Quantiles) -> None:
         self._detector = ChangeDetector(quantiles, self._every / self._stride, self._seed)
+        self._is_checked = False
 
     def _follow_scorer(self) -> list[str]:
         """Starts again if the scorer has other calibration scores, and returns what to warn of."""

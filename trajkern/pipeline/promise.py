@@ -23,6 +23,11 @@ class Promise:
     def checked(confidence: Any, per_class: Any) -> "Promise":
         if confidence is not None and (not isinstance(confidence, Real) or not 0 < float(confidence) < 1):
             raise ValueError(f"confidence must be a fraction between 0 and 1, such as 0.9, or None, not {confidence!r}")
+        if confidence is not None and confidence < 0.5:
+            raise ValueError(
+                f"confidence is the probability that the rate holds, so it must be at least 0.5: for a risk of "
+                f"{float(confidence):g}, pass {1 - float(confidence):g}"
+            )
         if not isinstance(per_class, bool | np.bool_):
             raise TypeError(f"per_class must be True or False, not {per_class!r}")
         return Promise(None if confidence is None else float(confidence), bool(per_class))

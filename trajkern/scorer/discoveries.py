@@ -1,19 +1,29 @@
 """Judges a batch as a whole: which inputs to flag at a false discovery rate, and what share of it is OOD."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from trajkern.core.cautions import caution
-from trajkern.core.errors import SmallDataWarning
+from trajkern.core.errors import CalibrationWarning, SmallDataWarning
 from trajkern.pipeline.calibration import Calibration
+from trajkern.scorer.other_outputs import OTHER_OUTPUTS, is_from_another
 from trajkern.scorer.output import ScorerOutput
 
 Outputs = ScorerOutput | Iterable[ScorerOutput]
 
 _STOREY_LEVEL = 0.5
+
+
+def checked_outputs(outputs: Outputs, calibration: Calibration, false_alarm_rate: float) -> Iterator[ScorerOutput]:
+    """Yields the outputs, and warns once if some are not this calibration's."""
+    has_warned = False
+    for out in _each(outputs):
+        if not has_warned and (has_warned := is_from_another(out, calibration, false_alarm_rate)):
+            caution(OTHER_OUTPUTS, CalibrationWarning)
+        yield out
 
 
 def discoveries_in(outputs: Outputs, calibration: Calibration, rate: float) -> Tensor:
@@ -37,12 +47,17 @@ def ood_share_of(outputs: Outputs, calibration: Calibration) -> float:
     return max(0.0, 1 - int((p_values > _STOREY_LEVEL).sum()) / (len(p_values) * (1 - _STOREY_LEVEL)))
 
 
-def _plain_p_values(outputs: Outputs, calibration: Calibration) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each input's p-value without `confidence`, the smallest it could have, and the one among all classes."""
-    device, parts = calibration.scores.device, [torch.empty(3, 0, dtype=torch.float64, device="cpu")]
+def _each(outputs: Outputs) -> Iterator[ScorerOutput]:
     for out in outputs if isinstance(outputs, Iterable) and not isinstance(outputs, Mapping) else [outputs]:
         if not isinstance(out, ScorerOutput):
             raise TypeError(f"pass what the scorer returned, or several such results, not a {type(out).__name__}")
+        yield out
+
+
+def _plain_p_values(outputs: Outputs, calibration: Calibration) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each input's p-value without `confidence`, the smallest it could have, and the one among all classes."""
+    device, parts = calibration.scores.device, [torch.empty(3, 0, dtype=torch.float64, device="cpu")]
+    for out in _each(outputs):
         scores, logits = out.score.to(device), None if out.logits is None else out.logits.to(device)
         lowest = torch.full_like(scores, -math.inf)
         in_group = [calibration.p_value_in_group(each, logits) for each in (scores, lowest)]

@@ -25,7 +25,7 @@ from trajkern.pipeline.head import FitHead, checked_fit_head
 from trajkern.pipeline.promise import ON_AVERAGE, Promise
 from trajkern.pipeline.record import recorder_for
 from trajkern.pipeline.state import check_can_go_on
-from trajkern.scorer.discoveries import Outputs, discoveries_in, ood_share_of
+from trajkern.scorer.discoveries import Outputs, checked_outputs, discoveries_in, ood_share_of
 from trajkern.scorer.explanation import Explanation, as_batch_of_one, fitted_rank, neighbours_of, transitions_of
 from trajkern.scorer.export import export_onnx, export_program, is_by_name
 from trajkern.scorer.fitted_inputs import FittedInputCheck
@@ -280,10 +280,12 @@ class Scorer:
             ValueError: The rate is not between 0 and 1.
 
         Warns:
+            CalibrationWarning: The outputs seem to be another scorer's.
             SmallDataWarning: The calibration set is too small to flag any input, or some that score below all of it.
         """
         rate = checked_rate(false_discovery_rate, "false_discovery_rate")
-        return discoveries_in(outputs, self._fitted_state().calibration, rate)
+        calibration = self._fitted_state().calibration
+        return discoveries_in(checked_outputs(outputs, calibration, self._rate), calibration, rate)
 
     def ood_share(self, outputs: Outputs) -> float:
         """Estimates what share of a batch is OOD, by Storey's method. OOD inputs that score like ID ones are missed.
@@ -298,8 +300,12 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
             TypeError: `outputs` are not a scorer's results.
             ValueError: There are no inputs.
+
+        Warns:
+            CalibrationWarning: The outputs seem to be another scorer's.
         """
-        return ood_share_of(outputs, self._fitted_state().calibration)
+        calibration = self._fitted_state().calibration
+        return ood_share_of(checked_outputs(outputs, calibration, self._rate), calibration)
 
     def explain(self, image: Any = None, neighbours: Any = 5, *args: Any, **kwargs: Any) -> Explanation:
         """Shows an image's surprise at each transition beside the ID range, and its nearest training images.
