@@ -80,10 +80,11 @@ def main() -> None:
 
     seconds = []
     for name, tool in {"trajkern": by_trajkern, "Datalab": by_datalab}.items():
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         reports = [int(flags.sum()) for flags in tool(rows, labels)]
         seconds.append(time.perf_counter() - start)
-        print(f"{name}: {seconds[-1]:.1f} s; outliers, duplicates and wrong labels: {reports}", flush=True)
+        taken = f"{seconds[-1]:.1f} s, and {time.process_time() - used:.1f} s of CPU time"
+        print(f"{name}: {taken}; outliers, duplicates and wrong labels: {reports}", flush=True)
     print(f"{seconds[1] / seconds[0]:.1f} times as fast, on {torch.get_num_threads()} threads")
 
 

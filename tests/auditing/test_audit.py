@@ -8,6 +8,9 @@ import torch
 
 import trajkern
 from trajkern import Activations, audit
+from trajkern.auditing.evidence import Evidence
+from trajkern.auditing.graph import build_graph
+from trajkern.auditing.points import Points
 from trajkern.errors import MissingInputError, SmallDataWarning, UnsuitableDataWarning
 
 WIDTHS = pytest.mark.parametrize("width", [2, 8, 64])
@@ -156,6 +159,43 @@ def test_features_that_know_nothing_of_the_labels_are_named():
         assert audit(blobs(400)[0], torch.randint(20, (400,))).is_mislabelled.sum() < 8
 
 
+def test_the_linear_classifier_is_that_of_the_other_rows():
+    rows, labels = blobs(60, 8)
+    points, every = Points.of(rows, "l2"), torch.arange(60)
+    evidence = Evidence(points, build_graph(points, every, labels, 32), labels, 4, every != 1)
+    values = points[every].double()
+    penalty = 0.1 * values[every != 1].var(0).mean() * 58 * torch.eye(8)
+    for row in range(3):  # row 1 is an outlier, which no fit has
+        others = (every != row) & (every != 1)
+        known, targets = values[others], torch.eye(4).double()[labels[others]]
+        centred = known - known.mean(0)
+        slopes = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ targets)
+        expected = (values[row] - known.mean(0)) @ slopes + targets.mean(0)
+        torch.testing.assert_close(evidence._linear(every)[row].double(), expected, atol=1e-4, rtol=0)
+
+
+def test_labels_that_only_a_linear_classifier_can_check():
+    rows, truth = torch.randn(1000, 64), torch.arange(1000) % 4
+    rows[:, :4] = 0.6 * torch.eye(4)[truth] + 0.1 * torch.randn(1000, 4)  # too slight to decide what is near
+    labels = torch.cat([(truth[:20] + 1) % 4, truth[20:]])
+    found = audit(rows, labels)
+    assert (found.suggested_label[:20] == truth[:20]).sum() >= 17
+    assert found.is_mislabelled[20:].sum() <= 10
+
+
+def test_labels_that_no_linear_classifier_can_follow():
+    rows, truth = blobs(1200, 2)
+    truth = (truth % 3 == 0).long()  # opposite corners share a class
+    labels = torch.cat([1 - truth[:5], truth[5:]])
+    assert where(audit(rows, labels).is_mislabelled) == list(range(5))
+
+
+def test_a_small_cluster_on_the_wrong_side_keeps_its_label():
+    rows, labels = blobs(1500, classes=2)
+    rows[:60:2] = rows[1:60:2].roll(1, 0) + 0.6 * torch.randn(30, 64) + 12 * torch.eye(64)[0]
+    assert audit(rows, labels).is_mislabelled.sum() <= 2
+
+
 def test_very_noisy_labels_are_still_corrected():
     rows, truth = blobs(1000, classes=10)
     labels = truth.where(torch.rand(1000) > 0.3, torch.randint(10, (1000,)))
@@ -244,6 +284,10 @@ def test_every_form_of_input_gives_the_same():
         assert (torch.equal(found.score, expected.score), where(found.is_mislabelled)) == (True, [0])
     assert audit(frame, other=frame[frame.columns[::-1]]).duplicate_in_other.tolist() == list(range(100))
     assert audit(rows).suggested_label is None
+    with pytest.raises(ValueError, match="a label is NaN"):
+        audit(frame, pandas.Series(99 * ["a"] + [None], dtype="string"))
+    with pytest.warns(UnsuitableDataWarning, match="the column 'label' is compared like the others"):
+        audit(frame.assign(label=labels.numpy()))
 
 
 @pytest.mark.parametrize(
@@ -254,6 +298,7 @@ def test_every_form_of_input_gives_the_same():
         (lambda rows: audit(rows[0]), ValueError, r"shape \(N, D\)"),
         (lambda rows: audit(rows, [1, 2]), ValueError, "30 vectors but 2 labels"),
         (lambda rows: audit(rows, 30 * [float("nan")]), ValueError, "a label is NaN"),
+        (lambda rows: audit(rows, 29 * ["a"] + [None]), ValueError, "row 29 has no label"),
         (lambda rows: audit(rows, other=rows[:, :3]), ValueError, "other has 3 columns, but the data has 4"),
         (lambda rows: audit(rows, k=0), ValueError, "k must"),
         (lambda rows: audit(rows, metric="ip"), ValueError, "metric must be"),

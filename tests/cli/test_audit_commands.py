@@ -44,7 +44,7 @@ def test_a_folder(run):
 
     table = {row["path"]: row for row in rows()}
     assert (status, "cannot read train/blue/broken.png" in err, contents("train") == before) == (3, True, True)
-    assert "Rows: 122\n" in out
+    assert ("Classes (3): =red, blue, grün, hell\n" in out, "Rows: 122\n" in out) == (True, True)
     assert min(table, key=lambda path: float(table[path]["score"])) == f"train/blue/{HOSTILE[0]}"
     assert table[f"train/blue/{HOSTILE[0]}"]["is_outlier"] == "True"
     assert table["train/blue/copy\\udcff.png"]["duplicate_of"] == "train/blue/1.png"
@@ -58,6 +58,7 @@ def test_a_folder_without_classes(run):
     shutil.copy("test/blue/0.png", "test/loose.png")
     status, _, err = run("audit test --model model --out found")
     assert (status, "loose.png is in no class folder" in err, {row["label"] for row in rows()}) == (0, True, {""})
+    assert "no label is checked" in Path("found/report.html").read_text("utf-8")
 
 
 def test_vectors(run):
@@ -119,6 +120,7 @@ def test_scoring_vectors(run):
     assert run("score file fitted.npy --out a.csv")[2].count("trajkern audit") == 1
     status, out, err = run("score file new.npy --out a.csv --report a.html --false-discovery-rate 0.1")
     assert (status, "audit" in err, "Discoveries at a false discovery rate of 10%" in out) == (0, False, True)
+    assert "with a standard error of up to 9.1 points" in out  # of 200 inputs and 300 samples
     found = [row["is_discovery"] == "True" for row in rows("a.csv")]
     assert (all(found[:31]), sum(found) < 42) == (True, True)
     page = Path("a.html").read_text("utf-8")

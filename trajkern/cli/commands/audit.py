@@ -1,7 +1,6 @@
 """Find the outliers, duplicates and likely wrong labels of a data set. No file of it is changed."""
 
 import argparse
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from torch.nn.functional import normalize
 from trajkern.auditing import Audit, audit
 from trajkern.auditing.main import check_k
 from trajkern.cli.columns import Columns
-from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.console import SkippedImages, Status, print_classes
 from trajkern.cli.images import choose_memory_format, image_batches
 from trajkern.cli.options import add_device_option, add_model_options, model_of, positive
 from trajkern.cli.outputs import check_output
@@ -21,6 +20,8 @@ from trajkern.cli.report.findings import sections_of
 from trajkern.cli.report.page import Item, write_report
 from trajkern.cli.report.scores import vector_name
 from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
+from trajkern.core.cautions import caution, collecting_cautions
+from trajkern.core.labels import sorted_labels
 from trajkern.core.progress import progress_bar
 from trajkern.data import ImageFiles, find_images
 from trajkern.data.vector_files import is_vector_file
@@ -73,7 +74,10 @@ def run(options: argparse.Namespace) -> Status:
         raise ValueError(f"--against must be {'a file of vectors' if is_vectors else 'images'}, as DATA is")
     check_k(options.neighbours)
     skipped = SkippedImages()
-    rows, other = _open_vectors(options) if is_vectors else _open_images(options, skipped)
+    with collecting_cautions() as cautions:  # for the page, whose reader may not see the terminal
+        rows, other = _open_vectors(options) if is_vectors else _open_images(options, skipped)
+    if rows.labels is not None:  # subfolders such as train and test would pass for classes unnoticed
+        print_classes("Classes", sorted_labels(rows.labels))
     second = None if other is None else other.vectors
     found = audit(
         rows.vectors.to(options.device), rows.labels, other=second, k=options.neighbours, metric=options.metric
@@ -83,8 +87,8 @@ def run(options: argparse.Namespace) -> Status:
     write_csv(options.out / _TABLE, list(table), zip(*table.values(), strict=True))
     summary = str(found).splitlines() + [f"Unreadable images left out: {skipped.count:,}"] * bool(skipped.count)
     sections = sections_of(found, rows.item, None if other is None else other.item)
-    title = f"Audit of {options.data}"
-    write_report(options.out / _PAGE, title, summary, found.cautions, sections, found.score, found.is_outlier)
+    title, warned = f"Audit of {options.data}", [*cautions, *found.cautions]
+    write_report(options.out / _PAGE, title, summary, warned, sections, found.score, found.is_outlier)
     print(found, f"Wrote {options.out / _TABLE} and {options.out / _PAGE}", sep="\n")
     return skipped.finish()
 
@@ -148,7 +152,7 @@ def _classes(files: ImageFiles) -> list[str] | None:
     try:
         return files.classes()
     except ValueError as error:
-        warnings.warn(f"{error}. Until then, no label is checked", stacklevel=1)
+        caution(f"{error}. Until then, no label is checked")
         return None
 
 

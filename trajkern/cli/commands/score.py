@@ -158,7 +158,7 @@ def _write(
             if report is not None:
                 report.add(identities, inputs, out)
             if options.false_discovery_rate is not None:
-                kept.append(out if scorer.per_class else replace(out, logits=None, heat_map=None, mask=None))
+                kept.append(replace(out, logits=out.logits if scorer.per_class else None, heat_map=None, mask=None))
             yield from zip(*identities, labels, out.score.tolist(), out.p_value.tolist(), flags, strict=True)
         if not counts:
             raise ValueError(f"no {noun} in {options.data} could be read")
@@ -169,9 +169,11 @@ def _write(
         rows = list(rows)
         found = scorer.discoveries(kept, options.false_discovery_rate).tolist()
         header, rows = [*header, "is_discovery"], ((*row, flag) for row, flag in zip(rows, found, strict=True))
+        error = min(0.5, math.sqrt(1 / len(found) + 1 / scorer.calibration_size))
         summary.append(
             f"Discoveries at a false discovery rate of {100 * options.false_discovery_rate:g}%: {sum(found)}. "
-            f"Estimated share of OOD {noun}s: {scorer.ood_share(kept):.1%}"
+            f"Estimated share of OOD {noun}s: {scorer.ood_share(kept):.1%}, "
+            f"with a standard error of up to {100 * error:.1f} points"
         )
     write_csv(options.out, header, rows)
     share = counts[True] / counts.total()

@@ -20,7 +20,7 @@ def sections_of(found: Audit, item: ItemAt, other_item: ItemAt | None) -> list[S
             Strip(f"Suggested: {suggested[row : row + 1].tolist()[0]}", item(row), _nearest(found, row, item), True)
             for row in rows
         ]
-        text = "Each is beside its nearest others, with the least supported label first."
+        text = "Each is beside its nearest others, with the least likely label first."
         sections.append(Section("labels", "Likely wrong labels", text, strips, int(found.is_mislabelled.sum())))
     if found.duplicate_in_other is not None and other_item is not None:
         matches = found.duplicate_in_other
