@@ -53,7 +53,7 @@ class Forward:
         pair = inputs.repeat_first(2)
         for blocks in self.patches:
             key = blocks.reading.key
-            blocks.check_order(pair.main[:1], lambda images: self(pair.with_main(images)).readings[key])  # noqa: B023
+            blocks.check(pair.main[:1], lambda images: self(pair.with_main(images)).readings[key])  # noqa: B023
 
     def __call__(
         self,

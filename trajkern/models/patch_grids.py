@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d
 
+from trajkern.core.cautions import caution
+from trajkern.core.errors import UnsuitableDataWarning
 from trajkern.models.patches import PatchLayout, PatchPaths
 from trajkern.models.structure import Tap
 from trajkern.models.trace import Call, Value
@@ -23,6 +25,8 @@ _MOST_LEADING_TOKENS = 16
 _PROBED = (slice(1, 3), slice(5, 7))
 """These eighths of the height and the width are off the diagonal, so that a transposed grid shows too."""
 _FEWEST_PROBED_CELLS = 4
+_ROUNDING = 1e-5
+"""Two rows of a batch whose paths differ by less than this are the same to the model."""
 
 
 class PatchBlocks:
@@ -75,27 +79,52 @@ class PatchBlocks:
         widths = tuple(min(block.shape[3], self.reading.width) for block in blocks)
         return PatchLayout(image, (rows, columns), widths).reading(path.reshape(-1, rows * columns * sum(widths)))
 
-    def check_order(self, image: Tensor, record: Callable[[Tensor], list[Tensor]]) -> None:
-        """Refuses tokens that are not in the order of the image's rows, by changing part of a (1, C, H, W) image."""
-        if not self._has_tokens:
-            return
-        pair = image.nan_to_num(0, 0, 0).repeat(2, 1, 1, 1)
-        part = pair[1][(slice(None), *_probed(pair.shape[2:]))]
-        noise = torch.randn(part.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        part += (noise * (float(pair.float().std()) or 1)).to(part)
-        reading = record(pair)
-        layout = PatchLayout.of([tensor.shape[1] for tensor in reading])
-        first = reading[0].unflatten(1, (*layout.grid, -1))[..., : layout.widths[0]]
-        change = (first[0] - first[1]).square().sum(2).cpu()
-        count = change[_probed(layout.grid)].numel()
-        near = torch.zeros_like(change, dtype=torch.bool)
-        near[tuple(slice(max(0, side.start - 1), side.stop + 1) for side in _probed(layout.grid))] = True
-        hits = near.flatten()[change.flatten().topk(count).indices]
-        if count >= _FEWEST_PROBED_CELLS and change.sum() > 0 and 2 * hits.sum() <= count:
-            raise ValueError(
-                "this model's tokens are not in the order of the image's rows, so its heat maps would point at the "
-                "wrong place: name layers whose outputs are feature maps with layers=, or use another model"
+    def check(self, image: Tensor, record: Callable[[Tensor], list[Tensor]]) -> None:
+        """Tries the model on a (1, C, H, W) image, to see that its patches lie where a heat map will draw them."""
+        image = image.nan_to_num(0, 0, 0)
+        change, layout = _change(image, _probed(image.shape[2:]), record)
+        if self._has_tokens:
+            _check_order(change[..., : layout.widths[0]].square().sum(2), layout)
+        edges = {"bottom": (slice(-1, None), slice(None)), "right": (slice(None), slice(-1, None))}
+        unseen = [
+            name
+            for (name, edge), pixels, cells in zip(edges.items(), layout.image, layout.grid, strict=True)
+            if pixels % cells and _change(image, edge, record)[0][..., -layout.widths[-1] :].abs().max() < _ROUNDING
+        ]
+        if unseen:
+            height, width = (pixels - pixels % cells for pixels, cells in zip(layout.image, layout.grid, strict=True))
+            caution(
+                f"this model drops the {' and '.join(unseen)} edge of images of {layout.image[0]} × {layout.image[1]} "
+                "pixels, so a defect there is missed, and heat maps are a little out of place: use a multiple of its "
+                f"patch size, such as {height} × {width}",
+                UnsuitableDataWarning,
             )
+
+
+def _change(
+    image: Tensor, where: tuple[slice, ...], record: Callable[[Tensor], list[Tensor]]
+) -> tuple[Tensor, PatchLayout]:
+    """Returns how the (rows, columns, Σ widths) paths change when noise is added to part of the image."""
+    pair = image.repeat(2, 1, 1, 1)
+    part = pair[1][(slice(None), *where)]
+    noise = torch.randn(part.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    part += (noise * (float(pair.float().std()) or 1)).to(part)
+    reading = record(pair)
+    layout = PatchLayout.of([tensor.shape[1] for tensor in reading])
+    return (reading[0][0] - reading[0][1]).view(*layout.grid, -1).cpu(), layout
+
+
+def _check_order(change: Tensor, layout: PatchLayout) -> None:
+    """Refuses tokens that are not in the order of the image's rows, given how much the probe changed each."""
+    count = change[_probed(layout.grid)].numel()
+    near = torch.zeros_like(change, dtype=torch.bool)
+    near[tuple(slice(max(0, side.start - 1), side.stop + 1) for side in _probed(layout.grid))] = True
+    hits = near.flatten()[change.flatten().topk(count).indices]
+    if count >= _FEWEST_PROBED_CELLS and change.sum() > 0 and 2 * hits.sum() <= count:
+        raise ValueError(
+            "this model's tokens are not in the order of the image's rows, so its heat maps would point at the "
+            "wrong place: name layers whose outputs are feature maps with layers=, or use another model"
+        )
 
 
 def _probed(size: Sequence[int]) -> tuple[slice, ...]:

@@ -126,7 +126,7 @@ class Splits:
     def __init__(
         self, rate: float | None, standardise: bool, seed: int, promise: Promise = ON_AVERAGE, patches: bool = False
     ) -> None:
-        self._rate, self._seed, self._promise = rate, seed, promise
+        self._rate, self._seed, self._promise, self._patches = rate, seed, promise, patches
         self._labels: set[Any] = set()
         self.val: list[Activations] = []
         self.calibration: Iterable[Activations] = ()
@@ -182,7 +182,10 @@ class Splits:
         self.is_finished = True
         if self._rate is not None and (hold_out := self._calibration_from_train):
             rest = hold_out.finish()
-            check_rows([hold_out.held], len(hold_out.held), self._rate, MORE_TRAIN, self._promise)
+            fewest, advice = 2 * samples_needed(self._rate, self._promise.confidence), MORE_TRAIN
+            if self._patches and self.rows_read < fewest:
+                advice = f"at most half of train is held out, so pass at least {fewest} good images, or val="
+            check_rows([hold_out.held], len(hold_out.held), self._rate, advice, self._promise)
             warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
             if hold_out.too_few_groups:
                 warn_of_few_distinct_rows(self._rate, f"{PASS_VAL}, drawn like the inputs to come")
