@@ -10,7 +10,7 @@ from torch import nn
 import trajkern
 from trajkern import Scorer
 from trajkern.detectors.statistics.patch_sample import PatchSample
-from trajkern.errors import CalibrationError
+from trajkern.errors import CalibrationError, UnsuitableDataWarning
 from trajkern.models.patches import PatchLayout
 
 SIZE = (32, 48)
@@ -74,8 +74,9 @@ def test_forty_images_are_enough_to_point_at_a_defect(make, bank_size):
 
 
 def test_too_few_images_are_refused_with_the_number_needed():
-    with pytest.raises(CalibrationError, match=r"at least 19 calibration samples.*half of train"):
-        fit(count=30)
+    with pytest.raises(CalibrationError, match=r"at least 19 calibration samples.*at least 38 good images"):
+        fit(count=37)
+    assert fit(count=38).calibration_size == 19
 
 
 @pytest.mark.parametrize(("rate", "confidence"), [(0.05, None), (0.3, None), (0.3, 0.9)])
@@ -101,8 +102,15 @@ def test_the_heat_follows_its_definition(scorer):
     paths = acts.readings[key][0].view(96, 36)
     terms = detector.surprise(paths, torch.zeros(96, dtype=torch.int64)).double() / math.sqrt(12 * 16)
     nearest = torch.cdist(torch.cat([paths[:, :8], paths[:, 20:]], 1).double(), detector.bank.rows.double()).amin(1)
-    expected = (terms + 1e-3).prod(1) ** (1 / 3) * (nearest**2 + 1e-3) ** (1 / 3)
+    expected = (terms + 1e-3).prod(1) ** (1 / 6) * (nearest**2 + 1e-3) ** (2 / 3)
     torch.testing.assert_close(detector.heat_map(acts)[0, 2::4, 2::4].flatten(), expected.float(), rtol=1e-4, atol=0)
+
+
+def test_the_bank_has_the_first_and_last_states_at_half_the_width():
+    wide, narrow = (trajkern.create_detector("patches", width=width) for width in (14, 7))
+    acts = trajkern.extract(cnn(), [good(2)], readings=[wide.reading, narrow.reading], progress=False)
+    first, _, last = acts.readings[narrow.reading.key][0].view(-1, 21).split(7, 1)
+    assert wide.fit(acts).bank.kth_distance(torch.cat([first, last], 1), 1).max() < 1e-10
 
 
 def test_other_detectors_have_no_map():
@@ -139,6 +147,13 @@ def test_what_cannot_be_calibrated_is_refused(scorer):
 def test_tokens_in_another_order_are_refused(order):
     with pytest.raises(ValueError, match="not in the order of the image's rows"):
         fit(Transformer(order=order))
+
+
+def test_an_edge_that_the_model_drops_is_named():
+    images = [good(40, size=(32, 51))]
+    with pytest.warns(UnsuitableDataWarning, match="drops the right edge.*such as 32 × 48"):
+        assert "drops the right edge" in str(Scorer(Transformer(), "patches").fit(images, progress=False))
+    assert "drops" not in str(Scorer(cnn(), "patches").fit(images, progress=False))  # it pads
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_count
@@ -16,7 +17,7 @@ from trajkern.models.patches import PatchLayout, PatchPaths
 from trajkern.models.readings import Reading
 from trajkern.ops import KnnBank, LinearSurprise, full_precision, fused
 
-_BANK_WEIGHT = 1 / 3
+_BANK_WEIGHT = 2 / 3
 _FLOOR = 1e-3
 """This is added before a logarithm, so that rounding does not decide the heat of a patch that the fit has seen."""
 
@@ -31,20 +32,20 @@ class Patches(Detector):
     Args:
         bank_size: The most patches in the bank, which is a random sample of the fit's. With 0 there is no bank.
         blocks: How many of the model's blocks make a patch's path.
-        width: The most columns that a block's state keeps.
+        width: The most columns that a block's state keeps. In the bank it keeps half as many.
     """
 
     optional = ("features",)  # duplicate images are found by these
     makes_heat_maps = True
 
-    bank_size: int = 16_384
+    bank_size: int = 65_536
     blocks: int = 4
     width: int = 192
 
     sums: PathMoments = accumulated(lambda self, fitting: PathMoments(self._layout_in(fitting).widths, fitting.device))
     sample: PatchSample = accumulated(
         lambda self, fitting: PatchSample(
-            self.bank_size, _end_widths(self._layout_in(fitting)), fitting.seed, fitting.device
+            self.bank_size, self._bank_width(self._layout_in(fitting)), fitting.seed, fitting.device
         )
     )
     surprise: LinearSurprise = stored()
@@ -75,7 +76,7 @@ class Patches(Detector):
         self.sums.add(paths, paths.new_zeros(len(paths), dtype=torch.int64))
         if self.bank_size:
             places, draws = self.sample.wanted(len(batch.acts), math.prod(layout.grid))
-            self.sample.add(_ends(paths[places], layout), draws)
+            self.sample.add(self._ends(paths[places], layout), draws)
 
     def finish(self, fitting: Fitting) -> None:
         layout = self._layout_in(fitting)
@@ -123,7 +124,7 @@ class Patches(Detector):
         if self.bank is None:
             (heat,) = self._from_surprise(terms, columns)
         else:
-            (heat,) = self._from_both(terms, self.bank.kth_distance(_ends(paths, layout), 1), columns)
+            (heat,) = self._from_both(terms, self.bank.kth_distance(self._ends(paths, layout), 1), columns)
         return heat.reshape(-1, *layout.grid)
 
     @fused
@@ -140,6 +141,14 @@ class Patches(Detector):
         layout = PatchLayout.of([tensor.shape[1] for tensor in tensors])
         return tensors[0].float().reshape(-1, sum(layout.widths)), layout
 
+    def _ends(self, paths: Tensor, layout: PatchLayout) -> Tensor:
+        """Returns what the bank compares: the first block, which sees texture, and the last, which sees parts."""
+        blocks = paths[:, : layout.widths[0]], paths[:, -layout.widths[-1] :]
+        return torch.cat([_folded(block, math.ceil(self.width / 2)) for block in blocks], 1)
+
+    def _bank_width(self, layout: PatchLayout) -> int:
+        return sum(min(layout.widths[end], math.ceil(self.width / 2)) for end in (0, -1))
+
     def _layout_in(self, fitting: Fitting) -> PatchLayout:
         return PatchLayout.of(fitting.layout[self.reading.key])
 
@@ -149,13 +158,10 @@ def _mean_log(terms: Tensor, columns: float) -> Tensor:
     return (terms / columns + _FLOOR).log().mean(1)
 
 
-def _ends(paths: Tensor, layout: PatchLayout) -> Tensor:
-    """Returns what the bank compares: the first block, which sees texture, and the last, which sees parts."""
-    return torch.cat([paths[:, : layout.widths[0]], paths[:, -layout.widths[-1] :]], 1)
-
-
-def _end_widths(layout: PatchLayout) -> int:
-    return layout.widths[0] + layout.widths[-1]
+def _folded(block: Tensor, width: int) -> Tensor:
+    """Adds the columns beyond `width`, of which there are at most as many, to the first ones."""
+    extra = block.shape[1] - width
+    return block[:, :width] + pad(block[:, width:], (0, width - extra)) if extra > 0 else block
 
 
 def _interpolation(cells: int, pixels: int) -> Tensor:
