@@ -3,17 +3,19 @@
 import csv
 import io
 import shutil
+import subprocess
 from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from tables_of_results import results
+from tables_of_results import results, scored
 
 from trajkern import study
 from trajkern.cli import main
 from trajkern.errors import StudyError
 from trajkern.io.tables import original, write_csv
+from trajkern.study.report import figures
 from trajkern.study.report.results import write_results
 
 HOSTILE = {
@@ -142,28 +144,85 @@ def test_one_row_of_the_five_columns_is_enough(tmp_path):
     assert "<strong>knn</strong>" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_what_too_few_models_cannot_carry_is_left_out(tmp_path):
+    study.write_report(results(2, 3).drop_duplicates(["model", "detector", "category"]), tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text("utf-8")
+    for sentence in ("diagram are left out", "F and p are left out", "AUROC are left out", "cannot show whether"):
+        assert sentence in page
+    assert not [word for word in ("χ²", "Spearman", "<strong>", 'class="leader"') if word in page]
+
+
+def test_a_table_in_which_no_two_rows_can_be_compared(tmp_path):
+    rows = [(f"m{n}", f"d{n}", f"s{n}", "far", 50 + n / 5) for n in range(200)]
+    write_csv(tmp_path / "a.csv", ["model", "detector", "dataset", "category", "auroc"], rows)
+    assert main(["report", str(tmp_path / "a.csv")]) == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert ("and 189 more" in page, page.count("<img")) == (True, 0)
+
+
+def test_the_diagram_joins_the_ranks_within_the_critical_difference():
+    axes = figures.critical_difference(pd.Series([1.2, 1.8, 2.6, 4.4, 5.0], list("abcde")), 1).axes[0]
+    bars = [list(line.get_xdata()) for line in axes.lines if len(line.get_xdata()) == 2]
+    assert bars == [[1.2, 1.8], [1.8, 2.6], [4.4, 5.0]]
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    """A folder with the report of three seeds, and its results."""
+    folder = tmp_path_factory.mktemp("tables")
+    table = scored(folder, {"good": 3, "[*50% & $x_1^2$ #{a}\\b~ é λ 模 <a|b>\n--": 0.5}, seeds=3, seed_deviation=0.05)
+    cost = {"model": "m0", "detector": "good", "extra_ms": 1.0, "forward_ms": 8.0, "size_bytes": 2_500_000}
+    record = {"name": "", "study": {}, "versions": {}, "splits": [], "models": {}, "failures": [], "seeds": [0, 1, 2]}
+    study.write_report(table, folder / "a.html", record | {"costs": [cost | {"score_ms": n} for n in (0.1, 0.2, 0.6)]})
+    return folder, table
+
+
+def test_the_markdown_is_in_openoods_layout(tables):
+    folder, table = tables
+    lines = (folder / "a-tables.md").read_text("utf-8").splitlines()
+    header, _, good, other = (line[2:-2].split(" | ") for line in lines[2:6])
+    assert header == [
+        *("Detector", "Near-OOD: s0", "Near-OOD: s1", "Near-OOD: Mean", "Far-OOD: s2", "All sets"),
+        *("ID accuracy", "Time, ms", "Size, MB"),
+    ]
+    near = table.query("detector == 'good' and category == 'near'").groupby("seed")["auroc"].mean()
+    assert (good[3], good[-2:]) == (f"**{near.mean():.2f}** ± {near.std():.2f}", ["1.3", "2.5"])
+    assert other[0] == r"\[\*50% \& \$x\_1^2\$ #{a}\\b\~ é λ 模 \<a\|b\> --"
+    assert ("**" not in "".join(other), other[-2:]) == (True, ["", ""])
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs LaTeX and poppler")
+def test_the_latex_compiles(tables):
+    folder, table = tables
+    subprocess.run(["pdflatex", "-interaction=nonstopmode", "a-tables.tex"], cwd=folder, check=True)
+    text = subprocess.check_output(["pdftotext", "a-tables.pdf", "-"], cwd=folder, text=True)
+    assert f"{table[table['detector'] == 'good']['auroc'].mean():.2f}" in text
+    assert all(part in text for part in ("[*50% &", "#{a}\\b", "(U+6A21)", "<a|b>", "Table 3"))
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright
 
-    table = results().replace(HOSTILE)
-    table.loc[table["detector"] == HOSTILE["d4"], "auroc"] += 9
-    table.loc[table["detector"] == "d2", "auroc"] = 9.5
-    assert main(["report", str(saved(table[8:], tmp_path / "results.csv"))]) == 0
+    distances = {"d0": 1, "d1": 1.2, "d2": -1.9, "d3": 0.8, "d4": 3}
+    table = scored(tmp_path, distances, models=5, datasets=2).replace(HOSTILE)
+    assert main(["report", str(saved(table[2:], tmp_path / "results.csv")), "--out", str(tmp_path / "away")]) == 0
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page(offline=True)
         events = []
         for event in ("dialog", "pageerror", "console", "request"):
             page.on(event, lambda what: events.append(getattr(what, "url", what)))
-        page.goto(address := (tmp_path / "report.html").as_uri())
+        page.goto(address := (tmp_path / "away/report.html").as_uri())
 
         assert page.locator("h2").first.inner_text() == "The answer"
         assert page.locator("#answer strong").inner_text() == HOSTILE["d4"]
-        assert page.locator("#answer td:first-child").all_inner_texts() == [HOSTILE[f"m{i}"] for i in range(4)]
+        assert page.locator("#answer td:first-child").all_inner_texts()[:4] == [HOSTILE[f"m{i}"] for i in range(4)]
         assert "leave out the detector d0" in page.locator("#answer").inner_text()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == 6 * [True]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == 7 * [True]
+        assert "Friedman" in page.locator("#ranks").inner_text()
+        assert page.locator(".openood").first.locator("tr:has(.leader) td").first.inner_text() == HOSTILE["d4"]
 
-        detectors = page.locator("table").nth(1)
+        detectors = page.locator("table", has_text="AUPR-in")
         for descending in (False, True):
             detectors.get_by_role("button", name="AUROC").click()
             values = [float(text) for text in detectors.locator("td:nth-child(2)").all_inner_texts()]

@@ -1,6 +1,7 @@
 """Each statistic against a value from another route."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import torch
@@ -66,10 +67,34 @@ def test_ranks_and_friedman_from_their_definitions():
     ours = statistics.mean_ranks(table)
     assert ours["rank"].is_monotonic_increasing
     for number, column in enumerate(ranks.T):
-        interval = sm.stats.DescrStatsW(column).tconfint_mean()
+        interval = np.clip(sm.stats.DescrStatsW(column).tconfint_mean(), 1, 4)
         assert ours.loc[f"d{number}", ["rank", "low", "high"]].tolist() == pytest.approx([column.mean(), *interval])
     chi2 = 12 * 7 / (4 * 5) * ((ranks.mean(0) - 2.5) ** 2).sum()
     assert statistics.friedman(table) == pytest.approx((chi2, stats.chi2.sf(chi2, 3)))
+
+
+def test_the_interval_of_a_rank_holds_only_possible_ranks():
+    ranks = statistics.mean_ranks(results(2, 9))
+    assert (ranks["low"].min(), ranks["high"].max()) == (1, 9)
+
+
+def test_the_critical_difference_is_demsars():
+    # His example has 4 classifiers on 14 data sets.
+    assert statistics.critical_difference(results(14, 4)) == pytest.approx(1.25, abs=0.005)
+
+
+def test_seeds_are_no_replicates():
+    table = results(5)
+    seeds = pd.concat([table.assign(seed=n, auroc=table["auroc"] + n - 1) for n in range(3)])
+    for statistic in (statistics.anova, statistics.mean_ranks, statistics.correlations):
+        pd.testing.assert_frame_equal(statistic(seeds), statistic(table))
+
+
+def test_a_correlation_of_five_models_is_no_surer_than_their_orders_allow():
+    table = results(5)
+    table["auroc"] = table["accuracy"] + table["auroc"] / 1000
+    found = statistics.correlations(table).iloc[0]
+    assert (found["p"] < 1e-20, found["p_over_models"]) == (True, pytest.approx(2 / 120, abs=0.004))
 
 
 def test_correlations_are_pearsons_of_ranks():

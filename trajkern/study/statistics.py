@@ -1,5 +1,7 @@
 """Computes the statistics of the training-effects paper from a table of results.
 
+Seeds share their test images, so they are no replicates: every function first takes the mean over them.
+
 Example:
     >>> rows = [("resnet", "knn", 90), ("resnet", "msp", 80), ("vit", "knn", 94), ("vit", "msp", 88)]
     >>> results = pd.DataFrame(rows, columns=["model", "detector", "auroc"]).assign(dataset="trees", category="near")
@@ -14,10 +16,13 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
 _FACTORS = {"model": "model", "detector": "method", "category": "category"}
+_OF_ONE_SEED = ["seed", "scores", "auroc_low", "auroc_high", "fpr95_low", "fpr95_high"]
+_PERMUTATIONS = 9999
 
 
 class Complete(NamedTuple):
@@ -32,6 +37,25 @@ class Complete(NamedTuple):
     dropped: list[tuple[str, str]]
 
 
+def mean_over_seeds(results: pd.DataFrame) -> pd.DataFrame:
+    """Averages each result over the seeds that it has.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        A table with one row for each model, detector and data set. If there were several seeds, it has no seed,
+        scores or intervals, and its other columns of text are the first seed's.
+    """
+    cell = list(results.columns.intersection(["model", "detector", "dataset"]))
+    if "seed" not in results or not results.duplicated(cell).any():
+        return results
+    results = results.drop(columns=_OF_ONE_SEED, errors="ignore")
+    numbers = results.select_dtypes("number").columns
+    how = {name: "mean" if name in numbers else "first" for name in results if name not in cell}
+    return results.groupby(cell, sort=False).agg(how).reset_index()
+
+
 def complete(results: pd.DataFrame) -> Complete:
     """Drops detectors, models or data sets until no result is missing. Nothing is imputed.
 
@@ -43,17 +67,19 @@ def complete(results: pd.DataFrame) -> Complete:
     Returns:
         The remaining table, and what was dropped.
     """
-    results, dropped, axes = results.dropna(subset="auroc"), [], ("detector", "model", "dataset")
-    while len(results) < (cells := math.prod(results[axis].nunique() for axis in axes)):
-        filled = {
-            (axis, name): count * results[axis].nunique() / cells
-            for axis in axes
-            for name, count in results.groupby(axis, sort=False).size().items()
-        }
-        axis, name = min(filled, key=filled.__getitem__)
-        dropped.append((axis, name))
-        results = results[results[axis] != name]
-    return Complete(results, dropped)
+    results, dropped = mean_over_seeds(results.dropna(subset="auroc")), []
+    axes = {axis: pd.factorize(results[axis]) for axis in ("detector", "model", "dataset")}
+    kept = np.ones(len(results), bool)
+    while True:
+        counts = {axis: np.bincount(codes[kept]) for axis, (codes, _) in axes.items()}
+        levels = {axis: int(np.count_nonzero(each)) for axis, each in counts.items()}
+        if kept.sum() >= math.prod(levels.values()):
+            return Complete(results[kept], dropped)
+        filled = {axis: np.where(each > 0, each * levels[axis], np.inf) for axis, each in counts.items()}
+        axis = min(filled, key=lambda axis: filled[axis].min())
+        (codes, names), emptiest = axes[axis], filled[axis].argmin()
+        dropped.append((axis, names[emptiest]))
+        kept &= codes != emptiest
 
 
 def anova(results: pd.DataFrame, metric: str = "auroc") -> pd.DataFrame:
@@ -122,13 +148,13 @@ def mean_ranks(results: pd.DataFrame) -> pd.DataFrame:
 
     Returns:
         A table with a row for each detector, best first. Its columns are rank, the ends low and high of Student's
-        95% interval for it, and auroc.
+        95% interval for it, cut to the ranks that there are, and auroc.
     """
     means = mean_aurocs(results)
     ranks = means.rank(axis=1, ascending=False)
     half_width = stats.t.ppf(0.975, len(ranks) - 1) * ranks.sem()
-    table = {"rank": ranks.mean(), "low": ranks.mean() - half_width, "high": ranks.mean() + half_width}
-    return pd.DataFrame(table | {"auroc": means.mean()}).sort_values(["rank", "auroc"], ascending=[True, False])
+    table = pd.DataFrame({"rank": ranks.mean(), "low": ranks.mean() - half_width, "high": ranks.mean() + half_width})
+    return table.clip(1, len(table)).assign(auroc=means.mean()).sort_values(["rank", "auroc"], ascending=[True, False])
 
 
 def friedman(results: pd.DataFrame) -> tuple[float, float]:
@@ -147,10 +173,27 @@ def friedman(results: pd.DataFrame) -> tuple[float, float]:
     return float(test.statistic), float(test.pvalue)
 
 
+def critical_difference(results: pd.DataFrame) -> float:
+    """Computes Nemenyi's critical difference: two mean ranks that are further apart differ, at 5% for all pairs.
+
+    Args:
+        results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
+
+    Returns:
+        The difference, in ranks. It is NaN with under two models or two detectors.
+    """
+    models, detectors = mean_aurocs(results).shape
+    if min(models, detectors) < 2:
+        return math.nan
+    spread = math.sqrt(detectors * (detectors + 1) / (12 * models))
+    return float(stats.studentized_range.ppf(0.95, detectors, np.inf) * spread)
+
+
 def correlations(results: pd.DataFrame, metric: str = "auroc", baseline: str | None = None) -> pd.DataFrame:
     """Computes Spearman's ρ of accuracy and of ECE with `metric`, over the rows of the table and of groups of them.
 
-    A model's rows are not independent, so p is too small, as in the paper: read it beside the column models.
+    A model's rows are not independent, so p is too small, as in the paper. p_over_models is that of a test which
+    shuffles the measure among the models.
 
     Args:
         results: A table with the columns model, detector, dataset, category and auroc, as `read_results` returns.
@@ -159,20 +202,21 @@ def correlations(results: pd.DataFrame, metric: str = "auroc", baseline: str | N
             `baseline_of(results)`.
 
     Returns:
-        A table with the columns scope, group, measure, rho, p, models and rows. It has a row for each group and
-        measure in which both quantities vary.
+        A table with the columns scope, group, measure, rho, p, models, rows and p_over_models. It has a row for each
+        group and measure in which both quantities vary.
 
     Raises:
         ValueError: `baseline` is not one of the models.
     """
     rows = []
-    for scope, group, part in _groups(results, baseline):
+    for scope, group, part in _groups(mean_over_seeds(results), baseline):
         for measure in part.columns.intersection(["accuracy", "ece"]):
             pairs = part.dropna(subset=[measure, metric])
             if len(pairs) > 2 and pairs[measure].nunique() > 1 and pairs[metric].nunique() > 1:
                 rho, p = stats.spearmanr(pairs[measure], pairs[metric])
-                rows.append((scope, group, measure, rho, p, pairs["model"].nunique(), len(pairs)))
-    return pd.DataFrame(rows, columns=["scope", "group", "measure", "rho", "p", "models", "rows"])
+                by_model = pairs[[measure, metric]].rank().groupby(pairs["model"].to_numpy()).mean()
+                rows.append((scope, group, measure, rho, p, len(by_model), len(pairs), _permutation_p(by_model)))
+    return pd.DataFrame(rows, columns=["scope", "group", "measure", "rho", "p", "models", "rows", "p_over_models"])
 
 
 def baseline_of(results: pd.DataFrame) -> str:
@@ -185,6 +229,14 @@ def baseline_of(results: pd.DataFrame) -> str:
         The name of the model that the column baseline marks, or else of the first model.
     """
     return results["model"].iloc[results["baseline"].eq(True).argmax() if "baseline" in results else 0]
+
+
+def _permutation_p(pairs: pd.DataFrame) -> float:
+    """Returns how often the covariance of two columns is as far from zero when the first is shuffled."""
+    first, second = (pairs - pairs.mean()).to_numpy().T
+    shuffled = np.random.default_rng(0).permuted(np.tile(first, (_PERMUTATIONS, 1)), axis=1)
+    as_large = np.abs(shuffled @ second) >= abs(first @ second) * (1 - 1e-9)  # equal but for rounding counts too
+    return float(as_large.sum() + 1) / (_PERMUTATIONS + 1)
 
 
 def _groups(results: pd.DataFrame, baseline: str | None) -> Iterator[tuple[str, str, pd.DataFrame]]:

@@ -70,5 +70,6 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
     print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")
     print("There are fewer images than features here, which hurts the detectors that fit a covariance.")
+    print(f"\n{study.summarise(outcome.results, folder)}")
     report_failures(outcome.failures)
     return Status.FAILED if outcome.failures else Status.OK

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from trajkern.cli.console import Status
+from trajkern.cli.console import Status, print_notice
 from trajkern.cli.outputs import check_output
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Status:
     from trajkern import study
-    from trajkern.study.report.results import record_beside
+    from trajkern.study.report.results import RECORD, record_beside
 
     first, *others = options.tables
     results = study.read_results(*options.tables)
@@ -28,6 +28,9 @@ def run(options: argparse.Namespace) -> Status:
         out.mkdir(parents=True, exist_ok=True)
         out /= "report.html"
     check_output(out, options.tables)
-    study.write_report(results, out, None if others else record_beside(first))
-    print(f"Wrote {out}")
+    record = None if others else record_beside(first)
+    if not (others or record) and first.with_name(RECORD).is_file():
+        print_notice(f"{RECORD} is left out: it was written with another table, or {first} has changed since")
+    study.write_report(results, out, record)
+    print(f"Wrote {out}, and its tables as {out.stem}-tables.md and {out.stem}-tables.tex")
     return Status.OK

@@ -35,8 +35,7 @@ def run(options: argparse.Namespace) -> Status:
     report_failures(outcome.failures)
     if outcome.results.empty:
         raise RuntimeError(f"every detector failed; {options.out / 'failures.csv'} has the reasons")
-    print(study.best_detectors(outcome.results).to_string(index=False, float_format="%.1f", na_rep=""))
-    print(f"\nMost robust overall: {study.statistics.mean_ranks(outcome.results).index[0]}")
+    print(study.summarise(outcome.results, options.out), end="\n\n")
     print(f"Wrote results.csv and report.html to {options.out}")
     if names := outcome.record["unreadable"]:
         print_notice(f"unreadable images left out: {len(names)}, such as {names[0]}; study.json names them all")

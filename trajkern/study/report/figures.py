@@ -62,6 +62,45 @@ def ranks(table: pd.DataFrame) -> Any:
     return figure
 
 
+def intervals(table: pd.DataFrame, leaders: list[str]) -> Any:
+    """Plots each detector's mean AUROC with its interval, and sets the leaders apart from the beaten."""
+    figure = new_figure(_WIDTH, 1.2 + 0.19 * len(table))
+    axes, rows, leads = figure.subplots(), np.arange(len(table)), table.index.isin(leaders)
+    for chosen, label, style in ((leads, "cannot be told from the best", "C0o"), (~leads, "beaten", "C7x")):
+        if len(part := table[chosen]):
+            errors = [part["auroc"] - part["low"], part["high"] - part["auroc"]]
+            axes.errorbar(part["auroc"], rows[chosen], xerr=errors, fmt=style, markersize=5, label=label)
+    axes.set_yticks(rows, map(literal, table.index))
+    axes.set(xlabel="Mean AUROC, %", ylim=(len(table) - 0.4, -0.6))
+    axes.set_xlim(np.clip(axes.get_xlim(), 0, 100.2))
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside upper center", ncols=2)
+    return figure
+
+
+def critical_difference(mean_ranks: pd.Series, difference: float) -> Any:
+    """Draws Demšar's diagram of ascending `mean_ranks`. A bar joins the detectors within `difference` of each other."""
+    count, values = len(mean_ranks), mean_ranks.to_numpy()
+    ends = np.searchsorted(values, values + difference, "right") - 1
+    bars = [(first, last) for first, last in enumerate(ends) if last > first and last not in ends[:first]]
+    top, half = 1 + 0.4 * len(bars), math.ceil(count / 2)
+    figure = new_figure(_WIDTH, 1.2 + 0.2 * (top + half))
+    axes = figure.subplots()
+    for number, (name, rank) in enumerate(mean_ranks.items()):
+        edge, row, side = (1, number, -1) if number < half else (count, count - 1 - number, 1)
+        axes.plot([rank, rank, edge], [0, top + row, top + row], color="0.6", linewidth=0.7, clip_on=False)
+        place = {"textcoords": "offset points", "ha": "left" if side > 0 else "right", "va": "center"}
+        axes.annotate(f"{literal(name)} ({rank:.1f})", (edge, top + row), (5 * side, 0), **place)
+    for number, (first, last) in enumerate(bars):
+        axes.plot(values[[first, last]], [0.5 + 0.4 * number] * 2, "C0", linewidth=3, clip_on=False)
+    axes.set(xlim=(1, count), ylim=(top + half, 0), yticks=[])
+    axes.set_xticks(np.unique([1, *range(0, count + 1, 1 if count <= 20 else 5 * math.ceil(count / 100))[1:]]))
+    axes.set_title(f"Mean rank; 1 is best. The critical difference is {difference:.1f}", fontsize="medium")
+    axes.xaxis.tick_top()
+    axes.spines[["left", "right", "bottom"]].set_visible(False)
+    return figure
+
+
 def distributions(results: pd.DataFrame, baseline: str) -> Any:
     """Draws a box of AUROCs for each detector, over all OOD sets and then over each category's."""
     order = results.groupby("detector")["auroc"].mean().sort_values().index
