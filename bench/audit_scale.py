@@ -1,11 +1,11 @@
 """The time of `trajkern.audit` beside cleanlab's Datalab, and its peak memory. Linux only.
 
     python bench/audit_scale.py time --rows 100000
-    python bench/audit_scale.py memory --rows 1000000 [--first-slice-only]
+    python bench/audit_scale.py memory --rows 1000000 [--searched 2048]
 
 The rows are 100 overlapping Gaussian classes with a decaying spectrum, with 1% of copies and 5% of changed labels.
-Datalab looks for the same three kinds of fault. The self-join goes through the rows in slices of 32,768, so
---first-slice-only keeps its peak: the other slices get the first one's distances, with made-up neighbours.
+Datalab looks for the same three kinds of fault. With --searched, the self-join searches the whole bank for only that
+many rows. The others get their distances and made-up neighbours, so that every later step has its full size.
 """
 
 import argparse
@@ -38,8 +38,8 @@ def make_rows(count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, labels
 
 
-def search_first_slice_only() -> None:
-    """Makes `neighbours` repeat the results of its first slice. Every other search stays real."""
+def shorten_self_join(searched: int) -> None:
+    """Makes `neighbours` repeat the results of its first rows. Every other search stays real."""
     neighbours, topk = KnnBank.neighbours, KnnBank.topk
 
     def shortened(bank: KnnBank, k: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,10 +47,10 @@ def search_first_slice_only() -> None:
 
         def repeated(queries: torch.Tensor, count: int, at_most: None) -> tuple[torch.Tensor, torch.Tensor]:
             nonlocal start
-            first[:] = first or topk(bank, queries, count)
-            found = first[0][: len(queries)].clone(), (first[1][: len(queries)] + start) % len(bank)
-            start += len(queries)
-            return found
+            first[:] = first or topk(bank, queries[:searched], count)
+            rows = torch.arange(start, start := start + len(queries))
+            like = rows % len(first[0])
+            return first[0][like], (first[1][like] + (rows - like)[:, None]) % len(bank)
 
         bank.topk = repeated
         try:
@@ -66,12 +66,12 @@ def main() -> None:
     parser.add_argument("measure", choices=["time", "memory"])
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--width", type=int, default=384)
-    parser.add_argument("--first-slice-only", action="store_true")
+    parser.add_argument("--searched", type=int, metavar="ROWS")
     options = parser.parse_args()
     rows, labels = make_rows(options.rows, options.width)
     if options.measure == "memory":
-        if options.first_slice_only:
-            search_first_slice_only()
+        if options.searched:
+            shorten_self_join(options.searched)
         by_trajkern(rows, labels)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(f"Peak: {peak / 1e9:.2f} GB, with the input's {rows.nbytes / 1e9:.2f} GB")

@@ -76,7 +76,7 @@ class Monitor:
                 f"and at most {_LONGEST_RUN:g}, not {false_alarm_every!r}"
             )
         self._scorer, self._every, self._stride, self._seed = scorer, float(false_alarm_every), int(stride), int(seed)
-        self._inputs = 0
+        self._inputs, self._is_checked = 0, False
         self._calibration = scorer._fitted_state().calibration
         self._start(Quantiles(_as_scores(self._calibration.scores)))
 
@@ -210,7 +210,6 @@ class Monitor:
 
     def _start(self, quantiles: Quantiles) -> None:
         self._detector = ChangeDetector(quantiles, self._every / self._stride, self._seed)
-        self._is_checked = False
 
     def _follow_scorer(self) -> list[str]:
         """Starts again if the scorer has other calibration scores, and returns what to warn of."""

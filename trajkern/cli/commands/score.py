@@ -98,6 +98,8 @@ def _score_images(options: argparse.Namespace, cautions: list[str]) -> Status:
         for batch in batches:
             out = scorer(batch.inputs)
             if overlays:
+                assert out.heat_map is not None
+                assert scorer.heat_threshold is not None
                 overlays.write(batch.paths, out.heat_map, scorer.heat_threshold)
             yield [batch.paths], batch.inputs, out
 
