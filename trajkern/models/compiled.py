@@ -162,7 +162,7 @@ class CompiledModel:
 
 def _copied(outputs: Outputs, one_buffer: bool) -> Outputs:
     """Copies what the graph pooled, since a backend that replays CUDA graphs reuses the memory of its results."""
-    features, logits, states, readings = outputs
+    features, logits, states, readings, _ = outputs
     if one_buffer and states:
         states = list(torch.cat(states, 1).split_with_sizes([state.shape[1] for state in states], 1))
     else:

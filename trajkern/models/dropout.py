@@ -114,7 +114,7 @@ class _Masks(_Dropouts):
 
     def __enter__(self) -> Any:
         self._calls = 0
-        return super().__enter__()  # type: ignore[no-untyped-call]
+        return super().__enter__()
 
     def replace(self, tensor: Tensor, shape: tuple[int, ...], rate: float) -> Tensor:
         self._calls += 1

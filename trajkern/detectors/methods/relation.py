@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 from trajkern.core.checks import check_positive, warn_unsuitable
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
@@ -39,13 +38,13 @@ class RelationBank(Component, kind="relation-bank"):
         sums = queries.new_zeros(queries.shape[0], len(powers))
         for chunk, chunk_probabilities in zip(self.features, self.probabilities, strict=True):
             for features, probabilities in zip(chunk.split(rows), chunk_probabilities.split(rows), strict=True):
-                edges = threshold_((queries @ features.T).mul_(predicted @ probabilities.T), _LEAST_EDGE, 0)
+                edges = torch.threshold_((queries @ features.T).mul_(predicted @ probabilities.T), _LEAST_EDGE, 0)
                 sums = sums + torch.stack([(edges if each == 1 else edges.pow(each)).sum(1) for each in powers], 1)
         return sums
 
 
 def _probabilities(batch: Batch) -> Tensor:
-    return threshold_(batch.logits.softmax(1).float().contiguous(), _LEAST_PROBABILITY, 0)
+    return torch.threshold_(batch.logits.softmax(1).float().contiguous(), _LEAST_PROBABILITY, 0)
 
 
 @register("relation")
