@@ -90,6 +90,8 @@ def test_every_detector_runs(run):
     outcome = run((f"detectors = [{DETECTORS}, ", "# "), ("bootstrap = 20", "bootstrap = 0"))
     assert outcome.failures == []
     assert len(outcome.results) == 2 * len(trajkern.list_detectors()) * 3
+    conditional = set(trajkern.list_detectors(conditional=True)) - set(trajkern.list_detectors())
+    assert {each["detector"] for each in outcome.record["left_out"]} == conditional
 
 
 def test_each_image_is_run_once_and_again_only_for_something_new(run, seen, tmp_path):
@@ -175,7 +177,7 @@ def test_two_processes_share_the_work_and_give_the_same_results(whole, tmp_path,
     local = ("--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     finished = in_a_new_process(tmp_path, "-m", "torch.distributed.run", *local, "--local-addr=127.0.0.1")
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("Most robust") == 1
+    assert finished.stdout.count("Wrote results.csv") == 1
     assert seen() == alone
     assert (tmp_path / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
 

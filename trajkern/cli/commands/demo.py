@@ -61,11 +61,12 @@ def _fit_and_score(folder: Path, device: torch.device, batch_size: int) -> None:
 
 def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     from trajkern import study
+    from trajkern.study.running.main import run_without_remarks
 
     print("\nComparing every detector.", flush=True)
     with replacing(path := folder / "trajkern-demo.toml") as draft:
         draft.write_bytes(STUDY.read_bytes())
-    outcome = study.run(path, folder, device=device, batch_size=batch_size)
+    outcome = run_without_remarks(path, folder, None, device, batch_size)
     results = outcome.results.rename(columns={"auroc": "AUROC", "fpr95": "FPR95"})
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
     print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")

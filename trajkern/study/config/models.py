@@ -1,10 +1,6 @@
 """Loads and checks the models of a study, and makes the key under which each one's activations are cached."""
 
-import importlib
-import inspect
 import re
-import runpy
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
-from trajkern.core.errors import CheckpointWarning, describe, hint
+from trajkern.core.errors import CheckpointWarning, describe
 from trajkern.data.preprocessing import Preprocess, sample_images
 from trajkern.data.whole_images import keeps_whole_image, uncropped
 from trajkern.io.atomic import replacing
@@ -27,12 +23,14 @@ from trajkern.models import Recorder, fingerprint, load_model
 from trajkern.models.checkpoints import NormalisationWarning, load_weights
 from trajkern.models.legacy import RULES
 from trajkern.models.loading import PREPROCESSING_ARGUMENTS, is_published
+from trajkern.study.config.code_keys import model_code_key
 from trajkern.study.config.digests import digest
 from trajkern.study.config.spec import ModelSpec, PreprocessSpec, Study
+from trajkern.study.config.user_code import named_code, noting_imports
 
 _SAME_OUTPUTS = 2e-5
-_CACHE_VERSION = 1
-"""Raise this number when the same model and images would give other activations, or other results."""
+_CACHE_VERSION = 2
+"""Raise this number when the files of the cache get another format."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +48,8 @@ class StudyModel:
     """These are its activations for one image, from which a dry run sizes the cache."""
     lacks_weights: bool = False
     """This says that no pair (W, b) gives its logits."""
+    description: str = ""
+    """This is the part of `key` that leaves out all code: the weights, the module tree, the layers and so on."""
 
     @property
     def name(self) -> str:
@@ -63,7 +63,7 @@ def would_download(spec: ModelSpec, folder: Path) -> bool:
 
 def check_model(spec: ModelSpec, study: Study, folder: Path, outputs_folder: Path, *, dry: bool) -> StudyModel:
     """Loads a model and runs it on one image. The cache keeps each model's output for it in `outputs_folder`."""
-    factory, code = _factory(spec.factory, folder) if spec.factory else (None, "")
+    factory = _factory(spec.factory, folder) if spec.factory else None
     load = partial(_load, spec, factory, study, folder)
     model, preprocess = load()
     images = sample_images()
@@ -77,23 +77,26 @@ def check_model(spec: ModelSpec, study: Study, folder: Path, outputs_folder: Pat
     # Preprocessing is told by what it does, since a function has no description to trust.
     behaviour = [each.double().mul(1000).round().long().numpy() for each in inputs]
     structure = re.sub(r"0x[0-9a-f]+", "", repr((model, spec.arguments)))
-    described = digest(_CACHE_VERSION, weights, structure, code, behaviour, recorder.layers, study.precision)
-    if recorder._structure("the key").is_corrected:  # only then is the cache of an earlier release not used
-        described = digest(described, RULES)
-    key = digest(described, _variant_key(sample, outputs_folder / described, dry))
-    reload = partial(_reload, load, weights)
-    return StudyModel(spec, reload, key, recorder.layers or [], _std(preprocess), sample, recorder.head is None)
+    described = digest(_CACHE_VERSION, weights, structure, behaviour, recorder.layers, study.precision)
+    with noting_imports():
+        code = model_code_key(factory, preprocess, *{type(module) for module in model.modules()})
+    key = digest(described, code, RULES, _variant_key(sample, outputs_folder / described, dry))
+    reload, layers = partial(_reload, load, weights), recorder.layers or []
+    return StudyModel(spec, reload, key, layers, _std(preprocess), sample, recorder.head is None, described)
 
 
 def _variant_key(sample: Activations, folder: Path, dry: bool) -> str:
-    """Returns a key that tells apart models that differ only in their code.
+    """Returns a key that tells apart models that differ only in their outputs, as after an upgrade of a library.
 
     Outputs vary a little with the hardware, so they are compared with the saved ones instead of being hashed afresh.
     """
-    outputs = torch.cat([part for part in (sample.features, sample.logits) if part is not None], 1).nan_to_num().numpy()
+    parts = [part for part in (sample.features, sample.logits, *(sample.states or ())) if part is not None]
+    outputs, ends = torch.cat(parts, 1)[0].nan_to_num().numpy(), np.cumsum([part.shape[1] for part in parts[:-1]])
     for path in sorted(folder.glob("*.npy")):
-        if np.linalg.norm(np.load(path) - outputs) <= _SAME_OUTPUTS * np.linalg.norm(outputs):
-            return path.stem
+        if (saved := np.load(path)).shape == outputs.shape:
+            pairs = zip(np.split(saved, ends), np.split(outputs, ends), strict=True)
+            if all(np.linalg.norm(old - new) <= _SAME_OUTPUTS * np.linalg.norm(new) for old, new in pairs):
+                return path.stem
     if not dry:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / f"{digest(outputs)}.npy") as draft:
@@ -158,25 +161,11 @@ def _located(source: str, folder: Path) -> str:
     return str((folder / source).absolute()) if (folder / source).exists() else source
 
 
-def _factory(given: str | Callable[..., Any], folder: Path) -> tuple[Callable[..., Any], str]:
-    """Returns the function that builds a model, and for the cache key, its name with the text of its file."""
-    if isinstance(given, str):
-        where, _, name = given.rpartition(":")
-        if not where:
-            raise ValueError(f"a factory is FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}")
-        if where.endswith(".py"):
-            if (directory := str((folder / where).parent.absolute())) not in sys.path:
-                sys.path.append(directory)  # for what the file imports
-            names = runpy.run_path(str(folder / where))
-        else:
-            names = vars(importlib.import_module(where))
-        if not callable(factory := names.get(name)):
-            raise ValueError(f"{where} has no function {name!r}; {hint(name, names)}")
-    else:
-        factory = given
-    source = Path(inspect.getfile(factory)) if inspect.isfunction(factory) else None
-    text = source.read_bytes().hex() if source and source.is_file() else ""
-    return factory, getattr(factory, "__qualname__", "") + text
+def _factory(given: str | Callable[..., Any], folder: Path) -> Callable[..., Any]:
+    if not isinstance(given, str):
+        return given
+    with named_code(given, folder) as factory:
+        return factory
 
 
 def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:

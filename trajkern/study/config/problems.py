@@ -1,6 +1,6 @@
 """Collects the mistakes in a study, so that one run names them all."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from trajkern.core.errors import StudyError, describe
@@ -21,6 +21,12 @@ class Problems:
         except Exception as error:  # a factory or another library's data set may raise anything
             self._found.append(f"{place}: {describe(error)}")
             self._first = self._first or error
+
+    def advise(self, places: Collection[str], advice: str) -> None:
+        """Adds `advice` to the last mistake at any of `places`, if there is one."""
+        prefixes = tuple(f"{place}: " for place in places)
+        if rows := [row for row, text in enumerate(self._found) if text.startswith(prefixes)]:
+            self._found[rows[-1]] += f"\n{advice}"
 
     def check(self) -> None:
         """Raises a `StudyError` that lists the mistakes, if there are any."""

@@ -12,7 +12,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from trajkern.core.errors import StudyError, hint
 from trajkern.data.synthetic import UNIT_TESTS
-from trajkern.detectors import list_detectors
 from trajkern.study.config.presets import PAPER_DETECTORS, Benchmark, mvtec_sets, openood_sets
 from trajkern.study.config.toml import BACKSLASH_ADVICE, read_toml
 
@@ -25,6 +24,7 @@ MAX_GRID_POINTS = 10_000
 MAX_SYNTHETIC_IMAGES = 2_000_000
 MAX_RESIZE = 4_096
 MAX_BOOTSTRAP = 100_000
+MAX_SEEDS = 100
 
 _SOURCES = ("path", "imglist", "torchvision", "huggingface", "synthetic", "dataset")
 _MOST_KEYS_NAMED = 10
@@ -49,6 +49,7 @@ UnescapedText = Annotated[str, AfterValidator(_without_escapes)]
 StudyPath = Annotated[Path, AfterValidator(_resolved_path)]
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class _Table(BaseModel):
@@ -194,19 +195,26 @@ class ModelSpec(_Table):
 
 
 class DetectorSpec(_Table):
-    """Names a detector. Any key that is not declared here is one of its settings."""
+    """Names a detector, a group of them, or a user's code. Any key that is not declared here is a setting."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
     shorthand = "name"
 
-    name: str
+    name: UnescapedText = ""
+    factory: UnescapedText | Callable[..., Any] | None = None
     label: Name | None = None
     grid: dict[str, list[Any]] | None = None
 
     @model_validator(mode="after")
+    def _is_named(self) -> "DetectorSpec":
+        if not (self.name or self.factory):
+            raise ValueError("give a detector's name, or a factory")
+        return self
+
+    @model_validator(mode="after")
     def _grid_is_bounded(self) -> "DetectorSpec":
         if math.prod(map(len, (self.grid or {}).values())) > MAX_GRID_POINTS:
-            raise ValueError(f"the grid of {self.name} is over the limit of {MAX_GRID_POINTS:,} points")
+            raise ValueError(f"the grid of {self.name or self.factory} is over the limit of {MAX_GRID_POINTS:,} points")
         return self
 
 
@@ -224,7 +232,7 @@ class Study(_Table):
     ood_val: DataSpec | None = None
     model: list[ModelSpec] = Field(min_length=1, max_length=MAX_LISTED)
     detectors: list[DetectorSpec] | None = Field(None, min_length=1, max_length=MAX_LISTED)
-    """None stands for every registered detector."""
+    """None stands for "all"."""
     openood: OpenOodSpec | None = None
     mvtec: Path | None = None
     preprocess: PreprocessSpec | None = None
@@ -232,7 +240,12 @@ class Study(_Table):
     tune: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
     bootstrap: int = Field(500, ge=0, le=MAX_BOOTSTRAP)
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: Seed = 0
+    seeds: list[Seed] | None = Field(None, min_length=1, max_length=MAX_SEEDS)
+
+    def for_each_seed(self) -> list["Study"]:
+        """Returns a study for each of `seeds`, with that one as its `seed`."""
+        return [self.model_copy(update={"seed": seed}) for seed in self.seeds or [self.seed]]
 
     @property
     def keeps_whole_images(self) -> bool:
@@ -247,6 +260,14 @@ class Study(_Table):
                 raise ValueError(f"two {kind} are called {twice[0]!r}: give each its own name")
         if self.baseline is not None and self.baseline not in models:
             raise ValueError(f"the baseline {self.baseline!r} is not one of the models; {hint(self.baseline, models)}")
+        return self
+
+    @model_validator(mode="after")
+    def _distinct_seeds(self) -> "Study":
+        if self.seeds and "seed" in self.model_fields_set:
+            raise ValueError("give seed or seeds, not both")
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError(f"a seed is listed twice in {self.seeds}, which would understate the deviation")
         return self
 
     @model_validator(mode="after")
@@ -274,8 +295,8 @@ def _with_presets(given: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(given.get(key), str | Mapping):
             given[key] = [given[key]]
     if isinstance(detectors := given.get("detectors"), list):
-        groups = {"all": list_detectors(), "paper": PAPER_DETECTORS}
-        given["detectors"] = [name for each in detectors for name in groups.get(str(each), [each])]
+        detectors = [{"factory": each} if callable(each) else each for each in detectors]
+        given["detectors"] = [name for each in detectors for name in (PAPER_DETECTORS if each == "paper" else [each])]
     if "openood" not in given and "mvtec" not in given:
         return given
     sets = _preset_sets(given, folder)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, features
 
 from trajkern.core.errors import hint
 from trajkern.core.labels import sorted_labels
@@ -19,10 +19,13 @@ from trajkern.data.files import check_listed, composed, match_spelling
 from trajkern.data.masks import mask_paths
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
+from trajkern.study.config.code_keys import code_key
 from trajkern.study.config.digests import digest, file_hash, image_digests
+from trajkern.study.config.presets import data_advice
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import DataSpec, OodSpec, Study
 
+_CODECS = ("jpg", "jpg_2000", "libtiff", "webp", "littlecms2")
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
 """The ID images behind synthetic ones stay in memory, where a phone's photographs would take 20 GB unshrunk."""
@@ -37,14 +40,26 @@ class Split:
     digests: np.ndarray
     category: str = ""
     masks: list[Path] | None = None
+    whole: "Split | None" = None
+    """This is the set that it was taken from, if the seed chose its images. The model runs on that, for all seeds."""
+    rows: Sequence[int] = ()
+    """These are its positions in `whole`, in ascending order."""
 
     @cached_property
     def hash(self) -> str:
         """Returns a hash of the images in their order, and of their labels and any masks."""
         return digest(self.digests, self.images.labels, *(file_hash(mask).hex() for mask in self.masks or ()))
 
+    @cached_property
+    def decoder(self) -> str:
+        """Returns a hash of the code that gives the pixels, or "" if `digests` are of the pixels themselves."""
+        if isinstance(self.images.keys[0], Path):
+            codecs = {name: features.version(name) for name in _CODECS if name in (*features.codecs, *features.modules)}
+            return digest(code_key(self.images.read, inside=("trajkern.",)), codecs)
+        return code_key(unit_test_image, inside=("trajkern.",)) if self.images.recipe else ""
+
     def take(self, rows: Sequence[int], name: str) -> "Split":
-        return Split(name, self.images.take(rows), self.digests[rows])
+        return Split(name, self.images.take(rows), self.digests[rows], whole=self, rows=rows)
 
 
 @dataclass(frozen=True)
@@ -66,20 +81,33 @@ class Splits:
     def all(self) -> list[Split]:
         return [*self.fitted_on, self.test, *self.ood]
 
+    @property
+    def extracted(self) -> list[Split]:
+        """Returns the sets that the model's ordinary pass runs on."""
+        return list(dict.fromkeys(split.whole or split for split in self.all))
+
     @cached_property
     def id_hash(self) -> str:
         """Returns a hash of all the data that a result depends on, except its OOD test set."""
         return digest([split.hash for split in (*self.fitted_on, self.test)])
 
 
-def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, ImageSet]:
-    """Returns each set of images by its place in the file. One that cannot be opened is added to `problems` instead."""
+def open_images_of(
+    study: Study, folder: Path, problems: Problems, of_other_seed: dict[str, ImageSet] | None = None
+) -> dict[str, ImageSet]:
+    """Returns each set of images by its place in the file. One that cannot be opened is added to `problems` instead.
+
+    Only synthetic images depend on the seed, so any others are taken from `of_other_seed`.
+    """
     specs = {"id train": study.id.train, "id val": study.id.val, "id test": study.id.test, "ood_val": study.ood_val}
-    opened: dict[str, ImageSet] = {}
-    for place, spec in (specs | {f"ood {each.name}": each for each in study.ood}).items():
+    specs |= {f"ood {each.name}": each for each in study.ood}
+    opened = dict(of_other_seed or {})
+    for place, spec in specs.items():
         # Synthetic images take sizes and pixels from ID images, and those for tuning must not see the test set's.
         origin = "id train" if place == "ood_val" else "id test"
         if spec is None or (spec.synthetic is not None and place.startswith("ood") and origin not in opened):
+            continue
+        if spec.synthetic is None and place in opened:
             continue
         with problems.at(place):
             if spec.synthetic is None:
@@ -90,16 +118,30 @@ def open_images_of(study: Study, folder: Path, problems: Problems) -> dict[str, 
                 raise ValueError("synthetic images can only be OOD")
             opened[place] = _sampled(_filtered(images, spec), spec.limit)
             _masks_of(spec, opened[place])
+    if preset := study.openood.root if study.openood else study.mvtec:
+        root = folder / preset.expanduser()
+        files = {place: spec and (spec.imglist if study.openood else spec.path) for place, spec in specs.items()}
+        places = [place for place, file in files.items() if file and file.is_relative_to(root)]
+        problems.advise(places, data_advice(study.openood.benchmark if study.openood else None, root))
     return opened
 
 
-def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool) -> Splits:
-    """Hashes the opened images, and holds ID val out of ID train if the study gives none."""
+def hashed_splits(
+    study: Study, opened: dict[str, ImageSet], cache: Path, progress: bool, hashed: dict[str, Split] | None = None
+) -> Splits:
+    """Hashes the opened images, and holds ID val out of ID train if the study gives none.
 
-    def split(place: str, name: str, category: str = "") -> Split:
-        labels = opened[place].labels if place.startswith("id") else None
-        images = replace(opened[place], labels=labels and match_spelling(labels, opened["id train"].labels or ()))
-        return Split(name, images, image_digests(images, cache, progress), category)
+    `hashed` keeps the sets that no seed changes, from one call to the next.
+    """
+    known = {} if hashed is None else hashed
+
+    def split(place: str, name: str, spec: OodSpec | None = None) -> Split:
+        if place not in known or opened[place].recipe:
+            labels = opened[place].labels if place.startswith("id") else None
+            images = replace(opened[place], labels=labels and match_spelling(labels, opened["id train"].labels or ()))
+            digests, masks = image_digests(images, cache, progress), _masks_of(spec, images)
+            known[place] = Split(name, images, digests, spec.category if spec else "", masks)
+        return known[place]
 
     train = split("id train", "ID train")
     if "id val" in opened:
@@ -109,12 +151,11 @@ def hashed_splits(study: Study, opened: dict[str, ImageSet], cache: Path, progre
         kept, held = _stratified(train.images, size, study.seed)
         train, val = train.take(kept, "ID train"), train.take(held, "ID val")
     ood_val = split("ood_val", "OOD val") if study.tune and "ood_val" in opened else None
-    ood = [split(f"ood {each.name}", each.name, each.category) for each in study.ood]
-    ood = [replace(each, masks=_masks_of(spec, each.images)) for each, spec in zip(ood, study.ood, strict=True)]
+    ood = [split(f"ood {each.name}", each.name, each) for each in study.ood]
     return Splits(train, val, split("id test", "ID test"), ood_val, ood)
 
 
-def _masks_of(spec: DataSpec, images: ImageSet) -> list[Path] | None:
+def _masks_of(spec: DataSpec | None, images: ImageSet) -> list[Path] | None:
     return mask_paths(images.keys, spec.masks) if isinstance(spec, OodSpec) and spec.masks else None
 
 

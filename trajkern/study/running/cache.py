@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,10 @@ from safetensors.torch import load_file
 from trajkern.core.activations import Activations
 from trajkern.data import ImageSet
 from trajkern.io.storage import write_tensors
-from trajkern.models.readings import Perturbation, Reading
+from trajkern.models.readings import FurtherPass, Reading
+from trajkern.study.config.code_keys import code_key
 from trajkern.study.config.digests import digest
+from trajkern.study.config.installed_code import trajkern_key
 from trajkern.study.config.splits import Split
 
 SHARD_IMAGES = 256
@@ -29,16 +31,17 @@ class Shard:
 
     images: ImageSet
     digests: np.ndarray
+    decoder: str = ""
 
     @cached_property
     def key(self) -> str:
-        return digest(self.digests)
+        return digest(self.digests, self.decoder)
 
 
 def shards_of(split: Split) -> Iterator[Shard]:
     for start in range(0, len(split.images), SHARD_IMAGES):
         rows = range(start, min(start + SHARD_IMAGES, len(split.images)))
-        yield Shard(split.images.take(rows), split.digests[rows.start : rows.stop])
+        yield Shard(split.images.take(rows), split.digests[rows.start : rows.stop], (split.whole or split).decoder)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class ModelCache:
 
     folder: Path
     head_key: str = ""
-    """This is the hash of the fitted head. It is in the name of a perturbation, which follows that head's gradient."""
+    """This is the hash of the fitted head. It is in the name of a further pass, which follows that head."""
 
     def missing(self, shard: Shard, fields: Sequence[Field]) -> list[Field]:
         """Returns those of `fields` that are not yet cached for `shard`."""
@@ -67,20 +70,57 @@ class ModelCache:
 
     def read(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
         """Yields the activations of `split` a shard at a time, without the images that could not be read."""
-        for shard in shards_of(split):
+        if split.whole is None:
+            yield from (acts for _, acts in self._shards(split, readings))
+            return
+        # Further passes are too costly to make for the whole set, so they have the shards of the part.
+        further = [reading for reading in readings if isinstance(reading, FurtherPass)]
+        own = {reading.key: self._joined(split, reading) for reading in further}
+        start = 0
+        for acts in self._taken(
+            split.whole, np.asarray(split.rows), [each for each in readings if each not in further]
+        ):
+            rows = slice(start, start := start + len(acts))
+            yield acts.replace(readings=acts.readings | {key: [t[rows] for t in parts] for key, parts in own.items()})
+
+    def skipped_rows(self, split: Split) -> list[int]:
+        """Returns the positions of the images that could not be read, in a set that the model ran on."""
+        return [
+            number * SHARD_IMAGES + row
+            for number, shard in enumerate(shards_of(split))
+            for row in sorted(set(range(len(shard.images))) - set(self._load(shard, None)["rows"].tolist()))
+        ]
+
+    def unreadable(self, split: Split) -> list[str]:
+        """Returns the names of the images at `skipped_rows`."""
+        return [str(split.images.keys[row]) for row in self.skipped_rows(split)]
+
+    def _shards(self, split: Split, readings: Sequence[Reading]) -> Iterator[tuple[np.ndarray, Activations]]:
+        """Yields each shard's activations, with the positions of their images in `split`."""
+        for number, shard in enumerate(shards_of(split)):
             base = self._load(shard, None)
             if rows := base["rows"].tolist():
                 extras = {reading.key: _listed(self._load(shard, reading)) for reading in readings}
                 labels = shard.images.take(rows).labels
-                yield Activations(base["features"], base.get("logits"), _listed(base), labels, extras)
+                acts = Activations(base["features"], base.get("logits"), _listed(base), labels, extras)
+                yield number * SHARD_IMAGES + np.array(rows), acts
 
-    def unreadable(self, split: Split) -> list[str]:
-        """Returns the names of the images of `split` that could not be read."""
-        return [
-            str(shard.images.keys[row])
-            for shard in shards_of(split)
-            for row in sorted(set(range(len(shard.images))) - set(self._load(shard, None)["rows"].tolist()))
-        ]
+    def _taken(self, whole: Split, rows: np.ndarray, readings: Sequence[Reading]) -> Iterator[Activations]:
+        """Yields the activations at `rows` of `whole`, joined into pieces of about a shard's length."""
+        is_taken, pieces = np.zeros(len(whole.images), bool), []
+        is_taken[rows] = True
+        for positions, acts in self._shards(whole, readings):
+            if is_taken[positions].any():
+                pieces.append(acts[is_taken[positions]])
+            if 2 * sum(map(len, pieces)) >= SHARD_IMAGES:
+                yield pieces[0] if len(pieces) == 1 else Activations.concatenate(pieces)
+                pieces = []
+        if pieces:
+            yield Activations.concatenate(pieces)
+
+    def _joined(self, split: Split, reading: Reading) -> list[torch.Tensor]:
+        shards = filter(None, (_listed(self._load(shard, reading)) for shard in shards_of(split)))
+        return [torch.cat(parts) for parts in zip(*shards, strict=True)]
 
     def _load(self, shard: Shard, field: Field) -> dict[str, torch.Tensor]:
         path = self._path(shard, field)
@@ -92,8 +132,14 @@ class ModelCache:
     def _path(self, shard: Shard, field: Field) -> Path:
         if field is None:
             return self.folder / f"{shard.key}-pass.safetensors"
-        key = digest(field.key, isinstance(field, Perturbation) and self.head_key)
+        key = digest(field.key, isinstance(field, FurtherPass) and self.head_key, _reading_code(type(field)))
         return self.folder / f"{shard.key}-{field.name}-{key}.safetensors"
+
+
+@cache
+def _reading_code(kind: type) -> str:
+    """Returns a hash of a reading's code and of the recorder's, since the model's key vouches only for its outputs."""
+    return digest(code_key(kind, inside=(kind.__module__,)), trajkern_key("models/"))
 
 
 def _listed(tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import distributions
+from itertools import islice
 
 import torch
 
@@ -13,9 +14,9 @@ _PACKAGES = ("torch", "torchvision", "timm", "transformers", "datasets", "numpy"
 
 def versions() -> dict[str, str]:
     """Returns the versions of trajkern, Python, and the installed packages that can affect a result."""
-    installed = {str(package.name).lower(): package.version for package in distributions()}
+    installed = {name: package.version for name in _PACKAGES for package in islice(distributions(name=name), 1)}
     own = {"trajkern": __version__, "python": platform.python_version()}
-    return own | {name: installed[name] for name in _PACKAGES if name in installed}
+    return own | installed
 
 
 def environment(device: torch.device, batch_size: int) -> dict[str, object]:

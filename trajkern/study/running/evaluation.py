@@ -17,6 +17,7 @@ from trajkern.models.readings import MapReading
 from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.splits import Split
+from trajkern.study.running.costs import milliseconds, saved_bytes
 from trajkern.study.running.model_runner import ModelRunner
 from trajkern.study.running.summaries import predictions
 
@@ -27,7 +28,7 @@ def tune_detectors(runner: ModelRunner, given: Sequence[StudyDetector]) -> dict[
     candidates = [each for n, detector in enumerate(given) for each in detector.candidates(runner.model.std, n)]
     readings = readings_of(each.detector for each in candidates)
     train = runner.rows(splits.train, [reading for reading in readings if isinstance(reading, MapReading)])
-    val = runner.rows(splits.val, readings)
+    val = runner.rows(splits.val, [reading for reading in readings if not reading.awaits_fit])
     fitted, errors = fit_candidates(candidates, train, val, *runner.structure, seed, progress=False)
     if splits.ood_val is not None and len(fitted) > len({each.family for each in fitted}):
         scores = [_scores(runner, split, [each.detector for each in fitted]) for split in (splits.val, splits.ood_val)]
@@ -37,11 +38,15 @@ def tune_detectors(runner: ModelRunner, given: Sequence[StudyDetector]) -> dict[
 
 
 def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> list[dict[str, Any]]:
-    """Returns each fitted detector's settings, and its metrics in percent on each OOD set."""
+    """Returns each fitted detector's settings, its scores, its costs, and its metrics in percent on each OOD set."""
     splits, study = runner.plan.splits, runner.plan.study
     id_scores, (_, correct) = _scores(runner, splits.test, detectors), predictions(runner)
-    results: list[dict[str, Any]] = [{"settings": each.changed_settings, "metrics": []} for each in detectors]
-    for split in splits.ood:
+    common = {} if correct is None else {"id_correct": correct}
+    results: list[dict[str, Any]] = [
+        {"settings": each.changed_settings, "metrics": [], "scores": common | {"id": on_id}}
+        for each, on_id in zip(detectors, id_scores, strict=True)
+    ]
+    for number, split in enumerate(splits.ood):
         ood_scores = _scores(runner, split, detectors)
         for detector, result, on_id, on_ood in zip(detectors, results, id_scores, ood_scores, strict=True):
             values = asdict(metrics.evaluate(on_id, on_ood))
@@ -55,7 +60,22 @@ def evaluate_detectors(runner: ModelRunner, detectors: Sequence[Detector]) -> li
             if split.masks and isinstance(detector, Patches):
                 values |= _pixel_metrics(runner, split, detector)
             result["metrics"].append({name: 100 * value for name, value in values.items()})
-    return results
+            result["scores"][f"ood{number}"] = on_ood
+    return [result | {"costs": _costs(runner, each)} for each, result in zip(detectors, results, strict=True)]
+
+
+def _costs(runner: ModelRunner, detector: Detector) -> dict[str, float | None]:
+    """Times the detector alone, so that a component that several share counts in full for each."""
+    readings = detector.readings
+    batch = next(runner.rows(runner.plan.splits.test, readings))[: runner.batch_size]
+    forward = runner.pass_milliseconds()
+    return {
+        "score_ms": milliseconds(lambda: detector.score(batch), runner.device) / len(batch),
+        "extra_ms": max(0.0, runner.pass_milliseconds(readings) - forward),
+        "extra_passes": sum(reading.passes for reading in readings),
+        "forward_ms": forward,
+        "size_bytes": saved_bytes(detector),
+    }
 
 
 def _pixel_metrics(runner: ModelRunner, split: Split, detector: Patches) -> dict[str, float]:
@@ -70,6 +90,7 @@ def _pixel_metrics(runner: ModelRunner, split: Split, detector: Patches) -> dict
 
 
 def _scores(runner: ModelRunner, split: Split, detectors: Sequence[Detector]) -> list[np.ndarray]:
+    runner.extract_missing(split, readings_of(detectors))
     chunks = [score_together(detectors, rows) for rows in runner.rows(split, readings_of(detectors))]
     if not chunks:
         raise ValueError(f"no image of {split.name} could be read")

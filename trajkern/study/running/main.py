@@ -1,6 +1,8 @@
 """Runs a study from its file to its results, and writes them."""
 
 import json
+import logging
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +11,23 @@ import pandas as pd
 import torch
 
 from trajkern.core.checks import check_count
-from trajkern.core.errors import StudyError
+from trajkern.core.errors import StudyError, plain_text
 from trajkern.io.atomic import FilePath, replacing
 from trajkern.io.tables import write_csv
+from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.digests import digest
 from trajkern.study.config.models import StudyModel
 from trajkern.study.report.page import write_report
 from trajkern.study.report.results import COLUMNS, PIXEL_METRICS, RECORD, file_digest, write_results
+from trajkern.study.running.costs import COST_COLUMNS
 from trajkern.study.running.environment import versions
 from trajkern.study.running.plan import Plan, Source, checked_plan
+from trajkern.study.running.plan_text import PlanText, grouped_lines, omission_lines
 from trajkern.study.running.processes import open_process_group
-from trajkern.study.running.stages import Failures, Stages
+from trajkern.study.running.scores import scores_name, write_scores
+from trajkern.study.running.stages import Failures, Lack, Stages
+
+_log = logging.getLogger("trajkern")
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,8 @@ class Outcome:
     """Holds the results and the record of a study, as `run` returns them.
 
     Args:
-        results: The table in results.csv, with a row for each model, detector and OOD set that worked.
-        record: The content of study.json: versions, splits, warnings, failures and a summary of each model.
+        results: The table in results.csv, with a row for each model, detector, OOD set and seed that worked.
+        record: The content of study.json: versions, splits, warnings, failures, costs and each model's summary.
         is_writer: Whether this process wrote the files. Under torchrun, every process gets the outcome and one writes.
     """
 
@@ -54,7 +62,7 @@ def dry_run(
         progress: Whether to show progress bars.
 
     Returns:
-        The plan of the study. Print it to see the data, the work that is left and the cache that it needs.
+        The plan of the study. Print it to see the data, what each detector costs, and the work that is left.
 
     Raises:
         StudyError: The study has mistakes. The error lists all that were found.
@@ -71,17 +79,18 @@ def run(
     batch_size: int = 32,
     progress: bool = True,
 ) -> Outcome:
-    """Runs or resumes a study, and writes results.csv, failures.csv, study.json and report.html.
+    """Runs or resumes a study, and writes its results, costs, failures, scores and report.
 
-    A model or detector that fails does not stop the others: it is listed in `Outcome.failures`.
+    A model or detector that fails does not stop the others: it is logged at the end, and is listed in
+    `Outcome.failures`. A cached result is used only if the code behind it has not changed.
 
     Args:
         study: The path of a TOML file, or a dict with the same keys. docs/study.md lists them.
-        out: The folder for the four files. It is made if it does not exist.
+        out: The folder for results.csv and the other files. It is made if it does not exist.
         cache: The folder for activations and finished results; by default `out`/cache. Studies can share one.
         device: Where the models and detectors run; by default a GPU, if there is one.
         batch_size: The number of images in each forward pass.
-        progress: Whether to show progress bars.
+        progress: Whether to show the work that is left, and progress bars.
 
     Returns:
         The table of results and the record of the study, as they were written.
@@ -110,6 +119,27 @@ def run(
              model detector dataset  auroc
         0  network      knn  bright  100.0
     """
+    outcome = run_without_remarks(study, out, cache, device, batch_size, progress)
+    for line in closing_remarks(outcome) if outcome.is_writer else ():
+        _log.warning("%s", line)
+    return outcome
+
+
+def closing_remarks(outcome: Outcome) -> list[str]:
+    """Returns the lines that end a run: what was not run, and last what failed."""
+    omitted = omission_lines(outcome.record["unsupported"], outcome.record["left_out"])
+    return omitted + grouped_lines("failed on", outcome.failures)
+
+
+def run_without_remarks(
+    study: Source,
+    out: FilePath,
+    cache: FilePath | None,
+    device: torch.device | str | None,
+    batch_size: int,
+    progress: bool = True,
+) -> Outcome:
+    """Runs a study as `run` does, for a command that prints `closing_remarks` after its own output."""
     check_count("batch_size", batch_size)
     out, cache = Path(out), Path(cache or Path(out, "cache"))
     for folder in (out, cache / "results"):
@@ -118,41 +148,57 @@ def run(
         group.check_shared(cache)
         with group.rank_zero_first():  # so that one process downloads and hashes
             plan = checked_plan(study, cache, dry=False, progress=progress and group.rank == 0)
-        keys = [plan.result_path(model, detector).name for model in plan.models for detector in plan.detectors]
+        plans = plan.for_each_seed
+        keys = [each.result_path(m, d).name for each in plans for m in plan.models for d in plan.detectors_on(m)]
+        if group.rank == 0:
+            _announce(plan, progress)
         if len(set(group.gather(digest(keys)))) > 1:
-            raise StudyError(["the processes see different models, data or versions: their results cannot be merged"])
-        failures = Stages(plan, group, group.own_device(device), batch_size, progress).run()
+            raise StudyError(["the processes see different models, data or code: their results cannot be merged"])
+        failures = [Stages(each, group, group.own_device(device), batch_size, progress).run() for each in plans]
     outcome = Outcome(_results(plan), _record(plan, failures), group.rank == 0)
     if outcome.is_writer:
+        write_scores(plan, out)
         _write(outcome, out)
     return outcome
 
 
-def _results(plan: Plan) -> pd.DataFrame:
+def _announce(plan: Plan, progress: bool) -> None:
+    text = PlanText(plan.for_each_seed)
+    for note in text.cache_notes():
+        _log.warning("%s", note)
+    for line in text.work_lines() if progress else ():
+        print(plain_text(line), file=sys.stderr)
+
+
+def _results(first: Plan) -> pd.DataFrame:
     """Returns the content of results.csv, from the results in the cache."""
-    rows, baseline = [], plan.study.baseline or plan.models[0].name
-    for model in plan.models:
-        summary = plan.load_result(model, None)
-        row = {"model": model.name, "training": model.spec.category, "baseline": model.name == baseline}
-        row |= {"accuracy": summary.get("accuracy"), "ece": summary.get("ece"), "seed": plan.study.seed}
-        for detector in plan.detectors:
-            if result := plan.load_result(model, detector):
-                row |= {"detector": detector.label, "settings": json.dumps(result["settings"])}
-                for split, metrics in zip(plan.splits.ood, result["metrics"], strict=True):
-                    hashes = {"id_split": f"id-{plan.splits.id_hash}", "ood_split": f"ood-{split.hash}"}
-                    rows.append(row | metrics | hashes | {"dataset": split.name, "category": split.category})
-    has_masks = any(split.masks for split in plan.splits.ood)
+    rows, baseline = [], first.study.baseline or first.models[0].name
+    for plan in first.for_each_seed:
+        summaries = {model: plan.load_result(model, None) for model in plan.models}
+        for model, detector, result in plan.results():
+            row = {"model": model.name, "training": model.spec.category, "baseline": model.name == baseline}
+            row |= {name: summaries[model].get(name) for name in ("accuracy", "ece")} | {"seed": plan.study.seed}
+            row |= {"detector": detector.label, "settings": json.dumps(result["settings"])}
+            row |= {"scores": scores_name(plan, model, detector, result)}
+            for split, metrics in zip(plan.splits.ood, result["metrics"], strict=True):
+                hashes = {"id_split": f"id-{plan.splits.id_hash}", "ood_split": f"ood-{split.hash}"}
+                rows.append(row | metrics | hashes | {"dataset": split.name, "category": split.category})
+    has_masks = any(split.masks for split in first.splits.ood)
     return pd.DataFrame(rows, columns=[*COLUMNS, *(PIXEL_METRICS if has_masks else ())])
 
 
-def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
-    """Returns the content of study.json."""
+def _record(plan: Plan, failures: list[Failures]) -> dict[str, Any]:
+    """Returns the content of study.json, given the failures of each seed."""
     summaries = {model: plan.load_result(model, None) for model in plan.models}
     models = {model.name: _model_record(plan, model) | summary for model, summary in summaries.items() if summary}
+    for model in models.values():
+        del model["skipped_rows"]
+    failed, unsupported = _unfinished(plan, failures)
     return {
         "name": plan.study.name,
         "versions": versions(),
         "study": plan.study.model_dump(exclude_none=True, warnings=False),
+        "seeds": [each.study.seed for each in plan.for_each_seed],
         "tuned": plan.splits.ood_val is not None,
         "splits": [
             {"name": split.name, "category": split.category, "images": len(split.images), "hash": split.hash}
@@ -161,18 +207,39 @@ def _record(plan: Plan, failures: Failures) -> dict[str, Any]:
         "doubts": plan.doubts,
         "unreadable": sorted({name for model in models.values() for name in model.pop("unreadable")}),
         "models": models,
-        "failures": [
-            {"model": model.name, "detector": detector.label, "reason": reason}
-            for model in plan.models
-            for detector in plan.pending(model)
-            if (reason := failures.get((model.name, detector.label), failures.get((model.name, None)))) is not None
+        "costs": [
+            {"model": model.name, "detector": detector.label, "seed": each.study.seed, **result["costs"]}
+            for each in plan.for_each_seed
+            for model, detector, result in each.results()
         ],
+        "failures": failed,
+        "unsupported": plan.omitted("unsupported") + unsupported,
+        "left_out": plan.omitted("left_out"),
     }
+
+
+def _unfinished(plan: Plan, failures: list[Failures]) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """Returns the pairs that failed, and the members of a group that proved to need what the model or data lacks."""
+    seeds: dict[tuple[str, StudyDetector, str], list[str]] = {}
+    for seeded, reasons in zip(plan.for_each_seed, failures, strict=True):
+        for model in plan.models:
+            for detector in seeded.pending(model):
+                if (reason := reasons.get((model.name, detector.label), reasons.get((model.name, None)))) is not None:
+                    seeds.setdefault((model.name, detector, reason), []).append(str(seeded.study.seed))
+    failed: list[dict[str, str]] = []
+    unsupported: list[dict[str, str]] = []
+    for (name, detector, reason), some in seeds.items():
+        always = len(some) == len(failures)
+        text = str(reason) if always else f"{reason} (with seed {', '.join(some)})"
+        is_unsupported = always and detector.group and isinstance(reason, Lack)
+        (unsupported if is_unsupported else failed).append({"model": name, "detector": detector.label, "reason": text})
+    return failed, unsupported
 
 
 def _model_record(plan: Plan, model: StudyModel) -> dict[str, Any]:
     """Returns what study.json says of how a model's results were made. A resumed study has several environments."""
-    results = [result for detector in plan.detectors if (result := plan.load_result(model, detector))]
+    loaded = (each.load_result(model, detector) for each in plan.for_each_seed for detector in plan.detectors_on(model))
+    results = list(filter(None, loaded))
     return {
         "key": model.key,
         "layers": model.layers,
@@ -184,6 +251,8 @@ def _model_record(plan: Plan, model: StudyModel) -> dict[str, Any]:
 def _write(outcome: Outcome, out: Path) -> None:
     write_results(out / "results.csv", outcome.results)
     write_csv(out / "failures.csv", ("model", "detector", "reason"), (list(each.values()) for each in outcome.failures))
+    columns = ("model", "detector", "seed", *COST_COLUMNS)
+    write_csv(out / "costs.csv", columns, ([each[name] for name in columns] for each in outcome.record["costs"]))
     with replacing(out / RECORD) as draft:
         record = outcome.record | {"results_sha256": file_digest(out / "results.csv")}
         # JSON has no NaN, which Python would write.

@@ -17,22 +17,26 @@ from trajkern.detectors.framework.chunks import checked_chunks
 from trajkern.io import storage
 from trajkern.models import Recorder
 from trajkern.models.loading import Preprocess
-from trajkern.models.readings import Perturbation, Reading
+from trajkern.models.readings import FurtherPass, Reading
 from trajkern.pipeline.head import Head, choose_head
 from trajkern.study.config.digests import content_digests, digest
 from trajkern.study.config.models import StudyModel, sample_images
 from trajkern.study.config.splits import Split
-from trajkern.study.running.cache import Field, ModelCache, Shard
+from trajkern.study.running.cache import Field, ModelCache, Shard, shards_of
+from trajkern.study.running.costs import milliseconds
 from trajkern.study.running.plan import Plan
 
 _log = logging.getLogger("trajkern")
+
+_TIMED_ON_CPU = 3
+"""A CPU is about as fast on this many images as on a whole batch, which a GPU needs."""
 
 Advance = Callable[[int], Any]
 """A function of this type is told the number of images in each batch that is done."""
 
 
-def _has_perturbation(fields: Sequence[Field]) -> bool:
-    return any(isinstance(field, Perturbation) for field in fields)
+def _has_further_pass(fields: Sequence[Field]) -> bool:
+    return any(isinstance(field, FurtherPass) for field in fields)
 
 
 def _skip_unreadable(error: UnreadableImageError) -> None:
@@ -46,22 +50,23 @@ class ModelRunner:
     """Runs one model on one device, through the cache. The weights are loaded when they are first needed."""
 
     def __init__(self, plan: Plan, model: StudyModel, device: torch.device, batch_size: int) -> None:
-        self.plan, self.model, self.device, self._batch_size = plan, model, device, batch_size
-        self._recorders: dict[tuple[Field, ...], Recorder] = {}
+        self.plan, self.model, self.device, self.batch_size = plan, model, device, batch_size
+        self._recorders: dict[tuple[str, ...], Recorder] = {}
+        self._times: dict[tuple[str, ...], float] = {}
 
     def cache(self, fields: Sequence[Field] = ()) -> ModelCache:
-        """Returns the cache that holds `fields`. Only for a perturbation does that need the head to be chosen."""
-        return self.plan.model_cache(self.model, self._head_key if _has_perturbation(fields) else "")
+        """Returns the cache that holds `fields`. Only for a further pass does that need the head to be chosen."""
+        return self.plan.model_cache(self.model, self._head_key if _has_further_pass(fields) else "")
 
     def extract(self, shard: Shard, fields: Sequence[Field], advance: Advance) -> None:
         """Runs the model once over `shard` for all of `fields`, and caches them."""
-        recorder, head = self._recorder(tuple(fields)), self.head.fitted if _has_perturbation(fields) else None
+        recorder, head = self._recorder(tuple(fields)), self.head.fitted if _has_further_pass(fields) else None
         images, parts, rows = shard.images, [], []
         batches = ImageBatches(
-            images.keys, self._loaded[1], range(len(images)), self._batch_size, _skip_unreadable, read=images.read
+            images.keys, self._loaded[1], range(len(images)), self.batch_size, _skip_unreadable, read=images.read
         )
         for batch in batches:
-            with torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16"):
+            with self._precision():
                 parts.append(recorder(batch.inputs, head).to("cpu"))
             rows += batch.labels or []
             advance(len(batch.inputs))
@@ -69,6 +74,23 @@ class ModelRunner:
             raise OSError(f"an image near {images.keys[0]} has changed since the study began: run it again")
         acts = Activations.concatenate(parts or [Activations()])
         self.cache(fields).write(shard, fields, acts, rows)
+
+    def extract_missing(self, split: Split, readings: Sequence[Reading]) -> None:
+        """Makes the further passes that the cache lacks, such as those that could be described only after a fit."""
+        further = [reading for reading in readings if isinstance(reading, FurtherPass)]
+        for shard in shards_of(split) if further else ():
+            if fields := self.cache(further).missing(shard, further):
+                self.extract(shard, fields, lambda _: None)
+
+    def pass_milliseconds(self, readings: Sequence[Reading] = ()) -> float:
+        """Returns the time that the model takes for each image, if it is to record `readings` too."""
+        if (keys := tuple(reading.key for reading in readings)) not in self._times:
+            count = min(self.batch_size, _TIMED_ON_CPU) if self.device.type == "cpu" else self.batch_size
+            inputs = torch.stack([self._loaded[1](sample_images()[0])] * count).to(self.device)
+            recorder = self._recorder(tuple(readings))
+            with self._precision():
+                self._times[keys] = milliseconds(lambda: recorder(inputs, self.head.fitted), self.device) / count
+        return self._times[keys]
 
     def rows(self, split: Split, readings: Sequence[Reading] = ()) -> Iterator[Activations]:
         """Yields the cached activations of `split`, with the chosen head's logits and its columns as the labels."""
@@ -105,7 +127,11 @@ class ModelRunner:
         module, preprocess = self.model.load()
         return module.to(self.device), preprocess
 
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16")
+
     def _recorder(self, fields: tuple[Field, ...]) -> Recorder:
-        if fields not in self._recorders:
-            self._recorders[fields] = Recorder(self._loaded[0], self.model.spec.layers, filter(None, fields))
-        return self._recorders[fields]
+        readings = list(filter(None, fields))
+        if (keys := tuple(reading.key for reading in readings)) not in self._recorders:
+            self._recorders[keys] = Recorder(self._loaded[0], self.model.spec.layers, readings)
+        return self._recorders[keys]

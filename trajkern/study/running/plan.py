@@ -2,34 +2,33 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trajkern.core.activations import Activations
-from trajkern.core.version import __version__
+import numpy as np
+
 from trajkern.io.atomic import replacing
-from trajkern.models.patches import PatchPaths
-from trajkern.models.readings import MapReading
 from trajkern.study.config.detectors import StudyDetector, study_detectors
 from trajkern.study.config.digests import digest
+from trajkern.study.config.installed_code import installed_key, shared_key
 from trajkern.study.config.leaks import check_splits
 from trajkern.study.config.models import StudyModel, check_model, would_download
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import Study, read_study
-from trajkern.study.config.splits import Splits, hashed_splits, open_images_of
-from trajkern.study.running.cache import Field, ModelCache, shards_of
+from trajkern.study.config.splits import Split, Splits, hashed_splits, open_images_of
+from trajkern.study.config.support import Support, check_support
+from trajkern.study.running.cache import Field, ModelCache
+from trajkern.study.running.plan_text import PlanText
 
 Source = str | Path | Mapping[str, Any]
-
-_USUAL_PATCHES = 256
-"""The size of the cache is estimated for images of 224 pixels."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds a checked study, and finds its results in the cache. Printing it lists the work that is left."""
+    """Holds a checked study at one seed, and finds its results in the cache. Printing it lists the work left."""
 
     study: Study
     cache: Path
@@ -40,10 +39,29 @@ class Plan:
     models: list[StudyModel]
     unopened: list[str]
     """In a dry run, these are the published models that the cache has never seen. Only their names were checked."""
+    support: dict[StudyModel, Support] = field(default_factory=dict)
+    other_seeds: Sequence["Plan"] = ()
+
+    @property
+    def for_each_seed(self) -> list["Plan"]:
+        return [self, *self.other_seeds]
+
+    def detectors_on(self, model: StudyModel) -> list[StudyDetector]:
+        """Returns the detectors, less the members of a group that do not suit `model`."""
+        support = self.support.get(model, Support())
+        return [each for each in self.detectors if each.label not in support.unsupported | support.left_out]
+
+    def omitted(self, kind: str) -> list[dict[str, str]]:
+        """Returns the model, detector and reason of each pair that is "unsupported", or "left_out"."""
+        return [
+            {"model": model.name, "detector": label, "reason": reason}
+            for model, support in self.support.items()
+            for label, reason in getattr(support, kind).items()
+        ]
 
     def pending(self, model: StudyModel) -> list[StudyDetector]:
         """Returns the detectors that have no saved result on `model`."""
-        return [detector for detector in self.detectors if not self.result_path(model, detector).is_file()]
+        return [each for each in self.detectors_on(model) if not self.result_path(model, each).is_file()]
 
     def is_done(self, model: StudyModel) -> bool:
         """Returns whether all of the model's results are saved, in which case its activations are not needed."""
@@ -57,57 +75,58 @@ class Plan:
         return ModelCache(self.cache / "activations" / model.key, head_key)
 
     def head_path(self, model: StudyModel) -> Path:
-        key = digest(model.key, model.spec.fit_head, self.splits.train.hash, self.study.seed, __version__)
-        return self.cache / "results" / f"head-{key}.safetensors"
+        data = self.splits.train.hash, (self.splits.train.whole or self.splits.train).decoder
+        return (
+            self.cache
+            / "results"
+            / f"head-{digest(self._code(model), model.spec.fit_head, data, self.study.seed)}.safetensors"
+        )
 
     def result_path(self, model: StudyModel, detector: StudyDetector | None) -> Path:
-        """Returns the file of a detector's results on a model, or for no detector, of the model's summary."""
-        tested_on = [self.splits.id_hash, *(split.hash for split in self.splits.ood)]
-        key = digest(self.head_path(model).name, tested_on, detector and detector.key, self.study.bootstrap)
-        return self.cache / "results" / f"{key}.json"
+        """Returns the file of a detector's results on a model, or for no detector, of the model's summary.
+
+        The first half of its name says what was asked for, and the second what code answered.
+        """
+        data = [self.splits.id_hash, *(split.hash for split in self.splits.ood)]
+        settings = model.spec.fit_head, self.study.seed, self.study.bootstrap
+        asked = digest(model.description, data, settings, detector and detector.key)
+        code = digest(self._code(model), [each.decoder for each in self.splits.extracted], detector and detector.code)
+        return self.cache / "results" / f"{asked}-{code}.json"
+
+    def _code(self, model: StudyModel) -> list[str]:
+        return [model.key, shared_key(), installed_key("torch", True), installed_key("numpy", True)]
 
     def load_result(self, model: StudyModel, detector: StudyDetector | None) -> dict[str, Any]:
         """Returns what is saved at `result_path`, or an empty dict if nothing is."""
         path = self.result_path(model, detector)
         return json.loads(path.read_bytes()) if path.is_file() else {}
 
+    def load_scores(self, model: StudyModel, detector: StudyDetector) -> dict[str, np.ndarray]:
+        """Returns the arrays that a result had under "scores"."""
+        path = self.result_path(model, detector).with_suffix(".npz")
+        try:
+            with np.load(path) as file:
+                return dict(file)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise OSError(f"{path} is lost or damaged: delete the .json of that name, and run again") from error
+
     def save_result(self, model: StudyModel, detector: StudyDetector | None, result: dict[str, Any]) -> None:
+        """Saves a result. Its scores, if it has any, go in a file of their own, and it keeps their hash."""
         with replacing(self.result_path(model, detector)) as draft:
+            if "scores" in result:
+                np.savez(draft.with_suffix(".npz"), **result["scores"])
+                result = result | {"scores": digest(result["scores"])}
             draft.write_text(json.dumps(result))
 
-    def __str__(self) -> str:
-        total = sum(len(split.images) for split in self.splits.all)
-        lines = ["Data"]
-        for split in self.splits.all:
-            lines.append(f"  {split.name}: {len(split.images):,} images" + bool(split.category) * f", {split.category}")
-        tuning = "tuned on the validation sets" if self.splits.ood_val else "not tuned"
-        lines += [f"Detectors, {tuning}", f"  {', '.join(detector.label for detector in self.detectors)}", "Work"]
+    def results(self) -> Iterator[tuple[StudyModel, StudyDetector, dict[str, Any]]]:
+        """Yields each saved result of this seed, with its model and detector."""
         for model in self.models:
-            cache, pending = self.model_cache(model), self.pending(model)
-            fields = [] if self.is_done(model) else self.fields(pending)
-            sizes = {field: _bytes_per_image(model.sample, field) for field in fields}
-            missing = [(len(s.images), cache.missing(s, fields)) for split in self.splits.all for s in shards_of(split)]
-            size = sum(count * sizes[field] for count, lacking in missing for field in lacking)
-            images = sum(count for count, lacking in missing if lacking)
-            lines.append(self._work_line(model.name, images, total, pending) + f"; {size / 1e9:,.2f} GB more cache")
-        lines += [self._work_line(name, total, total, self.detectors) + "; not yet loaded" for name in self.unopened]
-        return "\n".join(lines)
+            for detector in self.detectors_on(model):
+                if result := self.load_result(model, detector):
+                    yield model, detector, result
 
-    def _work_line(self, name: str, images: int, total: int, pending: list[StudyDetector]) -> str:
-        gradients = ", ".join(detector.label for detector in pending if detector.perturbs)
-        text = (
-            f"  {name}: extract {images:,} of {total:,} images, run {len(pending)} of {len(self.detectors)} detectors"
-        )
-        return text + bool(gradients) * f", with gradients for {gradients}"
-
-
-def _bytes_per_image(sample: Activations, field: Field) -> int:
-    states = sample.states or []
-    if isinstance(field, PatchPaths):
-        return 4 * _USUAL_PATCHES * field.blocks * field.width
-    if isinstance(field, MapReading):
-        return sum(field.reduce(state[:, :, None]).nbytes for state in states)
-    return sum(part.nbytes for part in (sample.features, sample.logits, *states) if part is not None)
+    def __str__(self) -> str:
+        return str(PlanText(self.for_each_seed))
 
 
 def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> Plan:
@@ -115,9 +134,10 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
 
     The quickest checks come first: the file, then names and paths, then the models, and last the images' contents.
     """
-    study, folder = read_study(source)
+    whole, folder = read_study(source)
+    study, *other_seeds = whole.for_each_seed()
     problems, published = Problems(), set()
-    detectors, opened = study_detectors(study, problems), open_images_of(study, folder, problems)
+    detectors, opened = study_detectors(study, problems, folder), open_images_of(study, folder, problems)
     for spec in study.model:
         with problems.at(f"model {spec.title}"):
             if would_download(spec, folder):
@@ -139,7 +159,14 @@ def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> P
             if not dry and spec.title in published:
                 marker.mkdir(parents=True, exist_ok=True)
     problems.check()
-    splits = hashed_splits(study, opened, cache, progress)
-    for doubt in (doubts := check_splits(splits)):
+    hashed: dict[str, Split] = {}
+    splits = [hashed_splits(study, opened, cache, progress, hashed)]
+    for each in other_seeds:
+        splits.append(hashed_splits(each, open_images_of(each, folder, problems, opened), cache, progress, hashed))
+    problems.check()
+    for doubt in (doubts := list(dict.fromkeys(doubt for each in splits for doubt in check_splits(each)))):
         warnings.warn(doubt, stacklevel=3)
-    return Plan(study, cache, splits, doubts, detectors, models, unopened)
+    support = {model: check_support(model, detectors, splits[0]) for model in models}
+    plan = Plan(study, cache, splits[0], doubts, detectors, models, unopened, support)
+    others = [replace(plan, study=seeded, splits=its) for seeded, its in zip(other_seeds, splits[1:], strict=True)]
+    return replace(plan, other_seeds=others)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from trajkern.core.errors import describe
+from trajkern.core.errors import MissingInputError, describe
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.detector_base import readings_of
-from trajkern.models.readings import Perturbation, Reading
+from trajkern.models.readings import FurtherPass, Reading
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.models import StudyModel
 from trajkern.study.config.splits import Split
@@ -28,6 +28,11 @@ from trajkern.study.running.summaries import summary_of
 
 Failures = dict[tuple[str, str | None], str]
 """Maps a model's name and a detector's label to the reason why it failed. A label of None means the model itself."""
+
+
+class Lack(str):
+    """This is the reason for a failure that came from something which the model or the data does not have."""
+
 
 Job = tuple[StudyModel, list[StudyDetector]]
 
@@ -62,10 +67,10 @@ class Stages:
 
     def _run_current_models(self) -> None:
         splits = self._plan.splits
-        self._extract("Forward passes", splits.all, lambda model: self._plan.fields(self._remaining(model)))
+        self._extract("Forward passes", splits.extracted, lambda model: self._plan.fields(self._remaining(model)))
         self._run_jobs("Heads and summaries", [(model, []) for model in self._working_models()], self._summarise)
         # Passes with gradients are costly, so the test sets get only those of the settings that tuning chooses.
-        self._extract("Gradients, validation", splits.fitted_on[1:], self._grid_perturbations)
+        self._extract("Gradients, validation", splits.fitted_on[1:], self._grid_passes)
         chosen: defaultdict[str, list[Reading]] = defaultdict(list)
 
         def choose(runner: ModelRunner, detectors: list[StudyDetector]) -> None:
@@ -74,7 +79,7 @@ class Stages:
         self._run_jobs("Tuning with gradients", self._detector_jobs(lambda detector: detector.perturbs), choose)
         gathered = self._group.gather(chosen)
         tests = [splits.test, *splits.ood]
-        self._extract("Gradients, test", tests, lambda model: _perturbations(each[model.name] for each in gathered))
+        self._extract("Gradients, test", tests, lambda model: _further_passes(each[model.name] for each in gathered))
         self._run_jobs("Detectors", self._detector_jobs(lambda _: True), self._evaluate)
 
     def _extract(self, title: str, splits: Sequence[Split], fields_of: Callable[[StudyModel], list[Field]]) -> None:
@@ -133,7 +138,7 @@ class Stages:
         """Returns the best fitted detector for each of `detectors`, and records those that cannot be fitted."""
         results = tune_detectors(runner, detectors)
         errors = {each: error for each, error in results.items() if isinstance(error, Exception)}
-        self._failures |= {(runner.model.name, each.label): describe(error) for each, error in errors.items()}
+        self._failures |= {(runner.model.name, each.label): _reason(error) for each, error in errors.items()}
         return {each: fitted for each, fitted in results.items() if isinstance(fitted, Detector)}
 
     def _evaluate(self, runner: ModelRunner, detectors: list[StudyDetector]) -> None:
@@ -153,8 +158,8 @@ class Stages:
                 groups[model, detector.tensors_read].append(detector)
         return [(model, detectors) for (model, _), detectors in groups.items()]
 
-    def _grid_perturbations(self, model: StudyModel) -> list[Field]:
-        return _perturbations(detector.readings(model.std) for detector in self._remaining(model))
+    def _grid_passes(self, model: StudyModel) -> list[Field]:
+        return _further_passes(detector.readings(model.std) for detector in self._remaining(model))
 
     def _working_models(self) -> list[StudyModel]:
         """Returns the current models that have not failed."""
@@ -182,7 +187,7 @@ class Stages:
             raise
         except Exception as error:
             labels: list[str | None] = [detector.label for detector in detectors]
-            self._failures |= {(model.name, label): describe(error) for label in labels or [None]}
+            self._failures |= {(model.name, label): _reason(error) for label in labels or [None]}
 
     def _exchange_failures(self) -> None:
         """Waits for every process, and adds their failures to this one's."""
@@ -194,6 +199,11 @@ class Stages:
         return tqdm(desc=title, total=total, unit=unit, disable=not (self._progress and total), smoothing=0.02, **style)
 
 
-def _perturbations(readings: Iterable[Iterable[Reading]]) -> list[Field]:
-    """Returns the distinct perturbations in several lists of readings, in order."""
-    return [reading for reading in dict.fromkeys(chain(*readings)) if isinstance(reading, Perturbation)]
+def _reason(error: Exception) -> str:
+    return Lack(describe(error)) if isinstance(error, MissingInputError) else describe(error)
+
+
+def _further_passes(readings: Iterable[Iterable[Reading]]) -> list[Field]:
+    """Returns the distinct further passes in several lists of readings, in order, but none that awaits a fit."""
+    further = (each for each in chain(*readings) if isinstance(each, FurtherPass) and not each.awaits_fit)
+    return list({reading.key: reading for reading in further}.values())

@@ -69,7 +69,8 @@ def summary_of(runner: ModelRunner) -> dict[str, Any]:
         "accuracy": accuracy,
         "ece": ece,
         "head_fitted": runner.head.fitted is not None,
-        "unreadable": [name for split in splits.all for name in runner.cache().unreadable(split)],
+        "unreadable": [name for split in splits.extracted for name in runner.cache().unreadable(split)],
+        "skipped_rows": [runner.cache().skipped_rows(split) for split in (splits.test, *splits.ood)],
         "features": features,
         "histograms": {
             "max_logit": _histograms(runner, lambda rows: None if rows.logits is None else rows.logits.amax(1)),

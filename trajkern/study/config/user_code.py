@@ -1,0 +1,91 @@
+"""Loads the function or class that a study names as FILE.py:NAME or MODULE:NAME."""
+
+import importlib
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trajkern.core.errors import hint
+from trajkern.detectors.framework.component_base import KINDS
+from trajkern.detectors.framework.registry import _DETECTORS
+from trajkern.study.config.digests import file_hash
+from trajkern.study.config.installed_code import is_installed
+
+_RUN_NAME = "<run_path>"
+
+_imported: dict[str, tuple[Path, bytes]] = {}
+"""These are the user's modules that a study was the first to import, each with its file and that file's hash."""
+
+
+@contextmanager
+def named_code(given: str, folder: Path) -> Iterator[Callable[..., Any]]:
+    """Yields what `given` names. A file is run afresh, and the detectors that it registers exist only in the block."""
+    where, _, name = given.rpartition(":")
+    if not where:
+        raise ValueError(f"a factory is FILE.py:FUNCTION or MODULE:FUNCTION, not {given!r}")
+    if not where.endswith(".py"):
+        yield _found(name, vars(importlib.import_module(where)), where)
+        return
+    path = (folder / where).absolute()
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for what the file imports
+    _forget_edited_modules()
+    with _own_registry(path), noting_imports():
+        yield _found(name, runpy.run_path(str(path), run_name=_RUN_NAME), where)
+
+
+def _found(name: str, names: dict[str, Any], where: str) -> Callable[..., Any]:
+    modules = {getattr(each, "__module__", None) for each in names.values() if isinstance(each, type)}
+    names = {key: each for key, each in _DETECTORS.items() if each.__module__ in modules} | names
+    if not callable(found := names.get(name)):
+        raise ValueError(f"{where} has no function {name!r}; {hint(name, names)}")
+    return found
+
+
+@contextmanager
+def _own_registry(path: Path) -> Iterator[None]:
+    """Lets the file at `path` register its names again, even if this program has imported it."""
+
+    def is_from_file(kind: type) -> bool:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        return kind.__module__ == _RUN_NAME or bool(file and Path(file).resolve() == path.resolve())
+
+    earlier = _unregister(is_from_file)
+    try:
+        yield
+    finally:
+        _unregister(lambda kind: kind.__module__ == _RUN_NAME)
+        for table, entries in zip((KINDS, _DETECTORS), earlier, strict=True):
+            table.update(entries)
+
+
+def _unregister(chosen: Callable[[type], bool]) -> list[dict[str, Any]]:
+    """Removes the chosen classes from the kinds and from the detectors, and returns what each of the two lost."""
+    return [{name: table.pop(name) for name in list(table) if chosen(table[name])} for table in (KINDS, _DETECTORS)]
+
+
+@contextmanager
+def noting_imports() -> Iterator[None]:
+    """Remembers the user's modules that the block imports, so that an edit to one is noticed by the next run."""
+    before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # Python would miss an edit of the same length within the same second
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        for name in set(sys.modules) - before:
+            path = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            if path.suffix == ".py" and path.is_file() and not is_installed(name):
+                _imported[name] = path, file_hash(path)
+
+
+def _forget_edited_modules() -> None:
+    """Has the files' own imports read again if one was edited, as between two runs in a notebook."""
+    if not all(path.is_file() and file_hash(path) == hashed for path, hashed in _imported.values()):
+        _unregister(lambda kind: kind.__module__ in _imported)
+        while _imported:
+            sys.modules.pop(_imported.popitem()[0], None)
+    importlib.invalidate_caches()
