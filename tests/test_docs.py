@@ -53,6 +53,12 @@ def test_scoring(run, page):
     assert run(page)["out"].is_ood.all()
 
 
+def test_heat_maps(run):
+    names = run("heat-maps.md", good_batches=[images(40)[0]])
+    assert names["out"].mask.shape == names["images"][:, 0].shape
+    assert names["out"].mask.any()
+
+
 @pytest.mark.gpu
 def test_capturing_a_call(run):
     scorer = trajkern.Scorer(TinyNet()).fit(batches(100), batches(60, 1)).to("cuda")
