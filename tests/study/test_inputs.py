@@ -1,5 +1,6 @@
 """What a study file may name, and what its mistakes are answered with."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -130,9 +131,9 @@ def test_a_folder_of_photographs_from_a_mac(tmp_path):
 
 
 def test_a_dry_run_lists_the_work_and_writes_nothing(tmp_path):
-    text = str(plan(tmp_path, ('"mds"', '"odin"'), (FIRST, 'source = "torchvision/resnet152" }')))
+    text = str(plan(tmp_path, ('"mds"', '"odin"'), (FIRST, 'source = "test_resnet.r160_in1k" }')))
     assert "second: extract 470 of 470 images, run 5 of 5 detectors, with gradients for odin" in text
-    assert "not yet loaded" in text
+    assert re.search("first: .* GB more cache; not yet loaded", text)
     assert not (tmp_path / "out").exists()
 
 

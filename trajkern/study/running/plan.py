@@ -20,6 +20,7 @@ from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import Study, read_study
 from trajkern.study.config.splits import Split, Splits, hashed_splits, open_images_of
 from trajkern.study.config.support import Support, check_support
+from trajkern.study.config.untrained import untrained_models
 from trajkern.study.running.cache import Field, ModelCache
 from trajkern.study.running.plan_text import PlanText
 
@@ -126,7 +127,10 @@ class Plan:
                     yield model, detector, result
 
     def __str__(self) -> str:
-        return str(PlanText(self.for_each_seed))
+        specs = [spec for spec in self.study.model if spec.title in self.unopened]
+        untrained = untrained_models(specs, self.study, self.detectors, self.splits, self.cache)
+        models, support = [*self.models, *untrained], self.support | untrained
+        return str(PlanText([replace(each, models=models, support=support) for each in self.for_each_seed]))
 
 
 def checked_plan(source: Source, cache: Path, *, dry: bool, progress: bool) -> Plan:

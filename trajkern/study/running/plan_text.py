@@ -11,6 +11,7 @@ from trajkern.study.config.splits import Splits
 from trajkern.study.running.cache import Field, shards_of
 
 _RELEASED_RESULT = re.compile(r"[0-9a-f]{16}\.json")
+_NOT_LOADED = "; not yet loaded"
 _HEADER = ("detector", "settings tried", "extra passes", "in all", "cache", "size")
 _LEGEND = (
     "  Extra passes go forward or back through the model: for one test image, and at most, for the whole study. The\n"
@@ -23,6 +24,7 @@ class PlanText:
 
     def __init__(self, plans: Sequence[Any]) -> None:
         self._plans, self._plan = plans, plans[0]
+        self._unknown = [name for name in self._plan.unopened if name not in [each.name for each in self._plan.models]]
 
     def cache_notes(self) -> list[str]:
         """Says why results that the cache seems to have will be computed again."""
@@ -60,10 +62,9 @@ class PlanText:
             size += sum(count * self._bytes(model, reading) for reading, count in further)
             images = sum(count for count, lacking in missing if lacking)
             text = self._work_line(model.name, images, total, pending, model)
-            lines.append(f"{text}; {size / 1e9:,.2f} GB more cache")
+            lines.append(f"{text}; {size / 1e9:,.2f} GB more cache" + _NOT_LOADED * (model.name in self._plan.unopened))
         return lines + [
-            self._work_line(name, total, total, self._likely_detectors, None) + "; not yet loaded"
-            for name in self._plan.unopened
+            self._work_line(name, total, total, self._likely_detectors, None) + _NOT_LOADED for name in self._unknown
         ]
 
     def __str__(self) -> str:
@@ -81,14 +82,17 @@ class PlanText:
             model.name: [self._cost_row(each, model) for each in self._plan.detectors_on(model)]
             for model in self._plan.models
         }
-        if self._plan.unopened:
+        if self._unknown:
             tables["models that are not yet loaded"] = [self._cost_row(each, None) for each in self._likely_detectors]
         lines += [*cost_lines(tables), "Work", *(f"  {line}" for line in (*self.cache_notes(), *self.work_lines()))]
         return "\n".join(lines)
 
     @property
     def _likely_detectors(self) -> list[StudyDetector]:
-        """Returns the detectors that run on some model, as far as can be told without loading one."""
+        """Returns the detectors that run on some model, as far as can be told."""
+        if not self._unknown:
+            running = {each for model in self._plan.models for each in self._plan.detectors_on(model)}
+            return [each for each in self._plan.detectors if each in running]
         return [
             each
             for each in self._plan.detectors
@@ -120,9 +124,15 @@ class PlanText:
     ) -> str:
         count = len(self._plan.detectors_on(model) if model else pending)
         text = f"{name}: extract {images:,} of {total:,} images, run {len(pending)} of {count} detectors"
-        if further := [each for each in pending if each.perturbs]:
-            passes = sum(reading.passes * n for each in further for reading, n in self._extra_work(each, model)[1])
-            text += f", with gradients for {', '.join(each.label for each in further)} (up to {passes:,} extra passes)"
+        further = [each for each in pending if each.perturbs]
+        graded = [each for each in further if any(getattr(r, "needs_gradient", False) for r in each.readings(None))]
+        for kind, some in {
+            "gradients": graded,
+            "more passes": [each for each in further if each not in graded],
+        }.items():
+            text += bool(some) * f", with {kind} for {', '.join(each.label for each in some)}"
+        passes = sum(reading.passes * n for each in further for reading, n in self._extra_work(each, model)[1])
+        text += bool(passes) * f" (up to {passes:,} extra passes)"
         return text
 
 
