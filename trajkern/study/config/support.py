@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -78,7 +79,7 @@ class _Trial:
     """Records readings on one image. The model is loaded when the first is asked for."""
 
     def __init__(self, model: StudyModel, shape: Shape, may_fit_head: bool) -> None:
-        self._model, self._loaded = model, None
+        self._model, self._load = model, cache(model.load)
         self._head: tuple[Tensor, Tensor] | None = None
         if model.lacks_weights and may_fit_head:  # this stands for the head that will be fitted
             self._head = torch.eye(max(2, shape.classes), shape.features), torch.zeros(max(2, shape.classes))
@@ -90,11 +91,12 @@ class _Trial:
             return {}
         first = detector.candidates(self._model.std)[0].detector
         tried = [each for each in every if isinstance(each, MapReading) or each in first.readings]
-        module, preprocess = self._loaded = self._loaded or self._model.load()
+        module, preprocess = self._load()
         recorder = Recorder(module, self._model.spec.layers, tried)
         acts: Activations = recorder(preprocess(sample_images()[0])[None], self._head)
         if first.condition and not any(each.learns for each in all_components([first])):
             first.fit(acts, acts, self._head or recorder.head, progress=False)  # it checks the condition itself
+        assert acts.features is not None  # they stand for a reading that awaits its fit
         sizes = {each: sum(part.nbytes for part in acts.readings.get(each.key, [acts.features])) for each in tried}
         by_type = {type(each): size for each, size in sizes.items()}
         return {each: sizes.get(each, by_type.get(type(each), 0)) for each in every}

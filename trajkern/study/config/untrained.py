@@ -29,7 +29,7 @@ def untrained_models(
             if key not in tried:
                 built = {"source": None, "factory": _build, "arguments": {"source": source}}
                 stand_in = spec.model_copy(
-                    update=built | {"preprocess": spec.preprocess or PreprocessSpec(resize=size)}
+                    update=built | {"preprocess": spec.preprocess or PreprocessSpec.model_validate({"resize": size})}
                 )
                 model = check_model(stand_in, study, Path(), cache / "models", dry=True)
                 tried[key] = model, check_support(model, detectors, splits)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,6 +52,8 @@ class ModelCache:
     folder: Path
     head_key: str = ""
     """This is the hash of the fitted head. It is in the name of a further pass, which follows that head."""
+    run: Any = None
+    """This stands for one run of a study, within which a reading's code is hashed only once."""
 
     def missing(self, shard: Shard, fields: Sequence[Field]) -> list[Field]:
         """Returns those of `fields` that are not yet cached for `shard`."""
@@ -132,12 +135,13 @@ class ModelCache:
     def _path(self, shard: Shard, field: Field) -> Path:
         if field is None:
             return self.folder / f"{shard.key}-pass.safetensors"
-        key = digest(field.key, isinstance(field, FurtherPass) and self.head_key, _reading_code(type(field)))
+        kind: Any = type(field)
+        key = digest(field.key, isinstance(field, FurtherPass) and self.head_key, _reading_code(kind, self.run))
         return self.folder / f"{shard.key}-{field.name}-{key}.safetensors"
 
 
-@cache
-def _reading_code(kind: type) -> str:
+@lru_cache
+def _reading_code(kind: Any, _run: Any) -> str:
     """Returns a hash of a reading's code and of the recorder's, since the model's key vouches only for its outputs."""
     return digest(code_key(kind, inside=(kind.__module__,)), trajkern_key("models/"))
 

@@ -42,6 +42,7 @@ class Plan:
     """In a dry run, these are the published models that the cache has never seen. Only their names were checked."""
     support: dict[StudyModel, Support] = field(default_factory=dict)
     other_seeds: Sequence["Plan"] = ()
+    _run: object = field(default_factory=object, repr=False, compare=False)
 
     @property
     def for_each_seed(self) -> list["Plan"]:
@@ -73,7 +74,7 @@ class Plan:
         return [None, *dict.fromkeys(reading for detector in detectors for reading in detector.map_readings)]
 
     def model_cache(self, model: StudyModel, head_key: str = "") -> ModelCache:
-        return ModelCache(self.cache / "activations" / model.key, head_key)
+        return ModelCache(self.cache / "activations" / model.key, head_key, self._run)
 
     def head_path(self, model: StudyModel) -> Path:
         data = self.splits.train.hash, (self.splits.train.whole or self.splits.train).decoder
