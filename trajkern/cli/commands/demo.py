@@ -63,7 +63,7 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     from trajkern import study
     from trajkern.study.running.main import run_without_remarks
 
-    print("\nComparing every detector.", flush=True)
+    print("\nComparing every detector that suits any classifier.", flush=True)
     with replacing(path := folder / "trajkern-demo.toml") as draft:
         draft.write_bytes(STUDY.read_bytes())
     outcome = run_without_remarks(path, folder, None, device, batch_size)
@@ -71,6 +71,7 @@ def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
     print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")
     print("There are fewer images than features here, which hurts the detectors that fit a covariance.")
+    print("For speed, grad-uncertainty takes the gradient of the head alone.")
     print(f"\n{study.summarise(outcome.results, folder)}")
     report_failures(outcome.failures)
     return Status.FAILED if outcome.failures else Status.OK
