@@ -46,7 +46,8 @@ def _duplicates(found: Audit, item: ItemAt) -> Section:
     for group in groups[:MOST_STRIPS]:
         first, *others = map(item, group[: 1 + _MOST_COPIES].tolist())
         strips.append(Strip(f"Group of {len(group):,}", first, others, more=len(group) - 1 - len(others)))
-    return Section("duplicates", "Duplicates", "The largest group comes first.", strips, len(groups))
+    text = "The largest group comes first. A copy that was much shrunk or compressed may be missed."
+    return Section("duplicates", "Duplicates", text, strips, len(groups))
 
 
 def _lowest(scores: Tensor, among: Tensor) -> list[int]:
