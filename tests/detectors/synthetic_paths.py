@@ -71,9 +71,10 @@ def pieces(acts, size):
 
 
 def create(name, **settings):
-    """The named detector, with a predictor that trains in moments."""
+    """The named detector, with a predictor that trains in moments, or few perturbed heads."""
     detector = trajkern.create_detector(name, **settings)
     quick = {"hidden": 32, "epochs": 3} if "epochs" in detector.setting_names() and name != "default" else {}
+    quick |= {"heads": 10} if name == "weiper" else {}
     return detector.with_settings(**quick | settings)
 
 

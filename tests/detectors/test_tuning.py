@@ -44,6 +44,16 @@ OTHER_VALUES = {
     "block_weights": [(1, 1, 1), (1, 0, 2)],
     "tail_size": [5, 25],
     "euclidean_share": [0.1, 1],
+    "logit_score": ["energy", "mls", "msp", "gen", "none"],
+    "reduction": ["max", "mean"],
+    "explained": [0.5, 0.9],
+    "fourier_features": [50, 60],
+    "exponent": [1, 2],
+    "logit_weight": [1, 4],
+    "msp_weight": [0.1, 1],
+    "heads": [2, 3],
+    "perturbation": [1, 2],
+    "smoothing": [(4, 15), (40, 15), (40, 25)],
 }
 
 
@@ -57,10 +67,11 @@ def counting(monkeypatch, owner, name):
     "name", sorted({*trajkern.list_detectors()} - {"trajectory", "default", "gated-shortfall", "gated-surprise"})
 )
 def test_each_setting_changes_the_scores(name):
-    values = OTHER_VALUES | {"variant": "al" if name == "adascale" else "bps"}
+    values = OTHER_VALUES | {"variant": {"adascale": "al", "kernel-pca": ["cop", "corp"]}.get(name, "bps")}
+    fixed = {"variant": "corp", "fourier_features": 50} if name == "kernel-pca" else {}  # "cop" has no Fourier features
     assert create(name).search_space.keys() <= create(name).setting_names()
     for setting in create(name).setting_names() - {"std"}:
-        detectors = [create(name, **{setting: value}) for value in values[setting]]
+        detectors = [create(name, **fixed | {setting: value}) for value in values[setting]]
         train, val, test = (with_readings(a, [r for d in detectors for r in d.readings]) for a in (TRAIN, ID, OOD))
         trajkern.fit_together(detectors, train, val, HEAD)
         for first, second in combinations(trajkern.score_together(detectors, test), 2):

@@ -31,3 +31,6 @@ class SeedStream(IntEnum):
     DISTRIBUTED_SPLIT = 14
     MONITOR = 15
     PATCH_SAMPLE = 17
+    ACTSUB_SAMPLE = 21
+    FOURIER_FEATURES = 22
+    WEIPER_HEADS = 23

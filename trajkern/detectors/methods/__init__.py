@@ -1,15 +1,19 @@
 """This package holds the detectors, a family to a file. Importing a file here registers its detectors."""
 
 from trajkern.detectors.methods import (  # noqa: F401
+    actsub,
     adascale,
     ats,
+    cadref,
     closed_form,
+    core,
     default,
     entropy,
     geometry,
     gmm,
     grad_uncertainty,
     gram,
+    kernel_pca,
     klm,
     knn,
     logits,
@@ -23,6 +27,7 @@ from trajkern.detectors.methods import (  # noqa: F401
     nnguide,
     odin,
     openmax,
+    ora,
     patches,
     pnml,
     rankfeat,
@@ -34,5 +39,6 @@ from trajkern.detectors.methods import (  # noqa: F401
     vim,
     vra,
     weighted_ebo,
+    weiper,
     xmds,
 )

@@ -11,6 +11,14 @@ from trajkern.detectors.statistics.head import FeatureMean, LinearHead
 _LEAST_LENGTH = 1e-12
 
 
+def boundary_closeness(weight: Tensor) -> Tensor:
+    """Returns 1 / ‖w_i − w_j‖ for each pair of rows, or 0 where the two are equal and so have no boundary."""
+    weight = weight.double()
+    distances = torch.cdist(weight, weight)
+    closeness = distances.reciprocal().where(distances > 1e-6 * weight.norm(dim=1), 0).float()
+    return closeness.fill_diagonal_(0).nan_to_num_(posinf=0)
+
+
 @register("fdbd")
 class DecisionBoundaries(ComparesClasses):
     """Scores the summed distance to the boundaries with the other classes, over the distance to the training mean.
@@ -26,16 +34,12 @@ class DecisionBoundaries(ComparesClasses):
     head: LinearHead = uses(lambda _: LinearHead())
     centre: FeatureMean = uses(lambda _: FeatureMean())
     closeness: Tensor = stored()
-    """Each entry is 1 / ‖w_i − w_j‖, or 0 where the two rows are equal and so have no boundary."""
 
     def check_settings(self) -> None:
         check_choice("distance_as_normalizer", self.distance_as_normalizer, (True, False))
 
     def finish(self, fitting: Fitting) -> None:
-        weight = self.head.weight.double()
-        distances = torch.cdist(weight, weight)
-        self.closeness = distances.reciprocal().where(distances > 1e-6 * weight.norm(dim=1), 0).float()
-        self.closeness.fill_diagonal_(0).nan_to_num_(posinf=0)
+        self.closeness = boundary_closeness(self.head.weight)
 
     def evaluate(self, batch: Batch) -> Tensor:
         logits = batch[self.head]

@@ -71,11 +71,11 @@ class GeneralisedEntropy(ComparesClasses):
 
     def evaluate(self, batch: Batch) -> Tensor:
         count = min(self.top_m, batch.logits.shape[1])
-        logs = batch.once((GeneralisedEntropy, count), lambda: _log_terms(batch.logits, count))
+        logs = batch.once((GeneralisedEntropy, count), lambda: log_terms(batch.logits, count))
         return -(self.gamma * logs).exp().sum(1)
 
 
-def _log_terms(logits: Tensor, count: int) -> Tensor:
+def log_terms(logits: Tensor, count: int) -> Tensor:
     """Returns log(q·(1 − q)) in float64: a small γ revives terms that float32 loses, and a large one loses more."""
     odds, top = log_odds_against(logits).double()[:, None], logits.topk(count).values.double()
     log_first = logsigmoid(-odds)

@@ -27,6 +27,11 @@ class LinearHead(Component, kind="linear-head"):
     def __call__(self, features: Tensor) -> Tensor:
         return self._times_weight(features).add_(self.bias)
 
+    def check_columns(self, fitting: Fitting) -> None:
+        """Checks that the logits have a column for each row of the weights, for a detector that reads both."""
+        if (columns := fitting.layout["logits"][0]) != len(self.weight):
+            raise ValueError(f"the head gives {len(self.weight)} logits, but these activations have {columns}")
+
     def unbiased(self, batch: Batch) -> Tensor:
         """Returns W·h, which is computed once for the batch."""
         return batch.once((self, "unbiased"), lambda: self._times_weight(batch.features))
