@@ -98,7 +98,7 @@ class ActSub(Detector):
             warn_unsuitable("most energies are negative, so actsub counts a likeness to training rows against an input")
 
     def evaluate(self, batch: Batch) -> Tensor:
-        distances = self.subspaces.mean_distances(batch, self.neighbours).clamp(_LEAST_DISTANCE, 1)
+        distances = self.subspaces.mean_distances(batch, self.neighbours).clamp(_LEAST_DISTANCE, 1.0)
         return self._energies(batch) * distances.log().abs().pow(self.exponent)
 
     def _energies(self, batch: Batch) -> Tensor:
