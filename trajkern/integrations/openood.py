@@ -16,7 +16,9 @@ from trajkern.detectors.framework.registry import as_detector
 from trajkern.integrations.bound import BoundDetector
 
 if not TYPE_CHECKING:
-    import_optional("openood", "git+https://github.com/Jingkang50/OpenOOD")
+    import_optional(
+        "openood.postprocessors", "git+https://github.com/Jingkang50/OpenOOD, and then what docs/integrations.md lists"
+    )
 from openood.postprocessors import BasePostprocessor
 
 
