@@ -75,4 +75,12 @@ def with_dropout(inner=False):
     net.head = nn.Sequential(nn.Dropout(0.3), net.head)
     if inner:
         net.stem = nn.Sequential(net.stem, nn.Dropout2d(0.2), nn.Dropout(0.1, inplace=True))
+
+
+def wide_net():
+    """A `TinyNet` with 200 features, of which `adascale` watches ten."""
+    net = TinyNet()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        net.blocks[2], net.head = Block(12, 200), nn.Linear(200, 5)
     return net.eval()

@@ -5,12 +5,15 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from trajkern.core.checks import check_choice, check_percentile
+from trajkern.core.checks import check_choice, check_percentile, warn_unsuitable
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
 from trajkern.detectors.methods.shaping import sum_ratio
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import LinearHead
 from trajkern.models.readings import AdaScalePerturbation, Reading
+
+_FEWEST_FEATURES = 20
+"""The shift is measured on the largest one in this many features."""
 
 
 class FeatureShift(Component, kind="feature-shift"):
@@ -36,7 +39,7 @@ class FeatureShift(Component, kind="feature-shift"):
 
     def _shifts(self, batch: Batch) -> tuple[Tensor, Tensor]:
         descending, order = batch.features.float().sort(dim=1, descending=True, stable=True)
-        many, few = order.shape[1] // 20, order.shape[1] // 100
+        many, few = order.shape[1] // _FEWEST_FEATURES, order.shape[1] // 100
         moved = batch.reading(AdaScalePerturbation())[0].gather(1, order[:, :many])
         return moved.relu().sum(1) + 10 * (descending[:, :few] - moved[:, :few]).abs().sum(1), descending
 
@@ -66,6 +69,22 @@ class AdaScale(Detector):
         if len(pair) != 2 or self.percentiles[0] > self.percentiles[1]:
             raise ValueError(
                 f"percentiles must be a lower and an upper one, such as (75, 85), not {self.percentiles!r}"
+            )
+
+    def finish(self, fitting: Fitting) -> None:
+        features = fitting.val.features
+        width, inactive = features.shape[1], int((features <= 0).sum(1).median())
+        if width < _FEWEST_FEATURES:
+            warn_unsuitable(
+                f"adascale cannot adapt on {width} features, as it watches the largest 5% of them, which is none: "
+                "every input gets the lower percentile, as in scale"
+            )
+        elif inactive >= round(width * self.percentiles[1] / 100):
+            # A search fits many percentiles, so the message names only what holds for all that it concerns.
+            share = 100 * inactive // width
+            warn_unsuitable(
+                f"adascale cannot adapt at percentiles up to {share}: in most inputs {share}% of the features are not "
+                "above 0, so the ratio r is 1 there, as in scale. Higher percentiles do adapt"
             )
 
     def evaluate(self, batch: Batch) -> Tensor:
