@@ -75,6 +75,7 @@ def with_dropout(inner=False):
     net.head = nn.Sequential(nn.Dropout(0.3), net.head)
     if inner:
         net.stem = nn.Sequential(net.stem, nn.Dropout2d(0.2), nn.Dropout(0.1, inplace=True))
+    return net.eval()
 
 
 def wide_net():
