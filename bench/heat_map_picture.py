@@ -1,4 +1,4 @@
-"""Draws tiles in FOLDER, runs the two commands of docs/heat-maps.md there, and makes that page's picture.
+"""Draws tiles in FOLDER, runs the two commands of docs/methods/heat-maps.md there, and makes that page's picture.
 
 python bench/heat_map_picture.py FOLDER docs/heat-maps.jpg
 """

@@ -15,7 +15,7 @@ from trajkern.cli import main
 from trajkern.detectors.framework import component_base, registry
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
 
@@ -67,7 +67,7 @@ def test_capturing_a_call(run):
 
 
 def test_choosing(run):
-    assert run("choosing.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
+    assert run("calibration.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
 
 
 def test_promises(run):

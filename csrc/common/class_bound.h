@@ -1,4 +1,5 @@
-// How far a float32 class score, offset + weights . x, can be from the exact one. docs/kernels.md has the proof.
+// How far a float32 class score, offset + weights . x, can be from the exact one.
+// docs/methods/kernels.md has the proof.
 #pragma once
 
 #include "common/int8_bound.h"

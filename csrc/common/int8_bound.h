@@ -1,4 +1,4 @@
-// The interval that an int8 dot product gives for a squared distance. docs/kernels.md has the proof.
+// The interval that an int8 dot product gives for a squared distance. docs/methods/kernels.md has the proof.
 #pragma once
 
 #include "common/values.h"

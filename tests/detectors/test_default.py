@@ -42,7 +42,7 @@ def form(left, covariance, right):
 
 
 def definition(train, val, test, width, with_head):
-    """The formula of docs/default.md, for wide features with labels and states."""
+    """The formula of docs/methods/default.md, for wide features with labels and states."""
     acts, labels, count = Activations.concatenate([val, test]), train.labels, len(train)
 
     def z(values, least=0):

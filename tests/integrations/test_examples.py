@@ -9,7 +9,7 @@ from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
 
 

@@ -1,4 +1,4 @@
-"""The adapter under OpenOOD's own Evaluator, beside OpenOOD's own postprocessors. docs/integrations.md installs it."""
+"""The adapter under OpenOOD's own Evaluator, beside its postprocessors. docs/reference/integrations.md installs it."""
 
 from importlib import import_module
 from importlib.util import find_spec

@@ -119,7 +119,7 @@ def linear_predictor(classes, widths):
 
 
 def linear_errors(model, paths, classes):
-    """The terms, and the bound that docs/kernels.md gives on the error of their square roots."""
+    """The terms, and the bound that docs/methods/kernels.md gives on the error of their square roots."""
     r, first, terms, bounds = paths.double() - model["routes"].double()[classes], 0, [], []
     for matrix in model["weights"]:
         (outputs, inputs), start = matrix.shape, first + matrix.shape[1] - model["weights"][0].shape[1]

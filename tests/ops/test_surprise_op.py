@@ -38,7 +38,7 @@ def nearly_predicted(model, batch, gap):
 
 
 def root_bound(model, states):
-    """The bound that docs/kernels.md gives on the error of a term's square root, for zero routes."""
+    """The bound that docs/methods/kernels.md gives on the error of a term's square root, for zero routes."""
     _, depth, w1, b1, w2, b2, variance = (tensor.double().abs() for tensor in model.values())
     sizes = states.double().abs()
     uncancelled = sizes[:, 1:] + linear(linear(sizes[:, :-1] + depth, w1, b1), w2, b2)

@@ -17,7 +17,8 @@ from trajkern.integrations.bound import BoundDetector
 
 if not TYPE_CHECKING:
     import_optional(
-        "openood.postprocessors", "git+https://github.com/Jingkang50/OpenOOD, and then what docs/integrations.md lists"
+        "openood.postprocessors",
+        "git+https://github.com/Jingkang50/OpenOOD, and then what docs/reference/integrations.md lists",
     )
 from openood.postprocessors import BasePostprocessor
 

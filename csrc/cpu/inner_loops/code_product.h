@@ -1,4 +1,4 @@
-// The product of queries' codes with a panel's. docs/kernels.md says why the 16-bit sums are exact.
+// The product of queries' codes with a panel's. docs/methods/kernels.md says why the 16-bit sums are exact.
 #pragma once
 
 #include "cpu/inner_loops/elementwise.h"

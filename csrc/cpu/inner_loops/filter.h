@@ -1,4 +1,5 @@
-// The int8 filter over one panel of the bank, and the selection of a threshold. docs/kernels.md proves the bounds.
+// The int8 filter over one panel of the bank, and the selection of a threshold.
+// docs/methods/kernels.md proves the bounds.
 #pragma once
 
 #include "cpu/inner_loops/code_product.h"

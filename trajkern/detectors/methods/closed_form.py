@@ -64,7 +64,7 @@ class _Measures(NamedTuple):
 class GatedRidge(Detector, kind="gated-ridge"):
     """Scores the features' distances, the head's confidence and the path's surprise, as far as the data has them.
 
-    Nothing is trained by gradient descent. docs/default.md has the formula.
+    Nothing is trained by gradient descent. docs/methods/default.md has the formula.
 
     Args:
         k: The neighbour whose distance counts. None means 1, or 5 for features of fewer than 32 columns.

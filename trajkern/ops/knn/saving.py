@@ -1,4 +1,4 @@
-"""The tensors of a saved bank. docs/file-format.md lists them."""
+"""The tensors of a saved bank. docs/reference/file-format.md lists them."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

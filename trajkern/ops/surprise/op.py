@@ -16,7 +16,7 @@ class Surprise(Op):
 
     With r = states − routes[classes], term l is Σ_d (r[l+1] − f(r[l] + depth[l]))² / variance[l]. The network is
     f(x) = w2·gelu(w1·x + b1) + b2, with the erf form of GELU. Where the prediction nearly equals the state, float32
-    cancels, so a term's root errs in proportion to the state and not to itself. docs/kernels.md gives the bound.
+    cancels, so a term's root errs in proportion to the state and not to itself. docs/methods/kernels.md bounds it.
 
     Args:
         routes: Each class's mean path, (C, L, D).

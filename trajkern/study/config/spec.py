@@ -1,4 +1,4 @@
-"""Declares and validates the keys of a study file. docs/study.md says what each one means."""
+"""Declares and validates the keys of a study file. docs/reference/study.md says what each one means."""
 
 import math
 import os

@@ -85,7 +85,7 @@ def run(
     `Outcome.failures`. A cached result is used only if the code behind it has not changed.
 
     Args:
-        study: The path of a TOML file, or a dict with the same keys. docs/study.md lists them.
+        study: The path of a TOML file, or a dict with the same keys. docs/reference/study.md lists them.
         out: The folder for results.csv and the other files. It is made if it does not exist.
         cache: The folder for activations and finished results; by default `out`/cache. Studies can share one.
         device: Where the models and detectors run; by default a GPU, if there is one.
