@@ -67,7 +67,8 @@ def complete(results: pd.DataFrame) -> Complete:
     Returns:
         The remaining table, and what was dropped.
     """
-    results, dropped = mean_over_seeds(results.dropna(subset="auroc")), []
+    results = mean_over_seeds(results.dropna(subset="auroc"))
+    dropped: list[tuple[str, str]] = []
     axes = {axis: pd.factorize(results[axis]) for axis in ("detector", "model", "dataset")}
     kept = np.ones(len(results), bool)
     while True:

@@ -71,7 +71,7 @@ def compare_detectors(results: pd.DataFrame, folder: FilePath = ".") -> Comparis
     cells, dropped = statistics.complete(results)
     means = cells.groupby("detector", sort=False)["auroc"].mean().sort_values(ascending=False, kind="stable")
     evidence: Evidence = "none"
-    variances, p, problem = np.nan, np.nan, ""
+    (variances, p), problem = np.full((2, len(means)), np.nan), ""
     if "scores" in results or "auroc_low" in results:
         rows = _weighted_rows(results, cells)
         residuals = rows.pivot_table("residual", "seed", "detector")[means.index]

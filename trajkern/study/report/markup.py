@@ -102,7 +102,7 @@ def _latex_character(character: str) -> str:
     """Writes a character that pdfLaTeX's own fonts lack as its code point, so that the file always compiles."""
     if character in _LATEX or (character.isascii() and character.isprintable()):
         return _LATEX.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return f"(U+{ord(character):04X})"

@@ -32,7 +32,7 @@ def image_error(samples: Sequence[np.ndarray], weights: Sequence[float]) -> np.n
     blocks, unseen = [], 0.0
     for sample, weight in zip(samples, weights, strict=True):
         count = len(sample)
-        blocks.append(np.linalg.qr(sample - sample.mean(0), "r") * weight / np.sqrt(count * max(count - 1, 1)))
+        blocks.append(_short_factor(sample - sample.mean(0)) * weight / np.sqrt(count * max(count - 1, 1)))
         # A sample may lack the rare images that a detector gets wrong, so half the variance of one is added.
         unseen += (100 * weight / count) ** 2 / 2
     return np.vstack([*blocks, np.sqrt(unseen) * np.eye(samples[0].shape[1])])
@@ -58,7 +58,7 @@ def resampled_p(means: np.ndarray, error: np.ndarray) -> np.ndarray:
     A resample gives each image a normal weight, the same for every detector. The sums are then normal with the
     covariance of `error`, so they are drawn directly, at a cost that does not grow with the images.
     """
-    factor, spreads = np.linalg.qr(error, "r"), _spreads(error)
+    factor, spreads = _short_factor(error), _spreads(error)
     draws = np.random.default_rng(0).standard_normal((_RESAMPLES, len(factor))) @ factor
     order, leads = _eliminate(means, spreads)
     largest, steps = np.zeros(_RESAMPLES), np.ones(len(means))
@@ -81,6 +81,11 @@ def _percent_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     ascending = values[order]  # several times quicker to look up
     result[order] = np.searchsorted(others, ascending, "left") + np.searchsorted(others, ascending, "right")
     return result * 50 / len(others)
+
+
+def _short_factor(factor: np.ndarray) -> np.ndarray:
+    """Returns a factor of the same covariance, with no more rows than columns."""
+    return np.asarray(np.linalg.qr(factor, "r"))
 
 
 def _spreads(error: np.ndarray) -> np.ndarray:
