@@ -27,6 +27,12 @@ def fused(method: Method) -> Method:
     or (N, width), on one device, and `trace.Placeholder` lists what it may do with them. Whatever else it reads is
     taken as a constant, until `forget_traces`. The kernel computes in float64, except where the method asks for
     float32, and its results have no gradient. Inside `torch.compile` and `torch.export` the method runs as written.
+
+    Args:
+        method: The method to trace. This function is meant to be its decorator.
+
+    Returns:
+        A method with the same arguments and results, which runs the kernel.
     """
 
     @wraps(method)
