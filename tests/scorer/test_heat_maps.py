@@ -149,6 +149,14 @@ def test_tokens_in_another_order_are_refused(order):
         fit(Transformer(order=order))
 
 
+@pytest.mark.parametrize("trailing", [1, 4, 12])
+def test_tokens_after_the_patches_are_refused(trailing):
+    model = Transformer(registers=trailing)
+    model.blocks.register_forward_pre_hook(lambda _, inputs: inputs[0].roll(-trailing, 1))
+    with pytest.raises(ValueError, match="would point at the wrong place"):
+        fit(model)
+
+
 def test_an_edge_that_the_model_drops_is_named():
     images = [good(40, size=(32, 51))]
     with pytest.warns(UnsuitableDataWarning, match="drops the right edge.*such as 32 × 48"):

@@ -25,6 +25,10 @@ _MOST_LEADING_TOKENS = 16
 _PROBED = (slice(1, 3), slice(5, 7))
 """These eighths of the height and the width are off the diagonal, so that a transposed grid shows too."""
 _FEWEST_PROBED_CELLS = 4
+_BETTER_FIT = 1.15
+"""A grid that starts at another token must explain the probe this much better, for ours to count as wrong."""
+_EDGE = slice(-2, None)
+"""Convolutions without padding often drop one pixel, which hides nothing."""
 _ROUNDING = 1e-5
 """Two rows of a batch whose paths differ by less than this are the same to the model."""
 
@@ -84,8 +88,10 @@ class PatchBlocks:
         image = image.nan_to_num(0, 0, 0)
         change, layout = _change(image, _probed(image.shape[2:]), record)
         if self._has_tokens:
-            _check_order(change[..., : layout.widths[0]].square().sum(2), layout)
-        edges = {"bottom": (slice(-1, None), slice(None)), "right": (slice(None), slice(-1, None))}
+            first = change[..., : layout.widths[0]].square().sum(2)
+            _check_order(first, layout)
+            _check_start(first, layout, next(iter(self.leading.values())))
+        edges = {"bottom": (_EDGE, slice(None)), "right": (slice(None), _EDGE)}
         unseen = [
             name
             for (name, edge), pixels, cells in zip(edges.items(), layout.image, layout.grid, strict=True)
@@ -124,6 +130,19 @@ def _check_order(change: Tensor, layout: PatchLayout) -> None:
         raise ValueError(
             "this model's tokens are not in the order of the image's rows, so its heat maps would point at the "
             "wrong place: name layers whose outputs are feature maps with layers=, or use another model"
+        )
+
+
+def _check_start(change: Tensor, layout: PatchLayout, leading: int) -> None:
+    """Refuses a model in which some of the `leading` tokens that are no patches come after the patches."""
+    probe = torch.zeros(1, *layout.image, device="cpu")
+    probe[0][_probed(layout.image)] = 1
+    shares = adaptive_avg_pool2d(probe, layout.grid).flatten()
+    fits = [float((shares * change.flatten().roll(shift)).sum()) for shift in range(leading + 1)]
+    if change[_probed(layout.grid)].numel() >= _FEWEST_PROBED_CELLS and max(fits) > _BETTER_FIT * fits[0]:
+        raise ValueError(
+            "this model has other tokens after its patches, so its heat maps would point at the wrong place: "
+            "name layers whose outputs are feature maps with layers=, or use another model"
         )
 
 
