@@ -33,6 +33,8 @@ def given_array(name: str, value: Any, axes: tuple[str, ...]) -> GivenArray | No
     if value is None:
         return None
     if isinstance(value, GivenArray):
+        if value.values.ndim == len(axes):  # it was checked when it was made
+            return value
         value = value.values
     elif isinstance(value, str | os.PathLike):
         value = map_array(Path(value))

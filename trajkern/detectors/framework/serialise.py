@@ -77,7 +77,7 @@ def _decode_setting(value: Any, tensors: dict[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     if value.keys() == {"tensor"}:
-        return GivenArray.of(tensors.pop(value["tensor"]).float())
+        return tensors.pop(value["tensor"])  # which its component checks, and makes a GivenArray again
     return dict(_decode_setting(value["dict"], tensors)) if value.keys() == {"dict"} else _from_recipe(value, tensors)
 
 

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from trajkern.core.checks import warn_small_data
-from trajkern.detectors.framework import Batch, Fitting, register, stored, uses
+from trajkern.detectors.framework import Batch, Fitting, accumulated, register, stored, uses
 from trajkern.detectors.methods.softmax import LEAST_LOG, ComparesClasses
-from trajkern.detectors.statistics.gaussians import FeatureMoments
 from trajkern.detectors.statistics.head import LinearHead
+from trajkern.detectors.statistics.moments import cached_blocks
 from trajkern.ops import Mahalanobis
+
+_BAND = 128
 
 
 @register("pnml")
@@ -18,17 +20,24 @@ class Regret(ComparesClasses):
     """Scores minus the pNML regret of the head, on unit-length features. It has no settings."""
 
     head: LinearHead = uses(lambda _: LinearHead())
-    moments: FeatureMoments = uses(lambda _: FeatureMoments(unit=True))
+    products: Tensor = accumulated(
+        lambda _, fitting: torch.zeros(2 * fitting.layout["features"], dtype=torch.float64, device=fitting.device)
+    )
+    """Its upper triangle is that of UᵀU, for the matrix U of the unit training features."""
     leverage: Mahalanobis = stored()
-    """This gives uᵀ(UᵀU)⁺u, for the matrix U of the unit training features."""
+    """This gives uᵀ(UᵀU)⁺u."""
+
+    def update(self, batch: Batch) -> None:
+        for rows in map(Tensor.double, cached_blocks(batch.unit_features)):
+            for first in range(0, rows.shape[1], _BAND):
+                band = slice(first, first + _BAND)
+                self.products[band, first:].addmm_(rows[:, band].T, rows[:, first:])
 
     def finish(self, fitting: Fitting) -> None:
-        moments = self.moments.result()
-        (mean, covariance), rows = moments.background(), int(moments.counts.sum())
-        rtol = len(mean) * torch.finfo(torch.float64).eps
-        self.leverage = Mahalanobis(torch.zeros_like(mean)[None], rows * covariance.addr_(mean, mean), rtol=rtol)
-        if (rank := min(self.leverage.rank, rows)) < len(mean):
-            warn_small_data(f"{rows} rows span {rank} of {len(mean)} dimensions, and pnml ignores the others")
+        width, whole = len(self.products), self.products.triu() + self.products.triu(1).T
+        self.leverage = Mahalanobis(whole.new_zeros(1, width), whole, rtol=width * torch.finfo(torch.float64).eps)
+        if (rank := min(self.leverage.rank, fitting.rows)) < width:
+            warn_small_data(f"{fitting.rows} rows span {rank} of {width} dimensions, and pnml ignores the others")
 
     def evaluate(self, batch: Batch) -> Tensor:
         leverage = self.leverage.nearest(batch.unit_features)[0].float()[:, None]

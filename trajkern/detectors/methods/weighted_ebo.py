@@ -5,7 +5,6 @@ from torch import Tensor
 from trajkern.core.errors import MissingInputError
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored
 from trajkern.detectors.framework.given_array import GivenArray, given_array
-from trajkern.detectors.methods.softmax import energy
 
 
 @register("weighted-ebo")
@@ -41,4 +40,5 @@ class WeightedEnergy(Detector):
         self.log_weights = self.weights.values.relu().log().to(fitting.device)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        return energy(batch.logits + self.log_weights)
+        weighted = batch.logits + self.log_weights
+        return weighted.amax(1) - weighted.log_softmax(1).amax(1)  # logsumexp would take three more passes
