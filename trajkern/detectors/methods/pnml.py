@@ -12,7 +12,7 @@ from trajkern.detectors.statistics.head import LinearHead
 from trajkern.detectors.statistics.moments import cached_blocks
 from trajkern.ops import Mahalanobis
 
-_BAND = 128
+_BAND = 256
 
 
 @register("pnml")

@@ -1,10 +1,14 @@
 """The weighted energy of virtual outlier synthesis has a weight for each class, which is learnt with the model."""
 
+import torch
 from torch import Tensor
 
 from trajkern.core.errors import MissingInputError
 from trajkern.detectors.framework import Batch, Detector, Fitting, register, stored
 from trajkern.detectors.framework.given_array import GivenArray, given_array
+from trajkern.detectors.methods.softmax import energy
+
+_SAFE_LOG = 60
 
 
 @register("weighted-ebo")
@@ -40,5 +44,11 @@ class WeightedEnergy(Detector):
         self.log_weights = self.weights.values.relu().log().to(fitting.device)
 
     def evaluate(self, batch: Batch) -> Tensor:
-        weighted = batch.logits + self.log_weights
-        return weighted.amax(1) - weighted.log_softmax(1).amax(1)  # logsumexp would take three more passes
+        logits = batch.logits
+        if logits.is_cpu and not torch.compiler.is_compiling():
+            # Where it neither overflows nor vanishes, the plain sum takes half the passes. A GPU would have to wait.
+            plain = (logits.exp() @ self.log_weights.exp().to(logits.dtype)).log_()
+            if (is_safe := plain.abs() < _SAFE_LOG).all():
+                return plain
+            return plain.where(is_safe, energy(logits + self.log_weights))
+        return energy(logits + self.log_weights)
