@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from trajkern.models.forward import FirstPass, logits_of, with_gradient
+from trajkern.models.inputs import Inputs
 from trajkern.models.readings import FurtherPass
 
 
@@ -75,5 +75,5 @@ class _Unfreezing(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map(lambda value: self._stand_ins.get(id(value), value), (args, kwargs))
-        return func(*args, **kwargs or {})
+        call = Inputs(args, kwargs or {}).map(lambda tensor: self._stand_ins.get(id(tensor), tensor))
+        return func(*call.args, **call.kwargs)
