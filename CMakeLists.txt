@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(trajkern LANGUAGES CXX)
 
+if(MSVC)
+  message(FATAL_ERROR "The kernels use GCC's vector types, which MSVC lacks. Install MinGW-w64, and set CXX=g++")
+endif()
+
 option(TRAJKERN_CUDA "Build the CUDA kernels, if nvcc 11.8 or newer is found" ON)
 option(TRAJKERN_PYTHON "Build the Python modules" ON)
 option(TRAJKERN_STRICT "Fail on a compiler warning, and on a register spill in a CUDA kernel" OFF)
@@ -19,6 +23,10 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)  # it would inline one instruction s
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${TRAJKERN_STRICT})
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+if(MINGW)
+  add_link_options(-static)  # Python does not look on PATH for the compiler's own DLLs
+endif()
 
 if(TRAJKERN_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -45,7 +53,9 @@ list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/)
 
 if(TRAJKERN_CUDA AND TRAJKERN_PYTHON)
   include(CheckLanguage)
-  check_language(CUDA)
+  if(NOT WIN32)  # where nvcc works only with MSVC
+    check_language(CUDA)
+  endif()
   if(CMAKE_CUDA_COMPILER)
     enable_language(CUDA)
   endif()

@@ -41,8 +41,8 @@ class CMakeBuild(build_ext):
             module.unlink(missing_ok=True)  # an earlier build may have had nvcc
         configure = [
             *("cmake", "--fresh", "-G", "Ninja", "-S", str(Path(__file__).parent), "-B", self.build_temp),
-            f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={modules[0].parent}",
+            f"-DPython_EXECUTABLE={Path(sys.executable).as_posix()}",  # CMake takes a backslash for an escape
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={modules[0].parent.as_posix()}",
             *cuda_options(os.environ.get("TORCH_CUDA_ARCH_LIST", "")),
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]

@@ -3,6 +3,10 @@ find_package(Threads REQUIRED)
 
 # Every rounding is written out, so that a result is the same wherever the compiler inlines its code.
 add_compile_options(-ffp-contract=off -fno-math-errno)
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC spills AVX registers with aligned moves, to a stack that it cannot align on Windows (GCC bug 54412).
+  add_compile_options(-Wa,-muse-unaligned-vector-move)
+endif()
 if(TRAJKERN_SANITIZE)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)  # AddressSanitizer misses an index between a vector's size and capacity
 endif()

@@ -1,13 +1,18 @@
 // Aligned memory for packed weights and for scratch rows.
 #pragma once
 
+#ifdef _WIN32
+#include <malloc.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <cstdlib>
 #include <memory>
 #include <new>
 
 #include "cpu/target.h"
+#include "cpu/thread_local.h"
 
 namespace trajkern::cpu {
 
@@ -21,10 +26,15 @@ class Buffer {
   // Loses the contents if it has to grow.
   T* reserve(int64_t count) {
     if (data_ && count <= count_) return data();
-    constexpr size_t kHugePage = 2 << 20;
     const size_t bytes = greater<size_t>(count * sizeof(T), 1);
+#ifdef _WIN32
+    void* memory = _aligned_malloc(bytes, 64);
+    if (!memory) throw std::bad_alloc();
+#else
+    constexpr size_t kHugePage = 2 << 20;
     void* memory = nullptr;
     if (posix_memalign(&memory, bytes < kHugePage ? 64 : kHugePage, bytes)) throw std::bad_alloc();
+#endif
 #ifdef MADV_HUGEPAGE
     if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
@@ -37,7 +47,11 @@ class Buffer {
 
  private:
   struct Free {
+#ifdef _WIN32
+    void operator()(T* memory) const { _aligned_free(memory); }
+#else
     void operator()(T* memory) const { std::free(memory); }
+#endif
   };
   std::unique_ptr<T, Free> data_;
   int64_t count_ = 0;

@@ -48,7 +48,7 @@ double reduce(const double* a, int width, double start) {
 
 // The values above the last one that is kept come in their own order, and then as many copies of that as are needed.
 void top(const double* a, int width, double* out, int count) {
-  thread_local Buffer<uint32_t> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<uint32_t>, buffer);
   uint32_t* keys = buffer.reserve(width);
   std::transform(a, a + width, keys, [](double value) { return descending_key(value); });
   std::nth_element(keys, keys + count - 1, keys + width);
@@ -149,7 +149,7 @@ void run_formula(const Program& program, const Array* arrays, int64_t batch, int
   for (int counter = 0; counter < program.length; ++counter) values += 16 + program.code[counter].out.width;
   const int64_t rows = ceil_div(kValuesPerTask, values);
   parallel_for(threads_for(threads, 4.0 * batch * values), ceil_div(batch, rows), [&](int64_t task, int) {
-    thread_local Buffer<double> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<double>, buffer);
     double* scratch = buffer.reserve(program.scratch_size);
     for (int64_t row = task * rows; row < lesser(batch, (task + 1) * rows); ++row) {
       run_row(program, arrays, row, scratch);

@@ -44,7 +44,7 @@ void encode_bank(const Target& target, const KnnBank& bank, int threads) {
   const std::vector<uint32_t> order = checked_order(bank);
   const int head_words = coder.head() / 4, tail_words = coder.tail() / 4;
   parallel_for(threads_for(threads, 50.0 * bank.count * bank.width), bank.panels(), [&](int64_t panel, int) {
-    thread_local Buffer<Word> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<Word>, buffer);
     const Rows<Word> scratch(buffer, kPanel, head_words + tail_words);
     Word* codes[kPanel];
     for (int row = 0; row < kPanel; ++row) codes[row] = scratch[row];

@@ -19,7 +19,7 @@ float kth(const Target& target, const Candidates& list, int64_t k, Key key) {
     for (const Candidate& candidate : list) least.add(key(candidate), k);
     return least.kth(k);
   }
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   float* keys = buffer.reserve(list.capacity());
   std::transform(list.begin(), list.end(), keys, key);
   return target.kth_smallest(keys, list.size(), k);

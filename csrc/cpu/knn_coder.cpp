@@ -25,7 +25,7 @@ float Coder::relative_slack() const {
 }
 
 void Coder::reflect(int threads, int count, const Rows<float>& vectors) const {
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> along(buffer, count, head_);
   onto_mirror_.multiply(
       threads, count, [&](int row) { return vectors[row]; },
@@ -41,7 +41,7 @@ void Coder::reflect(int threads, int count, const Rows<float>& vectors) const {
 
 void Coder::encode(int threads, int count, const std::function<Values(int)>& source, int levels, Word* const* codes,
                    const std::function<void(int, const CodedQuery&, const float*)>& take) const {
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> vectors(buffer, count, width_);
   float norms2[kBlockRows];
   for (int row = 0; row < count; ++row) {

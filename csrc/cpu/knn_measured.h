@@ -26,7 +26,7 @@ class MeasuredPass {
 
   // Measures the filter's hits in a panel.
   void add(int worker, const uint32_t* rows, uint32_t present, const Hit* hits, int count) {
-    thread_local std::vector<int> whole;
+    TRAJKERN_THREAD_LOCAL(std::vector<int>, whole);
     whole.clear();
     for (const Hit* hit = hits; hit < hits + count; ++hit) {
       const uint32_t near = hit->rows & present;

@@ -139,9 +139,9 @@ class Scan {
   }
 
   void encode_block(int64_t first, int count, int threads) {
-    thread_local Buffer<float> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
     const Rows<float> heads(buffer, count, bank_.head);
-    thread_local Buffer<Word> scratch_buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<Word>, scratch_buffer);
     const Rows<Word> scratch(scratch_buffer, target_.recode_query ? count : 0, words_);
     Word* codes[Coder::kBlockRows];
     for (int row = 0; row < count; ++row) codes[row] = target_.recode_query ? scratch[row] : codes_[first + row];
@@ -164,7 +164,7 @@ class Scan {
 
   // The panels whose mean distance, going by the heads, is least.
   void choose_seeds(int64_t first, int count, const Rows<float>& heads, int threads) {
-    thread_local Buffer<float> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
     const Rows<float> estimates(buffer, count, bank_.panels());
     knn_.centroids_.multiply(
         threads, count, [&](int row) { return heads[row]; },
@@ -237,7 +237,7 @@ class Scan {
 
   template <class Pass>
   void filter_panel(Pass& pass, int64_t panel, const int* ids, int count, int worker) {
-    thread_local Buffer<Hit> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<Hit>, buffer);
     Hit* hits = buffer.reserve(count);
     const int found = target_.filter(coded(panel), queries_.data(), ids, count, hits);
     pass.add(worker, &knn_.order_[panel * kPanel], present_rows(panel), hits, found);

@@ -45,7 +45,7 @@ void LinearSurprise::run_block(const Transition& step, Values paths, const int64
                                int threads) const {
   // The two states are neighbours in a path, so they are subtracted as one.
   const int width = step.inputs + step.outputs, padded_width = step.inputs + step.scale.size();
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> residuals(buffer, count, padded_width);
   for (int row = 0; row < count; ++row) {
     target_.subtract(paths + (row * path_width_ + step.first_column),

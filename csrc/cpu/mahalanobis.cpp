@@ -65,7 +65,7 @@ void Whitening::measure(const Values* from, const Values* minus, const Rows<floa
   }
   if (leaking.empty()) return;
 
-  thread_local Buffer<double> buffers[2];
+  TRAJKERN_THREAD_LOCAL(Buffer<double>[2], buffers);
   const WideSamples samples(
       target_, buffers[0], leaking.size(), width_, [&](int i) { return from[leaking[i]]; },
       [&](int i) { return minus[leaking[i]]; });
@@ -129,7 +129,7 @@ void Mahalanobis::run(Values x, int64_t batch, float* distances, int64_t* classe
 void Mahalanobis::run_block(Values x, int count, float* distances, int64_t* classes, float* background,
                             int threads) const {
   const int64_t width = model_.width;
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> centred(buffer, count, width);
   Values samples[kBlockRows], centres[kBlockRows];
   float term_sizes[kBlockRows];
@@ -160,7 +160,7 @@ void Mahalanobis::run_block(Values x, int count, float* distances, int64_t* clas
 void Mahalanobis::search_whitened(const Rows<float>& centred, int count, float* distances, int64_t* classes,
                                   int threads) const {
   const int64_t rank = model_.factor.rank;
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   float* whitened = buffer.reserve(count * rank);
   whitening_.matrix().multiply(
       threads, count, [&](int row) { return centred[row]; },
@@ -175,7 +175,7 @@ void Mahalanobis::search_whitened(const Rows<float>& centred, int count, float* 
 void Mahalanobis::search_crowded(const float* whitened, int count, float* distances, int64_t* classes,
                                  int threads) const {
   const int64_t rank = model_.factor.rank;
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> scores(buffer, count, class_count());
   crowded_means_->multiply(
       threads, count, [&](int row) { return whitened + row * rank; },
@@ -207,14 +207,14 @@ void Mahalanobis::search_crowded(const float* whitened, int count, float* distan
 void Mahalanobis::measure_from_means(const Values* samples, const float* term_sizes, int count, float* distances,
                                      int64_t* classes, int threads) const {
   const int64_t width = model_.width, means = class_count();
-  thread_local Buffer<double> buffers[2];
+  TRAJKERN_THREAD_LOCAL(Buffer<double>[2], buffers);
   const WideSamples centred(
       target_, buffers[0], count, width, [&](int i) { return samples[i]; }, [&](int) { return model_.centre; });
   double* scores = buffers[1].reserve(count * means);
   centred.multiply(threads, model_.weights, means, false,
                    [&](int i, int64_t c, double dot) { scores[i * means + c] = dot + model_.offsets[c]; });
 
-  thread_local Buffer<float> buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
   const Rows<float> differences(buffer, count, width);
   Values winners[kBlockRows];
   parallel_for(threads, count, [&](int64_t i, int) {

@@ -31,7 +31,7 @@ void Projection::run(const std::vector<const float*>& states, int64_t batch, boo
   const int64_t layers = states.size(), rows = batch * layers;
   threads = threads_for(threads, 1.0 * rows * width_ * columns_);
   for_each_block(threads, rows, kBlockRows, [&](int64_t first, int count, int team) {
-    thread_local Buffer<float> buffer;
+    TRAJKERN_THREAD_LOCAL(Buffer<float>, buffer);
     const Rows<float> inputs(buffer, count, width_);
     float* outputs[kBlockRows];
     for (int row = 0; row < count; ++row) {

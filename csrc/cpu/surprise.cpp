@@ -55,8 +55,8 @@ void Surprise::run_block(Values states, const int64_t* classes, int64_t first, i
   }
   const int state_count = state_of[count - 1] + 2;
 
-  thread_local Buffer<float> buffers[2];
-  thread_local Buffer<Word> rounded_buffer;
+  TRAJKERN_THREAD_LOCAL(Buffer<float>[2], buffers);
+  TRAJKERN_THREAD_LOCAL(Buffer<Word>, rounded_buffer);
   const Rows<float> residuals(buffers[0], state_count, width), hidden(buffers[1], count, model_.hidden);
   const Rows<Word> rounded(rounded_buffer, rounds ? state_count : 0, panel_width / 2);
   parallel_for(threads_for(threads, 4.0 * state_count * width), state_count, [&](int64_t row, int) {

@@ -1,8 +1,11 @@
 #include "cpu/threads.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 #include <time.h>
 
+#include <chrono>
 #include <future>
 #include <vector>
 
@@ -17,13 +20,13 @@ thread_local InterruptCheck* active_check = nullptr;
 constexpr double kSecondsBetweenChecks = 0.1;
 
 double seconds() {
-  timespec now;
 #ifdef CLOCK_MONOTONIC_COARSE
+  timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);  // a few nanoseconds, which even the shortest task can afford
-#else
-  clock_gettime(CLOCK_MONOTONIC, &now);
-#endif
   return now.tv_sec + 1e-9 * now.tv_nsec;
+#else
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+#endif
 }
 
 struct Team {
@@ -62,8 +65,12 @@ void InterruptCheck::poll() {
 
 void borrow_threads(OpenMpParallel parallel, int (*thread_number)()) {
   borrowed_thread_number = thread_number;
+#ifdef _WIN32
+  borrowed = parallel;
+#else
   // In a forked child, GNU OpenMP waits for ever on threads that stayed in the parent.
   if (!borrowed.exchange(parallel)) pthread_atfork(nullptr, nullptr, [] { borrowed = nullptr; });
+#endif
 }
 
 void run_on_threads(int threads, const std::function<void(int)>& body) {

@@ -1,7 +1,9 @@
 // Runs a kernel without Python's lock, in such a way that Ctrl-C and other signals can stop it.
 #pragma once
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 #include <pybind11/pybind11.h>
 
 #include <future>
@@ -15,7 +17,9 @@ inline bool is_main_thread() {
   static unsigned long main_thread = 0;
   if (!main_thread) {
     main_thread = pybind11::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+#ifndef _WIN32
     pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
+#endif
   }
   return main_thread == PyThread_get_thread_ident();
 }
