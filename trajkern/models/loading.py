@@ -12,6 +12,7 @@ from torch import nn
 
 from trajkern.core.errors import hint
 from trajkern.core.optional import import_optional
+from trajkern.core.progress import on_terminal, transformers_bars_on_terminal
 from trajkern.data.preprocessing import Preprocess, ProcessorCall, in_grey
 from trajkern.models.checkpoint_files import Weights
 from trajkern.models.checkpoints import MisfitError, load_chosen
@@ -201,7 +202,7 @@ def _in_torchvision(name: str) -> _Architecture:
     if release is None:
         raise ValueError(f"torchvision's {architecture} has no weights {tag!r}; it has {', '.join(releases)}")
     return _Architecture(
-        lambda: (models.get_model(architecture, weights=release), release.transforms()),
+        lambda: (models.get_model(architecture, weights=release, progress=on_terminal()), release.transforms()),
         partial(from_torchvision, architecture, release, bool(tag)),
     )
 
@@ -217,7 +218,8 @@ def _load_transformers(source: str) -> tuple[nn.Module, Preprocess]:
         kind = transformers.AutoModelForImageClassification
     else:
         kind = transformers.AutoModel
-    model, report = kind.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
+    with transformers_bars_on_terminal(transformers.logging):
+        model, report = kind.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
 
     # transformers fills missing weights at random, so the features would differ on every load.
     missing = sorted(report["missing_keys"])

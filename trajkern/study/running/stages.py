@@ -1,17 +1,16 @@
 """Takes a plan through its stages. Each piece of work is saved as it ends, and is skipped if it is already saved."""
 
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, product
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from trajkern.core.errors import MissingInputError, describe
+from trajkern.core.progress import stage_bar
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.models.readings import FurtherPass, Reading
@@ -35,9 +34,6 @@ class Lack(str):
 
 
 Job = tuple[StudyModel, list[StudyDetector]]
-
-_LOG_STYLE = {"mininterval": 30, "position": 0}
-"""In a log, a progress bar is written seldom, and without the cursor movements that stack bars."""
 
 
 class Stages:
@@ -194,9 +190,7 @@ class Stages:
         self._failures = {key: reason for each in self._group.gather(self._failures) for key, reason in each.items()}
 
     def _bar(self, title: str, total: int, unit: str) -> tqdm:
-        """Returns a progress bar that also shows in a log, since a study runs for long."""
-        style: dict[str, Any] = {"leave": False} if sys.stderr.isatty() else _LOG_STYLE
-        return tqdm(desc=title, total=total, unit=unit, disable=not (self._progress and total), smoothing=0.02, **style)
+        return stage_bar(title, total, unit, self._progress)
 
 
 def _reason(error: Exception) -> str:
