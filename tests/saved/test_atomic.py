@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import signal
+import zlib
 from itertools import count
 from pathlib import Path
 
@@ -102,6 +103,35 @@ def test_a_living_writers_draft_is_left_alone(tmp_path):
             second.write_text("second")
         assert path.read_text() == "second"
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "first")]
+
+
+@pytest.mark.parametrize("step", [(Path, "write_text"), (os, "rmdir"), (os, "unlink")], ids=lambda step: step[1])
+def test_the_next_write_clears_what_a_kill_leaves_before_or_after_the_draft(tmp_path, step):
+    def write():
+        with replacing(tmp_path / "file") as draft:
+            draft.write_text("whole")
+
+    def killed():
+        setattr(*step, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        write()
+
+    assert in_a_child(killed) == -signal.SIGKILL
+    assert list(tmp_path.glob(".trajkern-*"))
+    write()
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_an_earlier_releases_empty_folder_is_cleared(tmp_path):
+    (tmp_path / f".trajkern-{zlib.crc32(b'file'):08x}-k3_x9a0q").mkdir()
+    with replacing(tmp_path / "file") as draft:
+        draft.touch()
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_missing_folder_is_named_and_not_made(tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing"), replacing(tmp_path / "missing" / "file"):
+        pass
+    assert not os.listdir(tmp_path)
 
 
 def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from children import cap, in_a_child, needs_linux
+from children import cap, in_a_child, needs_linux, status_bytes
 from editing import flip, layout, rewrite, write_hollow
 from tiny_net import TinyNet, batches, images
 
 from trajkern import PathClassifier, Scorer, extract
 from trajkern.errors import FileFormatError
-from trajkern.io import checksums, storage
+from trajkern.io import checksums, memory, storage
 from trajkern.ops import KnnBank, backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
@@ -169,6 +169,40 @@ def test_a_size_past_its_limit_is_refused_in_little_memory_and_time(path, inflat
 
     inflate(path)
     assert in_a_child(refuse) == 0
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("shapes", "kind", "message"),
+    [
+        ({"rows": (1 << 31, 1)}, "RLIMIT_DATA", "limit of 2,147,483,647 rows"),
+        ({"rows": (64, 1 << 23)}, "RLIMIT_DATA", "of 4,194,304 values"),
+        ({"rows": (10**7, 1000)}, "RLIMIT_DATA", r"has 40.0 GB.* limit of this process's .* GB \(ulimit -d\)"),
+        ({"rows": (10**7, 1000)}, "RLIMIT_AS", r"has 40.0 GB.* limit of this "),
+        ({"other": (10**7, 1000)}, "RLIMIT_AS", r"40.0 GB.* limit of this "),
+    ],
+)
+def test_a_large_file_under_a_memory_cap_is_refused_at_once(tmp_path, shapes, kind, message):
+    def refuse():
+        resource = pytest.importorskip("resource")
+        used = status_bytes("VmData" if kind == "RLIMIT_DATA" else "VmSize")
+        resource.setrlimit(getattr(resource, kind), 2 * (used + (300 << 20),))
+        resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+        with pytest.raises(FileFormatError, match=message):
+            KnnBank.load(path)
+
+    write_hollow(path := tmp_path / "bank", {"format": "trajkern-bank", "bank": "{}"}, shapes)
+    assert in_a_child(refuse) == 0
+
+
+@needs_linux
+def test_a_containers_limit_is_named(path, tmp_path, monkeypatch):
+    (limit := tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(memory, "_CONTAINER_FILES", [limit])
+    load(path)
+    limit.write_text("100\n")
+    with pytest.raises(FileFormatError, match="limit of this container's"):
+        load(path)
 
 
 @needs_linux

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _OMP_PAUSE_SOFT = 1
+_CAN_FORK = hasattr(os, "register_at_fork")  # Windows cannot
 
 
 def fork_safe_lock() -> AbstractContextManager[bool]:
@@ -17,13 +18,14 @@ def fork_safe_lock() -> AbstractContextManager[bool]:
     Of two locks that nest, create the inner one first.
     """
     lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    if _CAN_FORK:
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 
 def torchs_openmp(name: str) -> Any:
     """Returns a function of the OpenMP runtime that torch has loaded, or None if it has no such function."""
-    # A lookup in torch's extension also searches the libraries that it has loaded.
+    # A lookup in torch's extension also searches the libraries that it has loaded, except on Windows.
     return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
@@ -36,4 +38,5 @@ def _make_openmp_fork_safe() -> None:
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
-_make_openmp_fork_safe()
+if _CAN_FORK:
+    _make_openmp_fork_safe()

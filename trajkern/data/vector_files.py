@@ -89,8 +89,13 @@ class _Arrays:
     def batches(self, columns: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
         with _reading(self.path), TemporaryDirectory() as folder:
             arrays = {column: npy.open_memmap(self._file(column, folder), "r") for column in columns}
-            for start in range(0, self.rows(columns[0]), BATCH_ROWS):
-                yield {column: array[start : start + BATCH_ROWS] for column, array in arrays.items()}
+            # Windows deletes no file that is mapped, so no view of an extracted one may outlive the folder.
+            take = np.array if self._is_archive else np.asanyarray
+            try:
+                for start in range(0, self.rows(columns[0]), BATCH_ROWS):
+                    yield {column: take(array[start : start + BATCH_ROWS]) for column, array in arrays.items()}
+            finally:
+                arrays.clear()
 
     def _file(self, column: str, folder: str) -> Path:
         if not self._is_archive:

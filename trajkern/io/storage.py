@@ -1,7 +1,7 @@
 """Stores a scorer, classifier or bank as one safetensors file, with a JSON description in its header."""
 
+import errno
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trajkern.core.errors import FileFormatError
-from trajkern.io import checksums, tensor_file
+from trajkern.io import checksums, memory, tensor_file
 from trajkern.io.atomic import FilePath, replacing
 
 FORMAT_VERSION = 2
@@ -21,6 +21,8 @@ _WITHOUT_CHECKSUMS = 1
 
 MAPPED_BYTES = 1 << 30
 """A tensor this large stays in its file, and is never copied whole."""
+
+_MOST_ROWS, _MOST_COLUMNS = (1 << 31) - 1, 1 << 22
 
 # What reading a description that makes no sense can raise.
 _MALFORMED = (SafetensorError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
@@ -107,6 +109,8 @@ def read(
     with _opened(path, content) as file:
         large = {name for name, size in file.sizes.items() if size >= MAPPED_BYTES}
         banks = {name for name in large if name.rpartition(".")[2] == "rows"}
+        for name in banks:
+            _check_bank(path, file.shape(name))
         _check_memory(path, sum(size for name, size in file.sizes.items() if name not in banks))
         tensors = {name: file.mapped(name) if name in large else file.copied(name) for name in file.sizes}
         if "checksum" in file.header:
@@ -147,8 +151,9 @@ def _save(path: FilePath, dense: dict[str, Tensor], header: dict[str, str] | Non
         try:
             save_file(dense, draft, header)
         except SafetensorError as error:
-            if code := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+            if cause := re.search(r"([^:]*)\(os error (\d+)\)", str(error)):
+                code = int(cause[2])  # on Windows, OSError translates its fourth argument into the errno
+                raise OSError(code, cause[1].strip(), str(path), code) from error
             raise ValueError(f"cannot save {path}: {error}") from error
         draft.chmod(mode)
 
@@ -163,6 +168,14 @@ def _opened(path: FilePath, content: str) -> Iterator[tensor_file.TensorFile]:
             yield file
     except FileFormatError:
         raise
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        limits = memory.limits()
+        raise FileFormatError(
+            f"{path} has {memory.gigabytes(Path(path).stat().st_size)}, and cannot be opened within the limit of "
+            f"{min(limits, key=limits.__getitem__)}"
+        ) from error
     except _MALFORMED as error:
         raise FileFormatError(f"{path} is damaged, or is not a saved {content} ({error!r})") from error
 
@@ -180,12 +193,20 @@ def _check_header(path: FilePath, header: dict[str, str], content: str) -> None:
         raise FileFormatError(f"{path} is damaged: its header has changed since it was saved")
 
 
-def _check_memory(path: FilePath, needed: int) -> None:
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+def _check_bank(path: FilePath, shape: list[int]) -> None:
+    if any(size > most for size, most in zip(shape, (_MOST_ROWS, _MOST_COLUMNS), strict=False)):
         raise FileFormatError(
-            f"{path} declares {needed / 1e9:,.1f} GB of tensors to hold in memory, "
-            f"over the limit of this machine's {memory / 1e9:,.1f} GB"
+            f"{path} declares a bank of shape {shape}, "
+            f"over the limit of {_MOST_ROWS:,} rows of {_MOST_COLUMNS:,} values"
         )
+
+
+def _check_memory(path: FilePath, needed: int) -> None:
+    for limit, size in memory.limits().items():
+        if needed > size:
+            raise FileFormatError(
+                f"{path} declares {memory.gigabytes(needed)} of tensors to hold in memory, over the limit of {limit}"
+            )
 
 
 def _check_tensors(path: FilePath, tensors: dict[str, Tensor], recorded: dict[str, Any], unread: set[str]) -> None:

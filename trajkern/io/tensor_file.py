@@ -22,8 +22,9 @@ MAX_EMPTY_AXIS = 1 << 24
 _LENGTH_BYTES = 8
 _OPENING_ATTEMPTS = 10
 _MAPPABLE = {"F32": torch.float32, "F64": torch.float64, "I32": torch.int32, "I64": torch.int64}
-# Without it, as in safetensors' own mapping, Linux refuses a file that is larger than its memory.
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+# Without this flag, as in safetensors' own mapping, Linux refuses a file that is larger than its memory.
+_MAP_NORESERVE = 0x4000
+_PRIVATE = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 
 
 class TensorFile:
@@ -40,6 +41,9 @@ class TensorFile:
             if not size and max(shape := self._entries[name]["shape"]) > MAX_EMPTY_AXIS:
                 raise FileFormatError(f"{path} declares the shape {shape}, over the limit of {MAX_EMPTY_AXIS:,}")
 
+    def shape(self, name: str) -> list[int]:
+        return self._entries[name]["shape"]
+
     def copied(self, name: str) -> Tensor:
         return self._parsed.get_tensor(name)
 
@@ -49,7 +53,7 @@ class TensorFile:
         if entry["dtype"] not in _MAPPABLE:
             return self.copied(name)
         start, end = (self._data_start + offset for offset in entry["data_offsets"])
-        memory = mmap.mmap(self._raw.fileno(), end, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        memory = mmap.mmap(self._raw.fileno(), end, **_PRIVATE)
         return torch.frombuffer(memory, dtype=_MAPPABLE[entry["dtype"]], offset=start).view(entry["shape"])
 
 

@@ -257,7 +257,7 @@ def _write(outcome: Outcome, out: Path) -> None:
         record = outcome.record | {"results_sha256": file_digest(out / "results.csv")}
         # JSON has no NaN, which Python would write.
         plain = json.loads(json.dumps(record, default=_json_name), parse_constant=lambda _: None)
-        draft.write_text(json.dumps(plain, indent=1))
+        draft.write_text(json.dumps(plain, indent=1), "utf-8")
     write_report(outcome.results, out / "report.html", plain)
 
 

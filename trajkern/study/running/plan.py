@@ -118,7 +118,7 @@ class Plan:
             if "scores" in result:
                 np.savez(draft.with_suffix(".npz"), **result["scores"])
                 result = result | {"scores": digest(result["scores"])}
-            draft.write_text(json.dumps(result))
+            draft.write_text(json.dumps(result), "utf-8")
 
     def results(self) -> Iterator[tuple[StudyModel, StudyDetector, dict[str, Any]]]:
         """Yields each saved result of this seed, with its model and detector."""
