@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajkern.core.devices import on_scoring_device, scoring_device
 from trajkern.core.tensors import as_array, as_tensor
 
 Labels = Tensor | np.ndarray
@@ -18,7 +19,7 @@ Labels = Tensor | np.ndarray
 def as_labels(values: Any) -> Labels:
     """Returns integer labels as an int64 tensor, and any others (class names, say) as a NumPy array."""
     if isinstance(values, Tensor) and not (values.is_floating_point() or values.dtype == torch.bool):
-        labels: Labels = values.to(torch.int64)
+        labels: Labels = on_scoring_device(values).to(torch.int64)
     else:
         array = as_array(values)
         if array.dtype.kind == "u" and (array > np.iinfo(np.int64).max).any():
@@ -47,14 +48,14 @@ def as_head(head: tuple[Any, Any]) -> tuple[Tensor, Tensor]:
     bias = weight.new_zeros(weight.shape[:1]) if head[1] is None else as_tensor(head[1], "the head's b")
     if weight.ndim != 2 or bias.shape != weight.shape[:1]:
         raise ValueError(f"head must be W (C, D) and b (C,), not {tuple(weight.shape)} and {tuple(bias.shape)}")
-    weight, bias = (part.detach().to(torch.float32, copy=True) for part in (weight, bias))
+    weight, bias = (on_scoring_device(part.detach()).to(torch.float32, copy=True) for part in (weight, bias))
     if not (weight.sum() + bias.sum()).isfinite():
         raise ValueError("the head has a NaN or an infinity")
     return weight, bias
 
 
 def _as_matrix(values: Any, name: str) -> Tensor:
-    matrix = as_tensor(values, name)
+    matrix = on_scoring_device(as_tensor(values, name))
     if matrix.ndim != 2 or matrix.shape[1] == 0:
         raise ValueError(f"{name} must have shape (N, width), one row per input, not {tuple(matrix.shape)}")
     if matrix.is_complex():
@@ -68,13 +69,14 @@ def _as_ids(values: Any) -> Tensor:
     ids = as_tensor(values, "ids")
     if ids.ndim != 1 or (ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)):
         raise ValueError(f"ids must be integers of shape (N,), not {ids.dtype} of shape {tuple(ids.shape)}")
-    return ids.long()
+    return on_scoring_device(ids).long()
 
 
 class Activations:
     """Activations hold one row for each input. Every field is optional, and takes a tensor or a NumPy array.
 
-    The arguments become attributes of the same names. Indexing selects rows from every field.
+    The arguments become attributes of the same names. Indexing selects rows from every field. Tensors from a device
+    without float64, such as `mps`, are copied to the CPU.
 
     Args:
         features: The (N, D) input of the head's last linear layer, or the pooled output of a model with no head.
@@ -160,11 +162,12 @@ class Activations:
         """Moves every tensor to a device.
 
         Args:
-            device: The device.
+            device: The device. For one without float64, such as `mps`, they go to the CPU.
 
         Returns:
             New activations. These stay where they are.
         """
+        device = scoring_device(device)
         return self._map(lambda field: field.to(device) if isinstance(field, Tensor) else field)
 
     @staticmethod

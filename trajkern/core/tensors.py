@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trajkern.core.devices import on_scoring_device
+
 
 def as_tensor(values: Any, name: str, *, allow_bool: bool = True) -> Tensor:
     """Returns a tensor as it is, and converts an array or a list of real numbers. Errors call the values `name`."""
@@ -24,7 +26,7 @@ def as_dense_tensor(values: Any, name: str) -> Tensor:
     tensor = as_tensor(values, name, allow_bool=False)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         raise TypeError(f"{name} must be a dense tensor that holds data")
-    return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
+    return on_scoring_device(tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
 
 
 def from_array(array: np.ndarray) -> Tensor:

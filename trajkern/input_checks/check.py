@@ -54,7 +54,7 @@ class InputCheck:
             elif profile.image_size and tensor.ndim == 4 and tensor.layout == torch.strided and not tensor.is_complex():
                 if tensor.is_cuda:
                     self._check_later(name, tensor, samples=call < _GPU_PERIOD or call % _GPU_PERIOD == 0)
-                elif tensor.is_cpu:
+                elif not tensor.is_meta:
                     self._check_range(name, sample_on_host(tensor))
 
     def _check_later(self, name: str, images: Tensor, samples: bool) -> None:

@@ -126,11 +126,11 @@ def sample_pixels(images: Tensor) -> Tensor:
 
 
 def sample_on_host(images: Tensor) -> np.ndarray:
-    """Returns the same values of a CPU tensor, in float32."""
+    """Returns the same values in float32, and waits for them if they are on another device."""
     try:
         return images.numpy()[_grid(tuple(images.shape))].astype(np.float32)  # NumPy slices faster
-    except (RuntimeError, TypeError):  # such as bfloat16, or a gradient
-        return sample_pixels(images).float().numpy()
+    except (RuntimeError, TypeError):  # such as bfloat16, a gradient, or an Apple GPU
+        return sample_pixels(images).cpu().float().numpy()
 
 
 @lru_cache(64)

@@ -47,6 +47,6 @@ class BoundDetector:
         """Returns the logits and the scores, on the model's device."""
         if not self.detector.fitted:
             raise NotFittedError(f"the {self.detector.name} detector is not fitted")
-        device = self._recorder.device
+        device = self._recorder.scoring_device
         self.head = self.head.to(device)
         return score_images(self._recorder, self.detector.to(device), self.head, self.inputs_of(images))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from trajkern.core.devices import on_scoring_device
 from trajkern.core.errors import MissingInputError
 from trajkern.models.forward import FirstPass, logits_of
 from trajkern.models.head import head_logits, head_weights
@@ -55,7 +56,7 @@ class DropoutSamples(FurtherPass):
                 logits = head_logits((first.outputs.features.detach()[:, None] * kept).flatten(0, 1), head)
             else:
                 logits = torch.cat([_sampled(first, row, count, masks) for row in range(len(first.inputs.main))])
-            p = logits.double().softmax(1).unflatten(0, (-1, count))
+            p = on_scoring_device(logits).double().softmax(1).unflatten(0, (-1, count))
             if start == 0:
                 origin = p[:, :1]  # so that the sum of squares does not cancel
             total, squares = total + (p - origin).sum(1), squares + (p - origin).square().sum(1)

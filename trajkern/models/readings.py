@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trajkern.core.devices import on_scoring_device
 from trajkern.ops import Mahalanobis
 
 _SQUARINGS = 16
@@ -195,11 +196,12 @@ class MahalanobisPerturbation(Perturbation):
 
     def objective(self, features: Tensor) -> Tensor:
         assert self.fit is not None
-        rows = features.detach()
+        rows = on_scoring_device(features.detach())
         means, factor = (part.to(rows.device, torch.float64) for part in (self.fit.means, self.fit.factor))
         towards = (means[self.fit.op.nearest(rows)[1]] - rows) @ factor.T @ factor
         # Only the signs count, so each row is scaled to keep its gradient within the range of 16-bit floats.
-        return (features * (towards / towards.abs().amax(1, keepdim=True).clamp_min(1e-300)).float()).sum()
+        scaled = (towards / towards.abs().amax(1, keepdim=True).clamp_min(1e-300)).float()
+        return (features * scaled.to(features.device)).sum()
 
     def step(self, gradient: Tensor, model: nn.Module) -> Tensor:
         return _in_pixel_units(gradient.sign(), self.epsilon, self.std, model)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
+from trajkern.core.devices import on_scoring_device, scoring_device
 from trajkern.core.forking import fork_safe_lock
 from trajkern.core.tensors import as_tensor
 from trajkern.models.casting import needs_floats
@@ -105,7 +106,7 @@ class Recorder:
             **kwargs: The model's inputs by name, such as `attention_mask`.
 
         Returns:
-            The features, logits, states and readings, in float32 on the model's device.
+            The features, logits, states and readings, in float32 on `scoring_device`.
 
         Raises:
             TypeError: No input is a tensor or an array.
@@ -163,7 +164,10 @@ class Recorder:
         """
         structure = self._structure("head")
         with torch.inference_mode(False):
-            return head_weights(structure.head) if structure.head and structure.is_linear else None
+            if not (structure.head and structure.is_linear):
+                return None
+            weight, bias = map(on_scoring_device, head_weights(structure.head))
+            return weight, bias
 
     @property
     def final_norm(self) -> nn.LayerNorm | None:
@@ -178,6 +182,11 @@ class Recorder:
     def device(self) -> torch.device:
         """This is the device that the model is on now."""
         return self._first_weight().device
+
+    @property
+    def scoring_device(self) -> torch.device:
+        """This is where the activations go: the model's device, or the CPU if that has no float64, as `mps` has not."""
+        return scoring_device(self.device)
 
     @property
     def _input_rank(self) -> int | None:
@@ -199,11 +208,14 @@ class Recorder:
             compiled = self._compiled_for_scoring if for_scoring else self._compiled
             if further := [reading for reading in further if not reading.awaits_fit]:
                 compiled.warn_if_compiled(run.modules, "the detector takes its gradient, or runs it again")
+                if head is not None and not main.is_cpu and head[0].is_cpu:
+                    with torch.inference_mode(False):
+                        head = (head[0].to(main.device), head[1].to(main.device))
                 return run.perturbing(call, further, head).detached()
             if _is_traced(main):
                 return run(call).detached()
             outputs = run(call, for_scoring=for_scoring, compiled=compiled)
-        return outputs.for_scoring() if for_scoring else outputs.detached()
+        return outputs.for_scoring() if for_scoring and (main.is_cpu or main.is_cuda) else outputs.detached()
 
     def _first_weight(self) -> Tensor:
         # Every call comes here several times, and `parameters()` is slow to start.

@@ -44,7 +44,7 @@ class VectorRecorder(Recorder):
     def __call__(
         self, inputs: Any = None, head: Any = None, *args: Any, perturb: bool = True, **kwargs: Any
     ) -> Activations:
-        device = self.device
+        device = self.scoring_device
         tensors = {
             name: widened(tensor.to(device, non_blocking=device.type == "cuda"))
             for name, tensor in inputs.tensors.items()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from trajkern.core.cautions import caution
+from trajkern.core.devices import on_scoring_device
 from trajkern.models.collector import Outputs
 from trajkern.models.forward import Forward
 from trajkern.models.head import SQUASHES, FoundHead, find_any_head, head_weights
@@ -119,6 +120,7 @@ def _reproduces_logits(structure: Structure, recorded: Outputs, tolerance: float
     assert logits is not None
     if weight.shape != (logits.shape[1], features.shape[1]):
         return False
+    weight, bias, features, logits = map(on_scoring_device, (weight, bias, features, logits))
     # Rounding errors follow the size of the sums' terms, even where those cancel.
     size = (features.double().square() @ weight.double().square().T).sqrt() + bias.abs() + logits.abs()
     return _is_close(linear(features, weight, bias), logits, size, tolerance)
@@ -126,4 +128,5 @@ def _reproduces_logits(structure: Structure, recorded: Outputs, tolerance: float
 
 def _is_close(first: Tensor, second: Tensor, size: Tensor, tolerance: float) -> bool:
     """Compares two tensors, relative to `size`. A NaN passes, since it is reported where it is scored."""
+    first, second, size = map(on_scoring_device, (first, second, size))
     return first.shape == second.shape and not (first.double() - second).norm() > tolerance * size.double().norm()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from trajkern.core.devices import scoring_device
 from trajkern.ops import backend, custom
 from trajkern.ops.implementations import implementation
 
@@ -49,12 +50,12 @@ class Op:
         """Moves the op in place and packs it there. Without this, an op follows its input by keeping a second copy.
 
         Args:
-            device: Where the op's tensors are to be.
+            device: Where the op's tensors are to be. For a device without float64, such as `mps`, they go to the CPU.
 
         Returns:
             The op itself.
         """
-        self._move(device)
+        self._move(scoring_device(device))
         self._prepare()
         return self
 

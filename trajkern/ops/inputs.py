@@ -33,7 +33,8 @@ def as_batch(value: Any, name: str, row_shape: tuple[int, ...]) -> Tensor:
         type(value) is Tensor
         and value.dtype is torch.float32
         and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_meta or value.is_neg())
+        and (value.is_cuda or value.is_cpu)
+        and not (value.requires_grad or value.is_nested or value.is_neg())
         and value.shape[1:] == row_shape
     ):
         return value.contiguous()

@@ -10,6 +10,7 @@ from torch import Tensor
 from trajkern.core.forking import fork_safe_lock
 
 _CHUNK_ELEMENTS = 1 << 22
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps") if torch.backends.mps.is_built() else ("cpu", "cuda")
 
 # torch keeps the matmul mode per process, so the last thread to leave restores it.
 _lock = fork_safe_lock()
@@ -43,7 +44,7 @@ def full_precision() -> Iterator[None]:
     """Returns a context in which float32 products are computed in float32, without autocast or TF32."""
     global _holders
     with ExitStack() as stack:
-        for device_type in ("cpu", "cuda"):
+        for device_type in _AUTOCAST_DEVICES:
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         with _lock:
@@ -60,8 +61,8 @@ def full_precision() -> Iterator[None]:
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """Returns the tensor in float64, which autocast and TF32 leave alone, or in float32 on an Apple GPU."""
-    return tensor.float() if tensor.is_mps else tensor.double()
+    """Returns the tensor in float64, which autocast and TF32 leave alone."""
+    return tensor.double()
 
 
 def in_chunks(tensor: Tensor, elements_per_row: int) -> tuple[Tensor, ...]:

@@ -84,7 +84,7 @@ def conclude(
     `fitting` is the learner's, with the model's own head. `first` holds some training rows, and `held` the rows for
     calibration and for the detector. `earlier` is the head before an update.
     """
-    detector, device = learner.root, recorder.device
+    detector, device = learner.root, recorder.scoring_device
     chooser.has_model = recorder._has_model
     head = chooser.choose(lacks_weights="head" in detector.inputs and fitting.head is None, earlier=earlier).to(device)
     check_can_go_on(detector, fit_head, "be fitted in parts", head)

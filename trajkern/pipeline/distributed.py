@@ -84,7 +84,7 @@ def run_distributed(
     """Returns the fit on all shares and the recorded blocks, as if the shares had been one stream in rank order."""
     check_can_go_on(recipe, fit_head, "be fitted by several processes")
     random = np.random.default_rng((seed, SeedStream.DISTRIBUTED_SPLIT))  # every process draws alike
-    origins, device = RowOrigins(recipe), recorder.device
+    origins, device = RowOrigins(recipe), recorder.scoring_device
     chooser = HeadChooser(fit_head, seed, progress, closed_form=True)
     most = most_calibration_rows(rate, promise, recipe.makes_heat_maps)
     progress = progress and processes.rank == 0
@@ -185,8 +185,8 @@ def _agreed_start(processes: Processes, recorder: Recorder, first: list[Activati
 
 
 def _new_learner(recipe: Detector, start: _Start, seed: int, recorder: Recorder) -> tuple[Learner[Detector], Fitting]:
-    head = start.head and (start.head[0].to(recorder.device), start.head[1].to(recorder.device))
-    fitting = Fitting(head, None, seed, False, device=recorder.device)
+    head = start.head and (start.head[0].to(recorder.scoring_device), start.head[1].to(recorder.scoring_device))
+    fitting = Fitting(head, None, seed, False, device=recorder.scoring_device)
     return Learner(recipe, None, start.sample, fitting), fitting
 
 

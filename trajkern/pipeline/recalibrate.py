@@ -35,7 +35,7 @@ def recalibrate(
     states = promise.per_class and head.path is not None
     with closing(Recording(recorder, detector, states=states, names=False, progress=progress)) as recording:
         rows = ActivationStore(recording.read(batches, "val", profiler, to_calibrate=True))
-        chunks = (recording.perturbed(chunk, head.fitted) for chunk in head.apply_all(rows, recorder.device))
+        chunks = (recording.perturbed(chunk, head.fitted) for chunk in head.apply_all(rows, recorder.scoring_device))
         calibration, surprise = calibrated(recorder, detector, head, chunks, promise)
         calibration.check_size(rate, "pass more of them")
 

@@ -86,15 +86,19 @@ def run_pipeline(
             stored = finish_pass(first, rest, [detector], splits, chooser)
             head = chooser.choose(lacks_weights="head" in detector.inputs and recorder.head is None)
             check_has_logits(detector, head, first)
-            fit_val = [recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.device)]
-            detector.fit(head.apply_all(stored, recorder.device), fit_val, head.fitted or recorder.head, **options)
+            fit_val = [
+                recording.perturbed(rows, head.fitted) for rows in head.apply_all(splits.val, recorder.scoring_device)
+            ]
+            detector.fit(
+                head.apply_all(stored, recorder.scoring_device), fit_val, head.fitted or recorder.head, **options
+            )
         # The scorer keeps this, with rows that a new head can be applied to. Its detector must not learn without it.
         learned: FitState | None = vars(detector).pop("_fit_state", None)
         if rate is None:
-            return Fit(head.to(recorder.device), detector)
+            return Fit(head.to(recorder.scoring_device), detector)
 
         # Calibrate on rows that neither the head nor the detector has seen.
-        with_logits = head.apply_all(splits.calibration, recorder.device)
+        with_logits = head.apply_all(splits.calibration, recorder.scoring_device)
         calibration, surprise = calibrated(
             recorder, detector, head, (recording.perturbed(rows, head.fitted) for rows in with_logits), promise
         )
@@ -118,7 +122,12 @@ def run_pipeline(
         most = most_calibration_rows(rate, promise, detector.makes_heat_maps)
         state = _kept(learned, statistics, splits, compact, len(calibration), most)
     return Fit(
-        head.to(recorder.device), detector, calibration, origins.finish(recording.names, surprise), report, state
+        head.to(recorder.scoring_device),
+        detector,
+        calibration,
+        origins.finish(recording.names, surprise),
+        report,
+        state,
     )
 
 

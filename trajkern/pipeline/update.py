@@ -70,7 +70,7 @@ def run_update(
         raise CalibrationError(
             f"{detector.name} learned nothing from train, so val alone says what is in distribution: {PASS_VAL}"
         )
-    statistics = HeadStatistics.from_state_dict(state.head, recorder.device)
+    statistics = HeadStatistics.from_state_dict(state.head, recorder.scoring_device)
     if earlier.head.fitted is not None and statistics.moments is None:
         raise NotUpdatableError(f"a head on over {MAX_WIDTH:,} features cannot go on learning: call fit with all rows")
     chooser = HeadChooser(fit_head, seed, progress, closed_form=True, statistics=statistics)
@@ -88,7 +88,7 @@ def run_update(
         check_layout(earlier.head.apply(first[:1]), detector.layout)
         check_label_types(known, labels_of(first))
 
-        fitting = Fitting(recorder.head, recorder.final_norm, seed, progress, device=recorder.device)
+        fitting = Fitting(recorder.head, recorder.final_norm, seed, progress, device=recorder.scoring_device)
         learner = Learner(detector, state.detector, first, fitting)
         purposes = [_calibration_purpose(state.calibration, rate, promise, len(known), most)]
         purposes += [val_purpose(state.detector.val)] if state.detector.val else []

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trajkern.core.activations import Activations, Labels
 from trajkern.core.cautions import caution
+from trajkern.core.devices import on_scoring_device, scoring_device
 from trajkern.core.errors import PaddingWarning
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.batch import rejecting_bad_rows
@@ -31,7 +32,8 @@ class Scored(NamedTuple):
 
 def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inputs) -> Scored:
     device = recorder.device
-    inputs = inputs.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    if scoring_device(device) == device:  # or it could not take float64 inputs, which the recorder narrows
+        inputs = inputs.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
     if recorder.perturbations:
         return score_recorded(detector, head, inputs.main, recorder.for_fitted(inputs, head.fitted, detector.readings))
     return score_recorded(detector, head, inputs.main, recorder.for_scoring(inputs, head.fitted))
@@ -40,6 +42,7 @@ def score_inputs(recorder: Recorder, detector: Detector, head: Head, inputs: Inp
 def score_recorded(detector: Detector, head: Head, images: Tensor, acts: Activations) -> Scored:
     acts = head.apply(acts)
     sums = images.detach().sum(tuple(range(1, images.ndim)), keepdim=True, dtype=torch.float32).flatten(1)
+    sums = on_scoring_device(sums)
     if isinstance(detector, Patches):
         heat_map = detector.heat_map(acts).masked_fill(~sums.isfinite()[:, :, None], math.inf)
         return Scored(output_logits(head, acts), -heat_map.amax((1, 2)), sums, heat_map)

@@ -474,11 +474,13 @@ class Scorer:
             )
         scorer = cls(model, state.detector, precision=state.precision, **vars(state.calibration.promise), **options)
         scorer._recorder._rules = rules
-        scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.device)
+        scorer._state = replace(state, checks_weights=check_weights).to(scorer._recorder.scoring_device)
         return scorer
 
     def to(self, device: torch.device | str) -> "Scorer":
         """Moves the scorer, and its model if it has one. Inputs are copied to that device, and results stay on it.
+
+        A device without float64, such as `mps`, runs only the model. The detector and the results are then on the CPU.
 
         Args:
             device: Where to fit and to score.
@@ -598,7 +600,7 @@ class Scorer:
         return self._state
 
     def _state_on_model_device(self) -> State:
-        state, device = self._fitted_state(), self._recorder.device
+        state, device = self._fitted_state(), self._recorder.scoring_device
         if state.device != device:
             state = self._state = state.to(device)
         return state

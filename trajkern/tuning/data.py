@@ -91,7 +91,7 @@ def from_images(
         )
         return first, second
 
-    train = head.apply_all(stored, recorder.device)
+    train = head.apply_all(stored, recorder.scoring_device)
     id_val, ood_val = validation(partial(recorder, head=head.fitted, perturb=weights is not None))
     return Sets(*peek(train, "train"), id_val, ood_val, weights, recorder.final_norm, head.fitted, read_again)
 

@@ -21,6 +21,7 @@ from trajkern.cli.report.page import Item, write_report
 from trajkern.cli.report.scores import vector_name
 from trajkern.cli.vectors import VectorFile, add_vector_options, takes_vectors
 from trajkern.core.cautions import caution, collecting_cautions
+from trajkern.core.devices import scoring_device
 from trajkern.core.labels import sorted_labels
 from trajkern.core.progress import progress_bar
 from trajkern.data import ImageFiles, find_images
@@ -80,7 +81,11 @@ def run(options: argparse.Namespace) -> Status:
         print_classes("Classes", sorted_labels(rows.labels))
     second = None if other is None else other.vectors
     found = audit(
-        rows.vectors.to(options.device), rows.labels, other=second, k=options.neighbours, metric=options.metric
+        rows.vectors.to(scoring_device(options.device)),
+        rows.labels,
+        other=second,
+        k=options.neighbours,
+        metric=options.metric,
     )
 
     table = _table(found, rows, other)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trajkern.core.activations import Activations, FittedHead, as_head
 from trajkern.core.checks import check_seed
+from trajkern.core.devices import scoring_device
 from trajkern.core.errors import MissingInputError, NotFittedError, NotUpdatableError
 from trajkern.detectors.framework.batch import KEPT_PREFIX, Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
 from trajkern.detectors.framework.chunks import Data
@@ -149,11 +150,13 @@ class DetectorBase(Component):
         """Moves the detector in place. Until this is called, `fit` runs on the device of its data.
 
         Args:
-            device: Where to fit and score from now on, wherever the data is.
+            device: Where to fit and score from now on, wherever the data is. For a device without float64, such as
+                `mps`, that is the CPU.
 
         Returns:
             This detector.
         """
+        device = scoring_device(device)
         self._device = self._chosen_device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
         if self.fitted:
             self._move_components()

@@ -55,7 +55,7 @@ class FallbackKnn:
             lengths.copy_(vector_norm(wide(part), dim=1) + _LEAST_LENGTH)
             radius.copy_(vector_norm(wide(part) - self._centre, dim=1))
         # Float64 radii have a summation error of their own, as large as the product's.
-        error = self._gamma * (2 if wide(self._centre).dtype is rows.dtype else 1)
+        error = self._gamma * (2 if rows.dtype is torch.float64 else 1)
         self._offsets = radii.square() * (1 - error)
         self._margins = radii.square() * (2 * error + _TIE_MARGIN)
         self._longest_query = _GREATEST_LENGTH - torch.maximum(self._lengths, radii).max()

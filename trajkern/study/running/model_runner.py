@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
+from trajkern.core.devices import scoring_device
 from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.data import ImageBatches, UnreadableImageError
 from trajkern.detectors.framework.chunks import checked_chunks
@@ -109,7 +110,7 @@ class ModelRunner:
             storage.write(path, {"classes": dumped}, dict(zip("Wb", head.fitted or (), strict=False)), {}, "head")
         with storage.read(path, "head") as (description, tensors):
             classes = description["classes"] and restore_labels(description["classes"])
-            return Head((tensors["W"], tensors["b"]) if tensors else None, classes).to(self.device)
+            return Head((tensors["W"], tensors["b"]) if tensors else None, classes).to(scoring_device(self.device))
 
     @cached_property
     def _head_key(self) -> str:
