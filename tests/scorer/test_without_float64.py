@@ -67,7 +67,7 @@ def test_the_life_of_a_scorer(gpu, tmp_path):
 
 def test_vectors_and_ops(gpu):
     rows = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
-    there, labels = rows.to("mps"), torch.arange(120) % 2
+    there, labels = rows.to("mps"), (rows[:, 0] > 0).long()
     assert_same(KnnBank(there).to("mps").kth_distance(there, 2), KnnBank(rows).kth_distance(rows, 2))
     assert_same(Mahalanobis(there[:1], torch.eye(8, device="mps")).nearest(there)[0], (rows - rows[0]).square().sum(1))
     assert_same(trajkern.audit(there, labels.to("mps")).score, trajkern.audit(rows, labels).score)
