@@ -162,7 +162,7 @@ def test_a_failure_is_recorded_and_the_rest_go_on(run, monkeypatch, tmp_path):
 
 def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen):
     write(tmp_path, WITH_GRADIENTS)
-    for batch in (18, 60):  # in the first model's forward passes, then in those with gradients
+    for batch in (12, 25):  # in the first model's forward passes, then in those with gradients
         assert in_a_new_process(tmp_path, **{KILL_AT: str(batch)}).returncode == -9
     assert not (tmp_path / "results.csv").exists()
     seen()

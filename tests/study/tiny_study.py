@@ -38,7 +38,8 @@ class Watched(TinyNet):
         if log := os.environ.get(SEEN):
             with open(log, "a") as file:
                 print(len(x), torch.is_grad_enabled(), file=file)
-            if len(Path(log).read_text().splitlines()) == int(os.environ.get(KILL_AT, 0)):
+            batches = sum(int(line.split()[0]) > 3 for line in Path(log).read_text().splitlines())  # but no probes
+            if batches == int(os.environ.get(KILL_AT, -1)):
                 os.kill(os.getpid(), signal.SIGKILL)
         return super().forward(x)
 
