@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from stand_in.apple import AppleGpu
-from tiny_net import TinyNet, batches, images, outliers, with_dropout
+from tiny_net import TinyNet, batches, images, outliers, trained_net, with_dropout
 
 import trajkern
 from trajkern.cli import main
@@ -43,7 +43,8 @@ def test_the_stand_in_refuses_float64_and_mixed_devices(gpu):
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_a_scorer_gives_what_it_gives_on_the_cpu(name):
-    model, train = with_dropout if name == "mcd" else TinyNet, batches(150, names=[3, 7, 42])
+    model = {"default": trained_net, "mcd": with_dropout}.get(name, TinyNet)
+    train = batches(150, names=None if name == "default" else [3, 7, 42])  # the others fit a head
     expected = trajkern.Scorer(model(), name).fit(train)(QUERIES)
     with AppleGpu():
         scorer = trajkern.Scorer(net := model().to("mps"), name).fit([(x.to("mps"), y) for x, y in train])

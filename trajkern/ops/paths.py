@@ -21,10 +21,11 @@ def unit(x: Tensor) -> Tensor:
     Returns:
         A tensor like `x`, in which a zero vector stays zero.
     """
+    x = on_scoring_device(x) if isinstance(x, Tensor) else x  # a formula that is being traced passes no tensor
     # In float32 the squares can overflow, which would turn a huge vector into an innocent zero.
-    length = torch.linalg.vector_norm(on_scoring_device(x), dim=-1, keepdim=True, dtype=torch.float64)
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float64)
     divisor = length.clamp_min_(1e-37).to(torch.promote_types(x.dtype, torch.float32))  # float16 would make it 0
-    return (x / divisor.to(x.device)).to(x.dtype)
+    return (x / divisor).to(x.dtype)
 
 
 class StateBuffer:
