@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from trajkern.cli import main
+from trajkern.cli.tiles import draw_tile, save_tile
 
-SIZE = (240, 180)
 COMMANDS = (
     "fit good --model facebook/dinov2-small --detector patches --out tiles.safetensors",
     "score tiles.safetensors new --out scores.csv --heat-maps maps --report report.html",
@@ -25,33 +25,16 @@ DEFECTS = {
 }
 
 
-def tile(random):
-    """Returns a glazed, mottled tile inside its grout."""
-    clouds = Image.fromarray(random.normal(0, 7, (9, 12)).astype(np.float32)).resize(SIZE, Image.Resampling.BICUBIC)
-    glaze = np.array([80, 135, 145]) + np.asarray(clouds)[..., None] + random.normal(0, 4)
-    image, (left, top) = Image.new("RGB", SIZE, (200, 196, 186)), random.integers(7, 12, 2)
-    inside = Image.new("L", SIZE)
-    ImageDraw.Draw(inside).rounded_rectangle((left, top, left + SIZE[0] - 19, top + SIZE[1] - 19), 8, 255)
-    image.paste(Image.fromarray(glaze.astype(np.uint8)), mask=inside)
-    return image
-
-
-def save(image, path, random):
-    path.parent.mkdir(exist_ok=True)
-    noisy = np.asarray(image) + random.normal(0, 3, (*SIZE[::-1], 1))
-    Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(path)
-
-
 if __name__ == "__main__":
     folder, picture = (Path(argument).absolute() for argument in sys.argv[1:])
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
     random = np.random.default_rng(0)
     for number in range(50):
-        save(tile(random), Path(f"good/{number}.png"), random)
+        save_tile(draw_tile(random), Path(f"good/{number}.png"), random)
     for name, damage in DEFECTS.items():
-        damage(ImageDraw.Draw(image := tile(random)))
-        save(image, Path(f"new/{name}.png"), random)
+        damage(ImageDraw.Draw(image := draw_tile(random)))
+        save_tile(image, Path(f"new/{name}.png"), random)
     for command in COMMANDS:
         if status := main(command.split()):
             sys.exit(status)

@@ -1,11 +1,14 @@
 """The commands with a pretrained model on real images."""
 
 import csv
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from shared_data import DATA, needs_data
+from timm.data import create_transform
 
 from trajkern import list_detectors
 from trajkern.cli import main
@@ -28,16 +31,41 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_the_demo_separates_the_sets_and_leaves_a_usable_scorer(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("trajkern.cli.digits._TRAIN_PER_DIGIT", 24)
-    monkeypatch.setattr("trajkern.cli.digits._TEST_PER_DIGIT", 4)
-    monkeypatch.setattr("trajkern.cli.digits._CROPS_PER_PHOTOGRAPH", 4)
+@pytest.fixture
+def small_demo(tmp_path, monkeypatch):
+    for name, count in {"TRAIN_PER_DIGIT": 16, "TEST_PER_DIGIT": 4, "CROPS_PER_PHOTOGRAPH": 3}.items():
+        monkeypatch.setattr(f"trajkern.cli.digits._{name}", count)
     monkeypatch.setattr("trajkern.cli.digits._OOD_VAL_PER_DIGIT", 2)
-    without_resnet50 = demo.STUDY.read_text().rpartition("[[model]]")[0]
-    (tmp_path / "short.toml").write_text(without_resnet50)
-    monkeypatch.setattr(demo, "STUDY", tmp_path / "short.toml")
+    monkeypatch.setattr("trajkern.cli.tiles._GOOD_COUNTS", {"train": 8, "val": 45, "new/good": 4})
+    monkeypatch.setattr("trajkern.cli.tiles._COUNT_PER_DEFECT", 1)
     monkeypatch.chdir(tmp_path)
-    assert main(["demo", "--out", "demo"]) == 0
+
+
+def test_the_demo_prints_the_rates_of_its_tables_and_leaves_pages_to_open(small_demo, tmp_path, capsys, monkeypatch):
+    loaded = load_model(MODEL)
+    small = create_transform(96, interpolation="bicubic")  # a fifth of the work
+    for module in ("options", "saved"):
+        monkeypatch.setattr(f"trajkern.cli.{module}.load_model", lambda *_, **__: replace(loaded, preprocess=small))
+    assert main(["demo"]) == 0
+    out, folder = capsys.readouterr().out, tmp_path / "trajkern-demo"
+
+    counts = [tuple(map(int, found)) for found in re.findall(r"^  \w.* (\d+) of (\d+) +\d+%$", out, re.MULTILINE)]
+    flagged, totals = zip(*counts, strict=True)
+    assert totals == (20, 20, 6, 4, 3)
+    for table, sets in {"digits": flagged[:2], "photographs": flagged[2:3], "tiles": flagged[3:]}.items():
+        assert sum(row["is_ood"] == "True" for row in rows(folder / f"{table}.csv")) == sum(sets)
+    assert flagged[0] < flagged[1]
+    assert flagged[2] == 6
+    assert flagged[4] >= 2
+    for page, words in {"report.html": "beside the nearest", "tiles.html": "Heat map"}.items():
+        assert (folder / page).as_uri() in out
+        assert words in (folder / page).read_text("utf-8")
+    assert len(list(folder.glob("heat-maps/*/*.png"))) == 7
+
+
+@pytest.mark.slow
+def test_the_demo_compares_every_detector(small_demo, capsys):
+    assert main(["demo", "--compare", "--out", "demo"]) == 0
     out = capsys.readouterr().out
     assert all(word in out for word in ("AUROC", "FPR95", "back end", *list_detectors()))
     assert rows("demo/failures.csv") == []
@@ -45,8 +73,16 @@ def test_the_demo_separates_the_sets_and_leaves_a_usable_scorer(tmp_path, capsys
     auroc = {row["category"]: float(row["auroc"]) for row in rows("demo/results.csv") if row["detector"] == "default"}
     assert auroc["near"] > 75
     assert auroc["far"] > 99
-    assert main(["score", "demo/digits.safetensors", "demo/photographs", "--out", "scores.csv"]) == 0
-    assert {row["is_ood"] for row in rows("scores.csv")} == {"True"}
+
+
+def test_the_comparison_runs_the_demos_study(small_demo, tmp_path, capsys, monkeypatch):
+    one_model = demo.STUDY.read_text().rpartition("[[model]]")[0].replace("resize = 64", "resize = 32")
+    (tmp_path / "short.toml").write_text(one_model.replace('"all"', '"default", "msp"'))
+    monkeypatch.setattr(demo, "STUDY", tmp_path / "short.toml")
+    assert main(["demo", "--compare", "--out", "kept"]) == 0
+    assert (tmp_path / "kept/report.html").as_uri() in capsys.readouterr().out
+    assert {row["detector"] for row in rows("kept/results.csv")} == {"default", "msp", "grad-uncertainty"}
+    assert "The answer" in Path("kept/report.html").read_text("utf-8")
 
 
 @pytest.mark.slow

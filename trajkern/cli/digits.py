@@ -10,6 +10,7 @@ from trajkern.io.atomic import replacing
 
 TRAIN, HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS = "train", "held-out", "other-digits", "photographs"
 OOD_VAL = "ood-val"
+NEW_DIGITS = "new-digits.txt"
 
 KNOWN_DIGITS = range(5)
 _TRAIN_PER_DIGIT = 70
@@ -21,7 +22,7 @@ _DIGIT_WHITE = 16
 
 
 def write_images(folder: Path) -> None:
-    """Fills one subfolder of `folder` for each of the five sets, always with the same images."""
+    """Fills a subfolder of `folder` for each of the five sets, always with the same images, and lists new digits."""
     datasets = import_optional("sklearn.datasets", "scikit-learn")
     random = np.random.default_rng(0)
 
@@ -35,6 +36,9 @@ def write_images(folder: Path) -> None:
             _save(train, folder / TRAIN / str(digit))
         else:
             _save(train[:_OOD_VAL_PER_DIGIT], folder / OOD_VAL / str(digit))
+    new = sorted(path for name in (HELD_OUT, OTHER_DIGITS) for path in (folder / name).glob("*/*.png"))
+    with replacing(folder / NEW_DIGITS) as draft:
+        draft.write_text("".join(f"{path.relative_to(folder).as_posix()}\n" for path in new), "utf-8")
 
     samples = datasets.load_sample_images()
     for name, photograph in zip(samples.filenames, samples.images, strict=True):

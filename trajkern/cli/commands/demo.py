@@ -1,77 +1,125 @@
-"""Fit a scorer on scikit-learn's digits 0 to 4, then run a small study of every detector on them."""
+"""Flag unfamiliar digits and find defects on tiles, in about a minute and with no data of yours."""
 
 import argparse
+import csv
+import os
+import shlex
 import warnings
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import torch
+from tempfile import mkdtemp
+from types import ModuleType
 
 from trajkern import ops
+from trajkern.cli import tiles
+from trajkern.cli.commands import fit, score
 from trajkern.cli.console import Status, report_failures
-from trajkern.cli.digits import HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
+from trajkern.cli.digits import HELD_OUT, NEW_DIGITS, OTHER_DIGITS, PHOTOGRAPHS, TRAIN, write_images
 from trajkern.cli.options import add_run_options
-from trajkern.cli.saved import save_scorer
 from trajkern.core.errors import SmallDataWarning
-from trajkern.data import ImageBatches, find_images, open_images
+from trajkern.core.optional import import_optional
 from trajkern.io.atomic import replacing
-from trajkern.models import load_model
-from trajkern.scorer import Scorer
 
 MODEL = "resnet18.a1_in1k"
 STUDY = files("trajkern.cli") / "demo.toml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="keep the images, the scorer, the study file and its results here"
-    )
+    out = "for the images, the scorers and report.html (default: trajkern-demo, or trajkern-comparison with --compare)"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=out)
+    parser.add_argument("--compare", action="store_true", help="instead run a study of every detector on the digits")
     add_run_options(parser)
 
 
 def run(options: argparse.Namespace) -> Status:
-    with TemporaryDirectory(prefix="trajkern-demo-") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore", SmallDataWarning)  # said once, under the table
-        folder = options.out or Path(scratch)
-        write_images(folder)
-        import_module("trajkern.study")  # a missing package is named before the long work
-        _fit_and_score(folder, options.device, options.batch_size)
-        status = _study(folder, options.device, options.batch_size)
-    print()
-    for name, text in ops.describe_backends().items():
-        print(f"{name}: {text}")
-    print(f"\nThe report is {folder / 'report.html'}" if options.out else "\nWith --out DIR, the report is kept.")
-    return status
+    compares = getattr(options, "compare", False)  # a program that makes its own namespace may leave it out
+    for module in ("sklearn", "timm"):  # a missing package is named before anything is written
+        import_optional(module, "scikit-learn timm")
+    if compares:
+        import_module("trajkern.study")
+    folder = options.out or _default_folder("trajkern-comparison" if compares else "trajkern-demo")
+    write_images(folder)
+    if compares:
+        return _compare(folder, options)
+
+    rates = _flag_digits(folder, options) | _find_defects(folder, options)
+    print("\nFlagged as out of distribution, at a false-alarm rate of 5%:")
+    for name, flags in rates.items():
+        print(f"  {name:<46}{sum(flags):>4} of {len(flags):<4}{sum(flags) / len(flags):>5.0%}")
+    print("The digits' rate holds on average over fits, and the tiles' with 90% confidence. Small counts vary widely.")
+    print(f"\nOpen these in a browser:\n  the flagged digits  {(folder / 'report.html').absolute().as_uri()}")
+    print(f"  the heat maps       {(folder / 'tiles.html').absolute().as_uri()}")
+    print("\nThe commands above work on your own folders too. `trajkern demo --compare` compares all the detectors.")
+    return Status.OK
 
 
-def _fit_and_score(folder: Path, device: torch.device, batch_size: int) -> None:
-    loaded, train = load_model(MODEL), find_images(folder / TRAIN)
-    print(f"Fitting on {len(train.paths)} handwritten digits, 0 to 4, with {MODEL} on {device}.", flush=True)
-    batches = ImageBatches(train.paths, loaded.preprocess, [int(digit) for digit in train.folders], batch_size)
-    scorer = Scorer(loaded.model.to(device)).fit(batches)
-    save_scorer(scorer, loaded, folder / "digits.safetensors")
-    print(f"\nFlagged as OOD at a false-alarm rate of {scorer.false_alarm_rate:.0%}:")
-    for name in (HELD_OUT, OTHER_DIGITS, PHOTOGRAPHS):
-        batches = open_images(folder / name).batches(loaded.preprocess, batch_size)
-        flags = torch.cat([scorer(batch.inputs).is_ood for batch in batches])
-        print(f"  {name:<14}{int(flags.sum()):>4} of {len(flags)}", flush=True)
+def _default_folder(name: str) -> Path:
+    return Path(name if os.access(".", os.W_OK) else mkdtemp(prefix=f"{name}-"))
 
 
-def _study(folder: Path, device: torch.device, batch_size: int) -> Status:
+def _flag_digits(folder: Path, options: argparse.Namespace) -> dict[str, list[bool]]:
+    print("1. Learn the handwritten digits 0 to 4, then meet all ten digits and some photographs.")
+    scorer, digits, photographs = folder / "digits.safetensors", folder / "digits.csv", folder / "photographs.csv"
+    _run(options, fit, folder / TRAIN, "--model", MODEL, "--out", scorer)
+    _run(options, score, scorer, folder / NEW_DIGITS, "--out", digits, "--report", folder / "report.html")
+    _run(options, score, scorer, folder / PHOTOGRAPHS, "--out", photographs)
+    return {
+        "new digits 0 to 4 (these are false alarms)": _flags(digits, folder / HELD_OUT),
+        "digits 5 to 9": _flags(digits, folder / OTHER_DIGITS),
+        "crops of photographs": _flags(photographs, folder / PHOTOGRAPHS),
+    }
+
+
+def _find_defects(folder: Path, options: argparse.Namespace) -> dict[str, list[bool]]:
+    print("\n2. Learn good tiles, then find where new ones are damaged. The demo draws these tiles.")
+    tiles.write_tiles(images := folder / "tiles")
+    scorer, table, new = folder / "tiles.safetensors", folder / "tiles.csv", images / tiles.NEW
+    data = images / tiles.TRAIN, "--val", images / tiles.VAL
+    _run(options, fit, *data, "--model", MODEL, "--detector", "patches", "--confidence", 0.9, "--out", scorer)
+    pages = "--report", folder / "tiles.html", "--heat-maps", folder / "heat-maps"
+    _run(options, score, scorer, new, "--out", table, *pages)
+    return {
+        "new good tiles (these are false alarms)": _flags(table, new / tiles.GOOD),
+        "tiles with a scratch, a chip or a spot": [
+            flag for kind in tiles.DEFECTS for flag in _flags(table, new / kind)
+        ],
+    }
+
+
+def _run(options: argparse.Namespace, command: ModuleType, *arguments: object) -> None:
+    """Shows a command as a user would type it, and runs it."""
+    words = list(map(str, arguments))
+    print(f"\n$ trajkern {command.__name__.rpartition('.')[2]} {shlex.join(words)}", flush=True)
+    command.add_arguments(parser := argparse.ArgumentParser())
+    command.run(parser.parse_args([*words, f"--device={options.device}", f"--batch-size={options.batch_size}"]))
+
+
+def _flags(table: Path, images: Path) -> list[bool]:
+    """Returns whether `score` flagged each of the images in a folder."""
+    with table.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        return [row["is_ood"] == "True" for row in csv.DictReader(file) if Path(row["path"]).is_relative_to(images)]
+
+
+def _compare(folder: Path, options: argparse.Namespace) -> Status:
     from trajkern import study
     from trajkern.study.running.main import run_without_remarks
 
-    print("\nComparing every detector that suits any classifier.", flush=True)
+    print("Comparing every detector that suits any classifier, on the handwritten digits 0 to 4.", flush=True)
     with replacing(path := folder / "trajkern-demo.toml") as draft:
         draft.write_bytes(STUDY.read_bytes())
-    outcome = run_without_remarks(path, folder, None, device, batch_size)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SmallDataWarning)  # said once, under the table
+        outcome = run_without_remarks(path, folder, None, options.device, options.batch_size)
     results = outcome.results.rename(columns={"auroc": "AUROC", "fpr95": "FPR95"})
     table = results.pivot_table(["AUROC", "FPR95"], "detector", "category", sort=False)
-    print(f"\nMeans over the models, in percent:\n{table.sort_values(('AUROC', 'near'), ascending=False).round(1)}")
+    ranked = table.sort_values(("AUROC", "near"), ascending=False).round(1)
+    print(f"\nMeans over the models, in percent:\n{ranked.to_string()}")
     print("There are fewer images than features here, which hurts the detectors that fit a covariance.")
     print("For speed, grad-uncertainty takes the gradient of the head alone.")
-    print(f"\n{study.summarise(outcome.results, folder)}")
+    print(f"\n{study.summarise(outcome.results, folder)}\n")
+    for name, text in ops.describe_backends().items():
+        print(f"{name}: {text}")
+    print(f"\nOpen the report in a browser: {(folder / 'report.html').absolute().as_uri()}")
     report_failures(outcome.failures)
     return Status.FAILED if outcome.failures else Status.OK

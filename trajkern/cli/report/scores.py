@@ -35,7 +35,8 @@ class ScoreReport:
         """Takes a batch. `identities` is a column of paths, or one of indices and any of names."""
         self._scores.extend(scores := out.score.tolist())
         self._flags.extend(flags := out.is_ood.tolist())
-        labels = None if out.label is None else out.label.tolist()
+        # Beside a heat map, the class of a backbone's own head, such as ImageNet's 549, would only puzzle.
+        labels = None if out.label is None or out.heat_map is not None else out.label.tolist()
         for row in out.score.argsort(stable=True)[:MOST_STRIPS].tolist():
             if len(self._lowest) == MOST_STRIPS and scores[row] >= self._lowest[-1].score:
                 break
