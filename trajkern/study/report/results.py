@@ -149,7 +149,7 @@ def _cells(path: Path) -> pd.DataFrame:
 
 
 def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
-    """Refuses a row with too few cells, which pandas would fill up: its last number may have lost digits."""
+    """Refuses a last row that has no line ending and fewer cells than any other: its last number may lack digits."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=sep, skipinitialspace=sep != " ")
     rows = (row for row in reader if "".join(row).strip())
     names = [name.strip().lower() for name in next(rows, [])]
@@ -157,15 +157,16 @@ def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
         return  # the missing column is the better message
     while not names[-1]:
         names.pop()
-    for row in rows:
-        if len(row) < len(names):
-            found = (
-                f"line {reader.line_num} of {path} ends after {len(row)} of {len(names)} cells, at {row[-1][-40:]!r}"
-            )
-            raise StudyError([f"{found}: the file is cut short there, or the row lacks its empty cells' separators"])
-    if names[-1] in METRICS and text[-1] in "0123456789.":
-        doubt = "line %d of %s has no line ending: if the file was cut short, its %s has lost digits"
-        logging.getLogger(__name__).warning(doubt, reader.line_num, path, names[-1])
+    numbered = [(reader.line_num, row) for row in rows]
+    if not numbered or numbered[-1][0] < reader.line_num or text.endswith(("\n", "\r")):
+        return
+    *earlier, (line, last) = numbered
+    if len(last) < min([len(names), *(len(row) for _, row in earlier)]):
+        found = f"line {line} of {path} ends after {len(last)} of {len(names)} cells, at {last[-1][-40:]!r}"
+        raise StudyError([f"{found}: the file is cut short there. If the row is whole, end it with a line break"])
+    if len(last) < len(names) or (names[-1] in METRICS and text[-1] in "0123456789."):
+        doubt = "line %d of %s has no line ending: if the file was cut short, its %s is incomplete"
+        logging.getLogger(__name__).warning(doubt, line, path, names[: len(last)][-1])
 
 
 def _read(path: Path) -> pd.DataFrame:
