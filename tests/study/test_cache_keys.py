@@ -11,11 +11,11 @@ from trajkern import Activations
 from trajkern.data import images, open_images
 from trajkern.detectors import Detector, create_detector
 from trajkern.detectors.methods import logits
-from trajkern.study.config import installed_code
+from trajkern.study.config import installed_code, models
 from trajkern.study.config.code_keys import code_key, model_code_key
 from trajkern.study.config.detectors import _study_detector
 from trajkern.study.config.digests import content_digests
-from trajkern.study.config.spec import DetectorSpec
+from trajkern.study.config.spec import DetectorSpec, ModelSpec
 from trajkern.study.config.splits import Split
 from trajkern.study.config.user_code import named_code
 from trajkern.study.running.cache import shards_of
@@ -126,6 +126,34 @@ def test_a_file_is_run_again_without_a_clash_and_leaves_no_detector_behind(key_a
         assert type(create_detector("keyed")) is found
     with pytest.raises(ValueError, match="no detector 'keyed'"):
         create_detector("keyed")
+
+
+def test_files_in_two_folders_each_get_the_helper_beside_them(tmp_path, caplog):
+    for version in ("old", "new"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "twin_helper.py").write_text(f"VERSION = {version!r}")
+        (tmp_path / version / "mine.py").write_text("from twin_helper import VERSION\ndef made(): return VERSION")
+    for version in ("old", "new", "old"):
+        with named_code(f"{version}/mine.py:made", tmp_path) as made:
+            assert made() == version
+    assert "have one name" in caplog.text
+
+
+def test_a_module_that_a_factory_imports_when_it_is_called_is_read_again_after_an_edit(tmp_path):
+    (tmp_path / "net.py").write_text("def build():\n    import late_layers\n    return late_layers.NET, print")
+    spec, slopes = ModelSpec(factory="net.py:build"), []
+    for slope in (0.1, 0.2):
+        (tmp_path / "late_layers.py").write_text(f"import torch\nNET = torch.nn.LeakyReLU({slope})")
+        model, _ = models._load_as_given(spec, models._factory(spec.factory, tmp_path), None, tmp_path)
+        slopes.append(model.negative_slope)
+    assert slopes == [0.1, 0.2]
+
+
+def test_a_users_module_called_datasets_is_not_taken_for_the_library(tmp_path, monkeypatch):
+    (tmp_path / "datasets.py").write_text("")
+    monkeypatch.delitem(sys.modules, "datasets", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not installed_code.is_installed("datasets")
 
 
 def test_a_built_in_is_keyed_by_its_own_code_and_not_by_its_neighbours(monkeypatch):

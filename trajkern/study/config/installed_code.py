@@ -23,7 +23,7 @@ _LARGE_LIBRARIES = {
 
 
 def _file_hashes(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".so") and path.is_file())
+    files = sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".so", ".pyd") and path.is_file())
     return {path.relative_to(folder).as_posix(): file_hash(path).hex() for path in files}
 
 
@@ -48,7 +48,9 @@ def shared_key() -> str:
 def is_installed(module: str) -> bool:
     """Returns whether the module belongs to Python, to trajkern, or to a package that an installer put in place."""
     package = module.partition(".")[0]
-    if package in ("trajkern", *_LARGE_LIBRARIES):
+    if (
+        package in ("trajkern", *_LARGE_LIBRARIES) and package != "datasets"
+    ):  # many projects have their own of that name
         return True
     if (location := _location(package)) is None:
         return package in sys.stdlib_module_names

@@ -133,7 +133,7 @@ def _load_as_given(
     takes_studys = spec.architecture and not spec.arguments.keys() & PREPROCESSING_ARGUMENTS
     given = spec.preprocess or (study.preprocess if takes_studys else None)
     if factory is not None:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), noting_imports():
             torch.default_generator.manual_seed(0)  # so that weights left at random are the same on every load
             made = factory(**spec.arguments)
         model, own = made if isinstance(made, tuple) and len(made) == 2 else (made, None)

@@ -1,6 +1,7 @@
 """Loads the function or class that a study names as FILE.py:NAME or MODULE:NAME."""
 
 import importlib
+import logging
 import runpy
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ _RUN_NAME = "<run_path>"
 
 _imported: dict[str, tuple[Path, bytes]] = {}
 """These are the user's modules that a study was the first to import, each with its file and that file's hash."""
+_added_folders: set[str] = set()
+"""These are the folders that a study has added to `sys.path`."""
 
 
 @contextmanager
@@ -30,9 +33,7 @@ def named_code(given: str, folder: Path) -> Iterator[Callable[..., Any]]:
         yield _found(name, vars(importlib.import_module(where)), where)
         return
     path = (folder / where).absolute()
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for what the file imports
-    _forget_edited_modules()
+    _import_from(path.parent)
     with _own_registry(path), noting_imports():
         yield _found(name, runpy.run_path(str(path), run_name=_RUN_NAME), where)
 
@@ -82,10 +83,31 @@ def noting_imports() -> Iterator[None]:
                 _imported[name] = path, file_hash(path)
 
 
-def _forget_edited_modules() -> None:
-    """Has the files' own imports read again if one was edited, as between two runs in a notebook."""
-    if not all(path.is_file() and file_hash(path) == hashed for path, hashed in _imported.values()):
+def _import_from(folder: Path) -> None:
+    """Lets a file import the modules beside it as they are now, and not an earlier version or another folder's."""
+    if str(folder) in _added_folders or str(folder) not in sys.path:
+        _added_folders.add(str(folder))
+        others = [each for each in sys.path if each in _added_folders and each != str(folder)]
+        sys.path[:] = [*(each for each in sys.path if each not in _added_folders), str(folder), *others]
+    importlib.invalidate_caches()
+    edited = not all(path.is_file() and file_hash(path) == hashed for path, hashed in _imported.values())
+    namesakes = {
+        path: own
+        for name, (path, _) in _imported.items()
+        if (own := _module_file(folder, name)) and own.resolve() != path.resolve()
+    }
+    for other, own in namesakes.items():
+        if other.is_file() and file_hash(other) != file_hash(own):
+            doubt = (
+                "%s and %s have one name: an import inside a function gets the later, so rename one if both are used"
+            )
+            logging.getLogger("trajkern").warning(doubt, other, own)
+    if edited or namesakes:
         _unregister(lambda kind: kind.__module__ in _imported)
         while _imported:
             sys.modules.pop(_imported.popitem()[0], None)
-    importlib.invalidate_caches()
+
+
+def _module_file(folder: Path, module: str) -> Path | None:
+    stem = folder.joinpath(*module.split("."))
+    return next((path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None)
