@@ -132,6 +132,20 @@ def test_a_table_cut_anywhere_in_a_row_is_refused_with_the_line(tmp_path):
             study.read_results(path)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\n  ", ""])
+def test_rows_may_omit_their_trailing_empty_cells(tmp_path, caplog, ending):
+    rows = [
+        "model,detector,dataset,category,auroc,fpr95",
+        "net,knn,a,far,28.5",
+        "net,vim,a,far,70,9",
+        "net,she,a,far,61",
+    ]
+    (tmp_path / "a.csv").write_bytes(("\n".join(rows) + ending).encode())
+    table = study.read_results(tmp_path / "a.csv")
+    assert (list(table["auroc"]), list(table["fpr95"].fillna(-1))) == ([28.5, 70, 61], [-1, 9, -1])
+    assert ("line 4 of" in caplog.text) == (not ending)
+
+
 def test_a_last_number_that_may_be_cut_gets_a_warning(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,a,far,2")
     assert len(study.read_results(tmp_path / "a.csv")) == 1
@@ -228,3 +242,10 @@ def test_in_a_browser(tmp_path):
             values = [float(text) for text in detectors.locator("td:nth-child(2)").all_inner_texts()]
             assert values == sorted(values, reverse=descending)  # 9.5 would come last as text
         assert events == [address]
+
+
+def test_a_caption_names_the_sets_that_each_seed_draws_anew(tmp_path):
+    rows = [("photos", seed, "same") for seed in (0, 1)] + [("noise", seed, f"drawn{seed}") for seed in (0, 1)]
+    table = pd.DataFrame(rows, columns=["dataset", "seed", "ood_split"])
+    study.write_report(table.assign(model="net", detector="knn", category="far", auroc=80.0), tmp_path / "a.html")
+    assert "same test images, except that each seed draws noise anew." in (tmp_path / "a-tables.md").read_text("utf-8")

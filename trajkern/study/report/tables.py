@@ -12,7 +12,7 @@ import pandas as pd
 
 from trajkern.study.report.comparison import Comparison, compare_detectors
 from trajkern.study.report.results import seeds_of
-from trajkern.study.report.summary import left_out
+from trajkern.study.report.summary import left_out, listed
 
 METRICS = {
     "auroc": "AUROC in percent; higher is better",
@@ -84,7 +84,7 @@ def tables_of(
         notes = [f"{meaning}."]
         if max(seeds) > 1:
             count = f"{min(seeds)} to {max(seeds)}" if len(seeds) > 1 else max(seeds)
-            notes.append(f"Mean ± standard deviation over {count} seeds, on the same test images.")
+            notes.append(f"Mean ± standard deviation over {count} seeds, on the same test images{_redrawn(results)}.")
         if any(marked.values()):
             notes.append("In a column that has bold, it marks those that cannot be told from the best, at 5%.")
             if comparison.dropped:
@@ -92,6 +92,14 @@ def tables_of(
         if costs:
             notes.append("Time is per image, beyond the model's own pass" + _forward(costs))
         yield Table(rows[0]["model"], metric, " ".join(notes), [*columns, *beside], cells)
+
+
+def _redrawn(results: pd.DataFrame) -> str:
+    """Names the sets whose images differ between the seeds, as synthetic ones do."""
+    if "ood_split" not in results:
+        return ""
+    counts = results.groupby("dataset", sort=False)["ood_split"].nunique()
+    return f", except that each seed draws {listed(names)} anew" if (names := list(counts.index[counts > 1])) else ""
 
 
 def _columns(results: pd.DataFrame) -> list[Column]:
