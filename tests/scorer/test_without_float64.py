@@ -11,7 +11,9 @@ from trajkern.cli import main
 from trajkern.errors import InputMismatchWarning
 from trajkern.ops import KnnBank, Mahalanobis
 
-pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::trajkern.errors.SmallDataWarning", "ignore::trajkern.errors.CalibrationWarning"
+)
 
 QUICK = ["default", "msp", "odin", "mds-odin", "mcd", "patches"]
 NEED_ARRAYS = ["mcm", "weighted-ebo"]
@@ -98,7 +100,7 @@ def test_the_commands(gpu, tmp_path, monkeypatch):
         "audit vectors.npy --out audit",
         "fit vectors.npy --out vectors",
         "analyse train --model model --out analysis.png",
-        "probe train train --model model",
+        "probe train --test train --model model --seeds 0",
         "study study.toml --out study",
     ):
         assert main([*line.split(), "--device", "mps", "--traceback"]) == 0, line

@@ -22,7 +22,7 @@ def stage_bar(title: str, total: int, unit: str, wanted: bool) -> tqdm:
     """Returns the bar of a stage in a long job. A log that is not a terminal gets one line, when the stage begins."""
     is_shown = wanted and total > 0
     if is_shown and not on_terminal():
-        print(f"{title}: {total:,}{unit}", file=sys.stderr, flush=True)
+        print(f"{title}: {total:,}{unit.removesuffix('s') if total == 1 else unit}", file=sys.stderr, flush=True)
     return tqdm(desc=title, total=total, unit=unit, disable=None if is_shown else True, leave=False, smoothing=0.02)
 
 

@@ -13,7 +13,9 @@ from trajkern.core.labels import labels_at
 
 @dataclass(frozen=True, eq=False)
 class ScorerOutput:
-    """This is a scorer's result for a batch, with one entry for each input, on the model's device.
+    """This is a scorer's result for a batch, with one entry for each input.
+
+    It is on the model's device, or on the CPU if that has no float64, as `mps` has not.
 
     Attributes:
         logits: The (N, C) logits, from the fitted head if there is one. They are None for a model with no head that
