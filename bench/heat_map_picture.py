@@ -1,6 +1,6 @@
-"""Draws tiles in FOLDER, runs the two commands of docs/methods/heat-maps.md there, and makes that page's picture.
+"""Draws tiles in FOLDER, runs the two commands of docs/guides/find-defects.md there, and makes its picture.
 
-python bench/heat_map_picture.py FOLDER docs/heat-maps.jpg
+python bench/heat_map_picture.py FOLDER docs/pictures/heat-maps.jpg
 """
 
 import os

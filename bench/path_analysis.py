@@ -1,6 +1,6 @@
 """The four measurements and the continuity test, on both CIFARs' training images.
 
-python bench/path_analysis.py DATA --cache CACHE --bf16 --plot docs/profiles.png
+python bench/path_analysis.py DATA --cache CACHE --bf16 --plot docs/pictures/profiles.png
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs the examples in the manual on a tiny model, and follows its links. tests/integrations runs the rest."""
+"""Runs the reference's examples on a tiny model, and follows the manual's links. test_guides.py runs the guides."""
 
 import re
 import shlex
@@ -8,19 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from manual import PAGES, ROOT, blocks
 from tiny_net import TinyNet, batches, images, outliers
 
 import trajkern
 from trajkern.cli import main
 from trajkern.detectors.framework import component_base, registry
 
-ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 pytestmark = pytest.mark.filterwarnings("ignore::trajkern.errors.SmallDataWarning")
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.S)
 
 
 @pytest.fixture(autouse=True)
@@ -44,19 +39,27 @@ def run():
 
 
 def test_every_page_with_python_has_a_test():
-    tests = Path(__file__).read_text("utf-8") + (ROOT / "tests/integrations/test_examples.py").read_text("utf-8")
-    assert not [page for page in PAGES if blocks(page, "python") and f'"{page}"' not in tests]
+    files = ("test_docs.py", "test_guides.py", "integrations/test_examples.py")
+    tests = "".join((ROOT / "tests" / file).read_text("utf-8") for file in files)
+    names = [path.name for path in PAGES.values() if "```python" in path.read_text("utf-8")]
+    assert [name for name in names if f'"{name}"' not in tests] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "scoring.md"])
-def test_scoring(run, page):
-    assert run(page)["out"].is_ood.all()
+def test_the_readme_lists_every_page():
+    readme = PAGES["README.md"].read_text("utf-8").partition("## Documentation")[2]
+    assert [page for page in PAGES if page not in readme and not page.startswith(("README", "docs/api/"))] == []
 
 
-def test_heat_maps(run):
-    names = run("heat-maps.md", good_batches=[images(40)[0]])
-    assert names["out"].mask.shape == names["images"][:, 0].shape
-    assert names["out"].mask.any()
+def test_the_api_reference_has_every_public_name():
+    text = "".join(path.read_text("utf-8") for page, path in PAGES.items() if page.startswith("docs/api/"))
+    listed = re.findall(r"^::: trajkern\.(\w+)$", text, re.M)
+    members = [
+        name
+        for each in ("detectors", "models", "probes", "tuning")
+        if each in listed
+        for name in getattr(trajkern, each).__all__
+    ]
+    assert set(trajkern.__all__) - {*listed, *members} == {"NotFittedError"}  # which stands among the errors
 
 
 @pytest.mark.gpu
@@ -64,10 +67,6 @@ def test_capturing_a_call(run):
     scorer = trajkern.Scorer(TinyNet()).fit(batches(100), batches(60, 1)).to("cuda")
     pixels = torch.cat([images(3, seed=2)[0], outliers(3)]).cuda()
     assert torch.equal(run("cuda.md", torch=torch, scorer=scorer, images=pixels)["out"].score, scorer(pixels).score)
-
-
-def test_choosing(run):
-    assert run("calibration.md", ood_images=outliers(20))["caught"] == {0.02: 1, 0.05: 1, 0.1: 1}
 
 
 def test_promises(run):
@@ -81,13 +80,6 @@ def test_updating(run):
     new = {"new_train": batches(150, 2, names=[3, 4, 5]), "new_val": batches(90, 3, names=[3, 4, 5])}
     scorer = run("updating.md", deployed=batches(40, 4), **new)["scorer"]
     assert (scorer.classes.tolist(), scorer.calibration_size) == (list(range(6)), 40)
-
-
-def test_monitor(run):
-    stream = [images(50, seed)[0] for seed in range(10, 14)] + [outliers(20)]
-    names = run("monitor.md", stream=stream)
-    assert (names["status"].since, names["monitor"].status.alarm) == (pytest.approx(200, abs=5), False)
-    assert names["body"].count('"is_ood": true') == 20
 
 
 def test_on_activations(run):
@@ -111,22 +103,6 @@ def test_vectors(run):
 
 def test_models(run):
     assert run("models.md")["recorder"].layers == ["blocks.0", "blocks.1", "blocks.2"]
-
-
-def test_text_and_speech(run, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    sequence_models = pytest.importorskip("sequence_models")
-
-    def tokenizer(texts, **_):
-        return sequence_models.padded([torch.tensor(list(text.encode())) for text in texts])
-
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_: tokenizer)
-    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: sequence_models.bert("BertModel"))
-    texts = [(f"{number * 7919} {number**3}", number % 3) for number in range(240)]
-    names = run("text-and-speech.md", train_set=texts[::2], val_set=texts[1::2])
-    assert names["scorer"].layers == [f"encoder.layer.{block}" for block in range(3)]
-    alone = names["scorer"](**tokenizer(["what is my balance"]))
-    torch.testing.assert_close(names["out"].score[:1], alone.score, atol=1e-3, rtol=1e-3)
 
 
 def test_readings(run):
@@ -156,14 +132,9 @@ def test_kernels(run):
 
 def test_search(run):
     pytest.importorskip("sklearn")
-    rows, queries, new_rows = torch.randn(60, 8, generator=torch.Generator().manual_seed(0)).split([50, 4, 6])
-    names = run("search.md", rows=rows, queries=queries, new_rows=new_rows)
-    assert (len(names["bank"]), names["others"].shape, names["labels"].shape) == (54, (56, 5), (50,))
-
-
-def test_audit(run):
-    names = run("audit.md", test_batches=batches(30, seed=1))
-    assert (len(names["found"]), names["found"].duplicate_in_other.max(), len(names["keep"])) == (300, -1, 300)
+    rows = torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
+    rows[7] += 20
+    assert run("search.md", rows=rows)["labels"][7] == -1
 
 
 def test_adding_a_detector(run, monkeypatch):
@@ -209,7 +180,7 @@ def photos():
 @pytest.mark.usefixtures("photos")
 def test_the_commands_and_the_study(run):
     """But for the demo, which has its own test, and the measurements on real images."""
-    pages = ("README.md", "command-line.md", "study.md")
+    pages = ("command-line.md", "study.md")
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     commands = dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines if line.startswith("trajkern "))
     assert len(commands) >= 10
