@@ -15,7 +15,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon # the examples in docstrings
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

@@ -50,6 +50,11 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page not in readme and not page.startswith(("README", "docs/api/"))] == []
 
 
+def test_docstrings_head_their_examples_as_the_api_reference_needs():
+    """Under "Example:", the site would show the code as prose."""
+    assert [path for path in (ROOT / "trajkern").rglob("*.py") if "Example:\n" in path.read_text("utf-8")] == []
+
+
 def test_the_api_reference_has_every_public_name():
     text = "".join(path.read_text("utf-8") for page, path in PAGES.items() if page.startswith("docs/api/"))
     listed = re.findall(r"^::: trajkern\.(\w+)$", text, re.M)

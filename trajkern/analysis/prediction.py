@@ -89,7 +89,7 @@ def continuity(
         TooLittleDataError: Fewer than four rows can be held out.
         ValueError: A setting is out of range, or a state holds a NaN or an infinity.
 
-    Example:
+    Examples:
         >>> from trajkern import Activations
         >>> first = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
         >>> result = continuity(Activations(states=[first, -first]), epochs=30)

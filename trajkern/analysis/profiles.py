@@ -56,7 +56,7 @@ def profile(acts: Data, *, seed: int = 0) -> Profile:
         TooLittleDataError: There are fewer than three rows.
         ValueError: The seed is out of range, or a state holds a NaN or an infinity.
 
-    Example:
+    Examples:
         >>> from trajkern import Activations
         >>> state = torch.randn(20, 4)
         >>> profile(Activations(states=[state, 2 * state, 3 * state])).movement

@@ -53,7 +53,7 @@ def decompose(acts: Data, *, seed: int = 0) -> list[Update]:
         TooLittleDataError: There are fewer than three rows.
         ValueError: The seed is out of range, or a state holds a NaN or an infinity.
 
-    Example:
+    Examples:
         >>> from trajkern import Activations
         >>> (update,) = decompose(Activations(states=[[[0], [0], [0]], [[1], [3], [5]]], labels=["a", "a", "b"]))
         >>> update.transport.tolist(), update.innovation.tolist()

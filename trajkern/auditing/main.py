@@ -51,7 +51,7 @@ def audit(activations: Any, labels: Any = None, *, other: Any = None, k: int = 3
         UnsuitableDataWarning: A row cannot be compared, one column outweighs the others or is named "label", or the
             features do not tell the classes apart.
 
-    Example:
+    Examples:
         >>> labels = torch.arange(300) % 3
         >>> vectors = torch.eye(3)[labels] + 0.1 * torch.rand(300, 3, generator=torch.Generator().manual_seed(0))
         >>> vectors[7], vectors[20], labels[40] = 5.0, vectors[11], 0

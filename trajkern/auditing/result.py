@@ -28,7 +28,7 @@ class Audit:
         threshold: The score below which a row is an outlier.
         cautions: The warnings that the audit gave.
 
-    Example:
+    Examples:
         >>> import trajkern
         >>> rows = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
         >>> rows[[50, 70]] = rows[3].clone()

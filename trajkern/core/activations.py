@@ -90,7 +90,7 @@ class Activations:
         TypeError: A field does not hold real numbers, or `states` is a single array.
         ValueError: A field has the wrong shape, the fields differ in their number of rows, or an id is no integer.
 
-    Example:
+    Examples:
         >>> acts = Activations(features=torch.zeros(3, 8), labels=["oak", "elm", "oak"], ids=[10, 11, 12])
         >>> oaks = acts[acts.labels == "oak"]
         >>> oaks

@@ -98,7 +98,7 @@ def describe(error: Exception, advice: str = "") -> str:
     Returns:
         The error's own message, or its `repr` and the advice where the message alone would say little.
 
-    Example:
+    Examples:
         >>> describe(KeyError("logits"), "; please report it")
         "KeyError('logits'); please report it"
     """
@@ -133,7 +133,7 @@ def hint(word: object, known: Iterable[str], otherwise: str | None = None) -> st
     Returns:
         The question that ends an error message.
 
-    Example:
+    Examples:
         >>> hint("Mnist", ["CIFAR10", "MNIST"])
         "did you mean 'MNIST'?"
         >>> hint("kitti", ["CIFAR10", "MNIST"], otherwise="see the list")

@@ -44,7 +44,7 @@ def evaluate(id_scores: Values, ood_scores: Values) -> Metrics:
     Raises:
         ValueError: A set is empty, is not one-dimensional, or holds a NaN.
 
-    Example:
+    Examples:
         >>> result = evaluate([0.9, 0.8, 0.3], [0.4, 0.1])
         >>> round(result.auroc, 3), result.fpr95
         (0.833, 0.5)
@@ -73,7 +73,7 @@ def auroc(id_scores: Values, ood_scores: Values) -> float:
     Raises:
         ValueError: A set is empty, is not one-dimensional, or holds a NaN.
 
-    Example:
+    Examples:
         >>> auroc([3, 2], [2, 1])
         0.875
     """
@@ -122,7 +122,7 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 15) -> f
     Raises:
         ValueError: The inputs are empty or not both of shape (N,), or a confidence is outside 0 to 1.
 
-    Example:
+    Examples:
         >>> calibration_error([0.75, 0.75], [True, False])
         0.25
     """
@@ -149,7 +149,7 @@ def pixel_auroc(heat_maps: Values, masks: Values) -> float:
     Raises:
         ValueError: The shapes differ or are not (N, H, W), a map holds a NaN, or the masks mark no pixel or all.
 
-    Example:
+    Examples:
         >>> pixel_auroc([[[0.1, 0.5], [0.4, 0.9]]], [[[0, 0], [1, 1]]])
         0.75
     """
@@ -174,7 +174,7 @@ def aupro(heat_maps: Values, masks: Values, limit: float = 0.3) -> float:
         ValueError: The shapes differ or are not (N, H, W), a map holds a NaN, the masks mark no pixel or all, or
             `limit` is not above 0 and at most 1.
 
-    Example:
+    Examples:
         >>> aupro([[[0.9, 0.9, 0.5, 0.1]]], [[[1, 1, 0, 1]]])
         0.5
     """

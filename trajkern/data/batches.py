@@ -70,7 +70,7 @@ class ImageBatches:
     Raises:
         ValueError: The batch size is below 1, or the numbers of images and labels differ.
 
-    Example:
+    Examples:
         >>> from PIL.Image import new
         >>> new("RGB", (8, 8), "red").save("red.png")
         >>> batches = ImageBatches(3 * ["red.png"], lambda image: torch.tensor(image.getpixel((0, 0))), batch_size=2)

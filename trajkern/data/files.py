@@ -61,7 +61,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
         FileNotFoundError: The source, or a file that it lists, does not exist.
         ValueError: The source is another kind of file, holds no images, or is a list in an unknown encoding.
 
-    Example:
+    Examples:
         >>> Path("pets/cat").mkdir(parents=True)
         >>> Path("pets/cat/1.jpg").touch()
         >>> find_images("pets").classes()

@@ -42,7 +42,7 @@ def read_image(path: str | os.PathLike[str], *, reserve: Callable[[int], object]
         UnreadableImageError: The file is missing, damaged, of an unknown format or too large. Pillow's limit
             `Image.MAX_IMAGE_PIXELS` applies too.
 
-    Example:
+    Examples:
         >>> Image.new("RGBA", (4, 4)).save("transparent.png")
         >>> read_image("transparent.png").getpixel((0, 0))
         (255, 255, 255)

@@ -102,7 +102,7 @@ def open_images(source: str | os.PathLike[str], *, allow_loose: bool = False) ->
         FileNotFoundError: The source, or a file that it lists, does not exist.
         ValueError: The source is damaged or holds no usable images, or only some images are in class folders.
 
-    Example:
+    Examples:
         >>> np.savez("digits.npz", images=np.zeros((3, 8, 8), np.uint8), labels=[7, 7, 1])
         >>> images = open_images("digits.npz")
         >>> len(images), images.take([2, 0]).labels

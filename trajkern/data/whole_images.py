@@ -27,7 +27,7 @@ def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Prep
         ValueError: `preprocess` does more to a colour than turn it grey, scale it and shift it.
         ImportError: torchvision is not installed.
 
-    Example:
+    Examples:
         >>> from torchvision import transforms
         >>> cropping = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
         >>> tuple(uncropped(cropping, (4, 6))(Image.new("RGB", (50, 20))).shape)

@@ -31,7 +31,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         mode: Whether an edge holds the "distance", or 1 for "connectivity".
         metric: "euclidean", "sqeuclidean" or "cosine".
 
-    Example:
+    Examples:
         >>> KNeighborsTransformer(n_neighbors=1).fit_transform([[0.0], [3.0], [1.0]]).toarray().tolist()
         [[0.0, 0.0, 1.0], [0.0, 0.0, 2.0], [1.0, 0.0, 0.0]]
     """

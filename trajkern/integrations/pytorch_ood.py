@@ -38,7 +38,7 @@ class PytorchOodDetector(api.Detector):
         TypeError: The detector has no setting of a given name.
         ValueError: There is no such detector or layer, or a setting is out of range.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
         >>> images, labels = torch.randn(100, 3, 6, 6), torch.arange(100) % 2

@@ -44,7 +44,7 @@ class OutlierDetector(OutlierMixin, BaseEstimator):
         head: The (W, b) that turns features into logits, for detectors that need either.
         random_state: The seed or generator of the splits.
 
-    Example:
+    Examples:
         >>> rows = np.random.default_rng(0).normal([5, 0, 0], 0.5, (300, 3))
         >>> OutlierDetector().fit(rows).predict([[5, 0, 0], [50, 0, 0]]).tolist()
         [1, -1]

@@ -48,7 +48,7 @@ def write(
         OSError: The folder is missing, `path` is a folder, or the file cannot be written.
         TypeError: `metadata` holds something other than strings.
 
-    Example:
+    Examples:
         >>> import torch
         >>> write("scale.safetensors", {"unit": "cm"}, {"scale": torch.ones(2)}, {}, "scale")
         >>> with read("scale.safetensors", "scale") as (description, tensors):

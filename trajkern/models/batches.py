@@ -126,7 +126,7 @@ def stream(
         TypeError: `batches` is one batch and not an iterable of them, or a batch has an unknown form.
         ValueError: A batch's inputs do not suit the model, or do not match its labels.
 
-    Example:
+    Examples:
         >>> import torch
         >>> recorder = Recorder(nn.Linear(4, 2), layers=[])
         >>> [len(acts) for acts in stream(recorder, torch.rand(5, 4).split(3))]
@@ -189,7 +189,7 @@ def extract(
         TypeError: The model cannot be recorded, or `batches` is not an iterable of batches.
         ValueError: There are no batches, no blocks are found, a layer is unknown, or the head has a wrong shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 2))
         >>> extract(model, [(torch.rand(2, 3, 5, 5), [0, 1]), (torch.rand(1, 3, 5, 5), [1])])

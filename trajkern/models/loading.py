@@ -87,7 +87,7 @@ def load_model(
         OSError: The path does not exist, or Hugging Face did not provide the repository.
         ModuleNotFoundError: The package that defines the model is not installed.
 
-    Example:
+    Examples:
         >>> import timm, torch
         >>> torch.save(timm.create_model("test_resnet", num_classes=5).state_dict(), "weights.pt")
         >>> load_model("weights.pt", architecture="test_resnet").model.num_classes

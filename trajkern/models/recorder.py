@@ -47,7 +47,7 @@ class Recorder:
             layer or a reading has a wrong type.
         ValueError: The model has no layer of a given name, or the precision is unknown.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 2))
         >>> recorder = Recorder(model)
         >>> acts = recorder(torch.rand(6, 3, 5, 5))

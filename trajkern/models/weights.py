@@ -20,7 +20,7 @@ def fingerprint(model: nn.Module) -> str:
     Raises:
         TypeError: `model` is not a `torch.nn.Module`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 2)
         >>> fingerprint(model) == fingerprint(model.double())
         True

@@ -41,7 +41,7 @@ class Monitor:
         TypeError: `scorer` is not a `Scorer`.
         ValueError: An argument is out of range.
 
-    Example:
+    Examples:
         >>> import torch
         >>> _ = torch.manual_seed(0)
         >>> scorer = Scorer(None).fit(torch.randn(500, 8) + 3, torch.randn(200, 8) + 3)

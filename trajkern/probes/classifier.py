@@ -41,7 +41,7 @@ class PathClassifier:
     Raises:
         ValueError: A setting is out of range.
 
-    Example:
+    Examples:
         >>> labels = torch.arange(60) % 2
         >>> states = [torch.rand(60, 4), torch.rand(60, 4) + 5 * labels[:, None]]
         >>> acts = Activations(features=states[-1], states=states, labels=labels)

@@ -128,7 +128,7 @@ def compare(
         ValueError: There is no test set or seed, a test set does not match `train`, or `PathClassifier.fit` refuses the
             data.
 
-    Example:
+    Examples:
         >>> import torch
         >>> labels = torch.arange(80) % 2
         >>> states = [torch.rand(80, 4), torch.rand(80, 4) + 5 * labels[:, None]]

@@ -72,7 +72,7 @@ class Explanation:
         heat_map: The (H, W) heat map on the CPU, if the detector is `patches`.
         heat_threshold: The heat above which a pixel is marked.
 
-    Example:
+    Examples:
         >>> print(Explanation("oak", -0.4, 0.01, True, [], [Neighbour(17, "elm", "elm/3.png", 0.25)]))
         Flagged as OOD: p = 0.01, predicted as oak
         <BLANKLINE>

@@ -29,7 +29,7 @@ class ScorerOutput:
             more unusual. A map's peak is minus its score. For other detectors it is None.
         mask: The pixels of `heat_map` that are over the threshold, or None. An image has some exactly if it `is_ood`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits, p_value = torch.tensor([[2.0, 0.0], [0.1, 0.2]]), torch.tensor([0.6, 0.01])
         >>> out = ScorerOutput(logits, logits.amax(1), p_value, p_value <= 0.05, classes=torch.tensor([7, 9]))
@@ -70,7 +70,7 @@ class ScorerOutput:
             becomes None, and so does the label of an input with no finite score. A label of a type that JSON lacks
             becomes text.
 
-        Example:
+        Examples:
             >>> import torch
             >>> score, p_value = torch.tensor([2.0, -torch.inf]), torch.tensor([0.5, 0.03125])
             >>> for record in ScorerOutput(torch.eye(2), score, p_value, p_value <= 0.05, None).to_records():

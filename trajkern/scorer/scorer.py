@@ -62,7 +62,7 @@ class Scorer:
         TypeError: The model is not a module that can be recorded, or the detector has no setting of a given name.
         ValueError: There is no such detector or layer, or an argument is out of range.
 
-    Example:
+    Examples:
         >>> _ = torch.manual_seed(0)
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
         >>> images, labels = torch.randn(240, 3, 6, 6), torch.arange(240) % 2

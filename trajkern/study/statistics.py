@@ -2,7 +2,7 @@
 
 Seeds share their test images, so they are no replicates: every function first takes the mean over them.
 
-Example:
+Examples:
     >>> rows = [("resnet", "knn", 90), ("resnet", "msp", 80), ("vit", "knn", 94), ("vit", "msp", 88)]
     >>> results = pd.DataFrame(rows, columns=["model", "detector", "auroc"]).assign(dataset="trees", category="near")
     >>> mean_ranks(results)["rank"].to_dict()

@@ -1,6 +1,6 @@
 """This package brings the states of a network to a path of one width, and trains the predictor of its next step.
 
-Example:
+Examples:
     >>> import torch
     >>> states = [torch.randn(64, width) for width in (8, 8, 16)]
     >>> paths = project_path(states, random_projections([8, 8, 16], max_width=4, seed=0), unit_states=True)

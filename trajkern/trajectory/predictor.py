@@ -72,7 +72,7 @@ def fit_surprise(
     Returns:
         The (L, 1) scale that brings each layer's offsets to unit RMS, and the op that scores paths times that scale.
 
-    Example:
+    Examples:
         >>> paths, classes = torch.randn(32, 3, 4), torch.zeros(32, dtype=torch.int64)
         >>> routes = paths.mean(0, keepdim=True)
         >>> scale, surprise = fit_surprise(paths, classes, routes, hidden=8, epochs=1, seed=0, progress=False)

@@ -21,7 +21,7 @@ def random_projections(widths: Sequence[int], max_width: int, seed: int, *, narr
     Returns:
         A float32 (width, common width) matrix for each run, on the CPU, or none if the blocks need no projection.
 
-    Example:
+    Examples:
         >>> [tuple(matrix.shape) for matrix in random_projections([64, 64, 128], max_width=32, seed=0)]
         [(64, 32), (128, 32)]
         >>> random_projections([64, 64], max_width=32, seed=0)

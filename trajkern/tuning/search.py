@@ -55,7 +55,7 @@ def tune(
         TypeError: An option or a setting is unknown.
         ValueError: A set is empty, the metric is unknown, or the options do not suit the kind of data.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from trajkern import Activations
         >>> train, id_val = (Activations(torch.randn(rows, 8) + 3) for rows in (200, 50))
@@ -100,7 +100,7 @@ def rank_detectors(
         TypeError: An option or a setting is unknown.
         ValueError: A set or `detectors` is empty, the metric is unknown, or the options do not suit the kind of data.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from trajkern import Activations
         >>> train, id_val = (Activations(torch.randn(rows, 8) + 3) for rows in (200, 50))

@@ -27,7 +27,7 @@ class Detector(DetectorBase):
         TypeError: There is no setting of a given name.
         ValueError: A setting is out of range.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from trajkern import Activations
         >>> from trajkern.detectors import Detector, stored

@@ -102,7 +102,7 @@ class DetectorBase(Component):
             ValueError: The data is empty, has a NaN or an infinity, or has other widths or another type of label.
             TypeError: The data is not made of `Activations`.
 
-        Example:
+        Examples:
             >>> from trajkern import Activations, create_detector
             >>> rows = torch.eye(3)
             >>> detector = create_detector("knn", k=1).fit(Activations(features=rows[:2]))
@@ -300,7 +300,7 @@ def fit_together(
         TypeError: `detectors` is empty or holds something else, or the data is not made of `Activations`.
         ValueError: The data does not suit a detector. `Detector.fit` lists the cases and their subclasses.
 
-    Example:
+    Examples:
         >>> from trajkern import Activations, create_detector
         >>> train = Activations(features=torch.randn(200, 8), labels=torch.arange(200) % 2)
         >>> plain, relative = create_detector("mdspp"), create_detector("rmdspp")
@@ -360,7 +360,7 @@ def score_together(detectors: Sequence[DetectorBase], acts: Activations) -> list
         ValueError: Their widths differ from those of the fit.
         TypeError: `acts` is not an `Activations`.
 
-    Example:
+    Examples:
         >>> from trajkern import Activations, create_detector
         >>> acts = Activations(logits=torch.tensor([[3.0, 3.0], [2.0, 2.0]]))
         >>> detectors = [create_detector("mls"), create_detector("msp")]

@@ -24,7 +24,7 @@ def register(name: str) -> Callable[[type[_Subclass]], type[_Subclass]]:
     Raises:
         ValueError: The name is taken. The decorator raises this.
 
-    Example:
+    Examples:
         >>> @register("feature-length")
         ... class FeatureLength(Detector):
         ...     needs = ("features",)
@@ -86,7 +86,7 @@ def create_detector(name: str, **settings: Any) -> Detector:
         ValueError: There is no detector of that name, or a setting is out of range.
         TypeError: The name is not a string, or the detector has no such setting.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from trajkern import Activations
         >>> detector = create_detector("knn", k=1).fit(Activations(features=torch.eye(3)))

@@ -43,7 +43,7 @@ class KnnBank(Op):
     Raises:
         ValueError: If `rows` is empty, has another shape, or is not finite, or if there is no such metric.
 
-    Example:
+    Examples:
         >>> bank = KnnBank(torch.tensor([[0.0, 0.0], [3.0, 4.0], [1.0, 0.0]]))
         >>> bank.topk(torch.tensor([[3.0, 3.0]]), k=2)
         (tensor([[ 1., 13.]]), tensor([[1, 2]]))

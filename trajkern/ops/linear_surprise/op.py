@@ -26,7 +26,7 @@ class LinearSurprise(Op):
     Raises:
         ValueError: If a shape is wrong, a value is not finite, or a variance is not positive.
 
-    Example:
+    Examples:
         >>> op = LinearSurprise(torch.zeros(1, 3), [torch.ones(1, 2)], torch.ones(1))
         >>> op(torch.tensor([[1.0, 2.0, 5.0]]), torch.tensor([0]))
         tensor([[4.]])

@@ -30,7 +30,7 @@ class Mahalanobis(Op):
         ValueError: If a shape is wrong, a value is not finite, a covariance is not positive semi-definite, or `rtol`
             is not in [0, 1).
 
-    Example:
+    Examples:
         >>> op = Mahalanobis(torch.tensor([[0.0, 0.0], [10.0, 0.0]]), 4 * torch.eye(2))
         >>> op.nearest(torch.tensor([[10.0, 6.0]]))
         (tensor([9.]), tensor([1]))

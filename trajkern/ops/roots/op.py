@@ -30,7 +30,7 @@ def fold_roots(states: Sequence[Tensor], width: int) -> Tensor:
     Raises:
         ValueError: If there is no state, the states are not matrices with the same rows, or `width` is under 1.
 
-    Example:
+    Examples:
         >>> fold_roots([torch.tensor([[9.0, -16.0]]), torch.tensor([[1.0, 1.0, 1.0, -1.0]])], 2)
         tensor([[ 0.6000, -0.8000,  1.0000,  0.0000]])
     """

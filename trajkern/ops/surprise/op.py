@@ -32,7 +32,7 @@ class Surprise(Op):
     Raises:
         ValueError: If a shape is wrong, a value is not finite, or a variance is not positive.
 
-    Example:
+    Examples:
         >>> zeros = torch.zeros
         >>> op = Surprise(zeros(1, 2, 3), zeros(1, 3), zeros(4, 3), zeros(4), zeros(3, 4), zeros(3), torch.ones(1, 3))
         >>> op(torch.ones(1, 2, 3), torch.tensor([0]))

@@ -59,7 +59,7 @@ def compare_detectors(results: pd.DataFrame, folder: FilePath = ".") -> Comparis
     Raises:
         ValueError: The table has no AUROC.
 
-    Example:
+    Examples:
         >>> results = pd.DataFrame({"detector": ["msp", "knn", "vim"], "auroc": [70.0, 90.5, 90.0]})
         >>> results = results.assign(model="vit", dataset="trees", category="near")
         >>> results = results.assign(auroc_low=results["auroc"] - 1, auroc_high=results["auroc"] + 1)

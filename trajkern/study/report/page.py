@@ -59,7 +59,7 @@ def best_detectors(results: pd.DataFrame) -> pd.DataFrame:
     Returns:
         A table with a row for each model, and the columns model, best detector, auroc, next best and its AUROC.
 
-    Example:
+    Examples:
         >>> results = pd.DataFrame({"model": "vit", "detector": ["msp", "knn"], "auroc": [81.0, 90.5]})
         >>> best_detectors(results)
           model best detector  auroc next best  its AUROC

@@ -51,7 +51,7 @@ def read_results(*paths: FilePath) -> pd.DataFrame:
         StudyError: A file is not such a table, or the tables cannot be merged.
         OSError: A file cannot be read.
 
-    Example:
+    Examples:
         >>> _ = Path("mine.csv").write_text("Model;Detector;Dataset;Category;AUROC\nvit;knn;trees;near;90,5%\n")
         >>> read_results("mine.csv")
           model detector dataset category  auroc

@@ -100,7 +100,7 @@ def run(
         ValueError: `batch_size` is not positive.
         OSError: A file cannot be written, the cache is damaged, or an image changed during the run.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from trajkern import study
