@@ -38,7 +38,8 @@ def wrappers(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = model._modules.get("module" if is_parallel else "_orig_mod")
+    name = "module" if is_parallel else "_orig_mod"
+    inner = model._modules[name] if name in model._modules else None  # noqa: SIM401 - TorchScript's has no `get`
     return [model] if inner is None else [model, *wrappers(inner)]
 
 
