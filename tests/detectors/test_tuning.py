@@ -201,3 +201,15 @@ def test_too_small_a_val_skips_only_the_detectors_that_fit_on_it():
     rows = trajkern.Activations(logits=torch.randn(100, 4, generator=torch.Generator().manual_seed(0)))
     ranking = trajkern.rank_detectors(rows, rows[:3], rows[3:6], detectors=["msp", "klm"])
     assert (ranking.best.name, list(ranking.skipped)) == ("msp", ["klm"])
+
+
+@pytest.mark.parametrize(("classes", "skipped"), [(100, []), (101, ["gmm", "weiper"])])
+def test_with_many_classes_the_costliest_are_ranked_only_if_named(monkeypatch, classes, skipped):
+    monkeypatch.setattr("trajkern.tuning.search.list_detectors", lambda: ["gmm", "msp", "weiper"])
+    sizes = {"widths": (4, 4), "classes": classes}
+    data = [classified(classes, seed, **sizes).replace(labels=torch.arange(classes)) for seed in range(3)]
+    options = {"head": head(4, classes), "tuned": False}
+    result = rank_detectors(*data, **options)
+    assert sorted(result.skipped) == skipped
+    assert all("name it in `detectors`" in reason for reason in result.skipped.values())
+    assert not rank_detectors(*data, detectors=["gmm", "weiper"], **options).skipped

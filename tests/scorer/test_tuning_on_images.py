@@ -55,3 +55,30 @@ def test_val_may_have_a_class_that_train_lacks():
 def test_fit_head_means_what_it_does_for_a_scorer(fit_head, fitted):
     result = trajkern.tune("msp", batches(150), batches(60, 1), [outliers(20)], model=TinyNet(), fit_head=fit_head)
     assert (result.head is not None) == fitted
+
+
+class WithAuxiliary(TinyNet):
+    def __init__(self):
+        super().__init__(3)
+        self.auxiliary = torch.nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        self.auxiliary(x := self.stem(x))
+        return self.head(self.blocks(x).mean((2, 3)))
+
+
+def test_a_choice_of_layers_that_nac_cannot_use_does_not_stop_a_ranking():
+    data, options = (batches(60), batches(60, seed=1), OOD), {"model": WithAuxiliary(), "tuned": False}
+    skipped = trajkern.rank_detectors(*data, layers=[], **options).skipped
+    assert "none is recorded" in skipped["nac"]
+    plain, more = (
+        trajkern.rank_detectors(*data, detectors="nac", layers=layers, **options).trials[0].metrics.auroc
+        for layers in (["blocks.1"], ["auxiliary", "blocks.1"])
+    )
+    assert more == pytest.approx(plain, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_scripted_model_is_refused_by_name():
+    with pytest.raises(TypeError, match="TorchScript"):
+        trajkern.rank_detectors(OOD, OOD, OOD, model=torch.jit.script(torch.nn.Linear(2, 2)))

@@ -23,14 +23,16 @@ class NeuronStates(FurtherPass):
 
     def take(self, first: FirstPass) -> list[Tensor]:
         loss = -with_gradient(first.logits).float().log_softmax(1).mean(1).sum()
-        taps = first.run.structure.states
+        if not (taps := first.run.structure.states):
+            return []
         blocks = [first.blocks[tap.call] for tap in taps]
         gradients = torch.autograd.grad(loss, [block.edge for block in blocks], retain_graph=True, allow_unused=True)
+        if all(gradient is None for gradient in gradients):
+            raise ValueError("the logits depend on none of the recorded layers, so nac cannot read them")
         states = []
         for tap, block, gradient in zip(taps, blocks, gradients, strict=True):
-            if gradient is None:
-                raise ValueError(f"the logits do not depend on layer {tap.name!r}, so nac cannot read it")
-            products = tap.pooling.as_maps(block.values * gradient)
+            # A layer that does not lead to the logits, such as an auxiliary head's, adds the same to every score.
+            products = tap.pooling.as_maps(block.values * (0 if gradient is None else gradient))
             if block.real is None:
                 states.append(products.mean(2))
             else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from trajkern.core.activations import Activations
+from trajkern.core.activations import Activations, as_head
 from trajkern.core.checks import check_choice, check_seed
 from trajkern.core.errors import MissingInputError
 from trajkern.core.metrics import Metrics
@@ -18,8 +18,11 @@ from trajkern.pipeline.candidates import Candidate, Grid, candidates_of
 from trajkern.pipeline.head import HeadChooser
 from trajkern.pipeline.select import best_of_each_family, fit_candidates, rank_candidates
 from trajkern.splitting.hold_out import HoldOut
-from trajkern.tuning.data import from_activations, from_images
+from trajkern.tuning.data import Sets, from_activations, from_images
 from trajkern.tuning.result import SearchResult, Trial
+
+_MOST_CLASSES = 100
+"""With more classes, the default ranking leaves out the two detectors that would take most of its time or memory."""
 
 
 def tune(
@@ -64,7 +67,7 @@ def tune(
         >>> result.best.k, [trial.metrics.auroc for trial in result.trials]
         (5, [1.0, 1.0])
     """
-    return _search(candidates_of(detector, grid, 0), (train, id_val, ood_val), metric, ranking=False, **options)
+    return _search(candidates_of(detector, grid, 0), (train, id_val, ood_val), metric, False, ranking=False, **options)
 
 
 def rank_detectors(
@@ -86,7 +89,8 @@ def rank_detectors(
         train: The in-distribution (ID) data to fit on, as activations or images. It is read once.
         id_val: Other ID data.
         ood_val: Out-of-distribution data. Never pass test data.
-        detectors: The names or detectors to rank. By default they are `list_detectors()`.
+        detectors: The names or detectors to rank. By default they are `list_detectors()`, less `weiper` and `gmm` if
+            there are over 100 classes.
         tuned: Whether to search each detector's grid, rather than keep its settings.
         metric: The field of `metrics.Metrics` to rank by.
         **options: The options of `tune`.
@@ -109,18 +113,21 @@ def rank_detectors(
         >>> result.best.name, result.skipped
         ('knn', {'msp': 'the data has no logits'})
     """
+    is_default = detectors is None
     detectors = list_detectors() if detectors is None else detectors
     chosen = [detectors] if isinstance(detectors, str | Detector) else list(detectors)
     if not chosen:
         raise ValueError("there are no detectors to rank")
     candidates = [c for family, each in enumerate(chosen) for c in candidates_of(each, None if tuned else {}, family)]
-    return _search(candidates, (train, id_val, ood_val), metric, ranking=True, **options)
+    return _search(candidates, (train, id_val, ood_val), metric, is_default, ranking=True, **options)
 
 
 def _search(
     candidates: Sequence[Candidate],
     data: tuple[Any, Any, Any],
     metric: str,
+    skips_costly: bool,
+    /,
     *,
     ranking: bool,
     head: tuple[Any, Any] | None = None,
@@ -144,7 +151,9 @@ def _search(
         detectors = [candidate.detector for candidate in candidates]
         sets = from_images(model, layers, detectors, data, HeadChooser(fit_head, seed, progress), progress)
 
-    lacking = {c: _lack(c.detector, missing) for c in candidates if (missing := sets.lacks(c.detector))}
+    costly = _costly(sets) if skips_costly else {}
+    lacking = {c: costly[c.detector.name] for c in candidates if c.detector.name in costly}
+    lacking |= {c: _lack(c.detector, missing, model) for c in candidates if (missing := sets.lacks(c.detector))}
     skipped = _labelled(lacking, candidates)
     if not (candidates := [candidate for candidate in candidates if candidate not in lacking]):
         raise MissingInputError(_reasons(skipped))
@@ -183,8 +192,27 @@ def _labelled(reasons: dict[Candidate, str], candidates: Sequence[Candidate]) ->
     return {c.label if c.detector.name in left else c.detector.name: reason for c, reason in reasons.items()}
 
 
-def _lack(detector: Detector, missing: list[str]) -> str:
+def _costly(sets: Sets) -> dict[str, str]:
+    """Returns the reason for each detector that is too costly to be ranked unless it is named."""
+    outputs = 0 if sets.head is None else len(as_head(sets.head)[0])
+    # One batch of a stream may show few of its classes, so the head stands in if id_val has no labels.
+    seen = [len(set(acts.labels.tolist())) for acts in (sets.first, sets.id_val) if acts.labels is not None]
+    classes = max([*seen, outputs if sets.id_val.labels is None else 0])
+    costs = {
+        "weiper": (outputs, "it runs 100 copies of a head with {:,} classes on every row"),
+        "gmm": (classes, "it keeps a covariance for each of {:,} classes"),
+    }
+    return {
+        name: f"{cost.format(count)}: name it in `detectors` to rank it"
+        for name, (count, cost) in costs.items()
+        if count > _MOST_CLASSES
+    }
+
+
+def _lack(detector: Detector, missing: list[str], model: nn.Module | None) -> str:
     if {reading.key for reading in detector.readings} >= set(missing):
+        if model is not None and any(reading.reads_blocks for reading in detector.readings):
+            return "it reads the model's blocks, and none is recorded"
         return "it needs the images: pass batches of them, with model="
     return f"the data has no {' and no '.join(missing)}"
 
