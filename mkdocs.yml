@@ -8,6 +8,8 @@ theme:
   font: false # so that a page asks no other host for anything
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [wide.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -65,7 +67,7 @@ nav:
       - reference/study.md
       - reference/study-report.md
       - reference/search.md
-      - reference/integrations.md
+      - Other libraries and export: reference/integrations.md
       - reference/cuda.md
       - reference/file-format.md
       - reference/limits.md

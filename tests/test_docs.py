@@ -57,7 +57,7 @@ def test_docstrings_head_their_examples_as_the_api_reference_needs():
 
 def test_the_api_reference_has_every_public_name():
     text = "".join(path.read_text("utf-8") for page, path in PAGES.items() if page.startswith("docs/api/"))
-    listed = re.findall(r"^::: trajkern\.(\w+)$", text, re.M)
+    listed = re.findall(r"^::: trajkern\.(?:core\.)?(\w+)$", text, re.M)
     members = [
         name
         for each in ("detectors", "models", "probes", "tuning")
