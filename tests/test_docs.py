@@ -202,3 +202,16 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
+
+
+@pytest.mark.filterwarnings("ignore::trajkern.errors.CalibrationWarning")
+def test_image_files(run):
+    from PIL import Image
+
+    transforms = pytest.importorskip("torchvision.transforms")
+    Path("frames").mkdir()
+    for number, counts in enumerate(np.random.default_rng(0).integers(3000, 3200, (121, 8, 8), np.uint16)):
+        Image.fromarray(counts).save(f"frames/{number}.png" if number else "new.png")
+    names = run("image-files.md", transform=transforms.ToTensor())
+    assert names["scorer"].image_scale == names["scale"]
+    assert np.ptp(Image.open("as-the-model-sees-it.png")) > 150

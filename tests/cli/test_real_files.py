@@ -76,6 +76,8 @@ def test_every_copy_scores_as_the_clean_one(run):
     Path("new/colour/48.png").write_bytes(deep_png(COLOUR, 2))
     Path("new/colour/64.png").write_bytes(deep_png(rgba, 6))
     Path("new/colour/48.tif").write_bytes(deep_tiff(COLOUR[None], 2))
+    Path("new/colour/planes.tif").write_bytes(deep_tiff(COLOUR.transpose(2, 0, 1)[..., None], 2))
+    save("new/grey/float.tif", GREY / np.float32(255))
     save("new/grey/rgb.png", np.dstack(3 * [GREY]))
     save("new/grey/16.png", deep(GREY))
     save("new/grey/16 big-endian.tif", deep(GREY).astype(">u2"))
@@ -96,11 +98,11 @@ def test_every_copy_scores_as_the_clean_one(run):
 
 
 def test_what_cannot_be_read_rightly_is_named_and_the_rest_are_scored(run):
-    Path("test/blue/planes.tif").write_bytes(deep_tiff(COLOUR.transpose(2, 0, 1)[..., None], 2))
+    Path("test/blue/cut.tif").write_bytes(deep_tiff(COLOUR[None], 2)[:1000])
     Path("test/blue/link.png").symlink_to("moved.png")
     status, _, err = run("score scorer test --out scores.csv")
     assert (status, len(rows())) == (3, 45)
-    assert "planes.tif: it has uncompressed 16-bit colour planes" in err
+    assert "cannot read test/blue/cut.tif" in err
     assert "link.png: No such file" in err
 
 

@@ -58,7 +58,8 @@ def test_links_are_followed_but_not_around_a_loop_and_pipes_are_passed_over(tmp_
     (tmp_path / "data/cat").symlink_to(tmp_path / "store")
     (tmp_path / "store/back").symlink_to(tmp_path / "data")
     os.mkfifo(tmp_path / "store/pipe.jpg")
-    assert find_images(tmp_path / "data").paths == [tmp_path / "data/cat/x.jpg"]
+    with pytest.warns(UserWarning, match=r"pipe\.jpg, notes\.txt"):
+        assert find_images(tmp_path / "data").paths == [tmp_path / "data/cat/x.jpg"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

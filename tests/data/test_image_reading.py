@@ -91,7 +91,6 @@ def test_the_content_decides_the_format(tmp_path):
         (lambda path: Image.new("RGB", (4, 4)).save(path, "EPS"), "not an image"),
         (lambda path: Image.new("L", (2000, 1)).save(path, "PNG"), "2000x1"),
         (lambda path: path.write_bytes(b"P5 50000 50000 255 "), "over the limit of .* megapixels"),
-        (lambda path: Image.fromarray(GREY.astype(np.float32)).save(path, "TIFF"), "outside 0 to 1"),
     ],
 )
 def test_a_bad_file_is_named_with_the_reason(tmp_path, write, reason):

@@ -18,7 +18,7 @@ from trajkern.data import UnreadableImageError
 from trajkern.data.external import from_dataset
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.errors import CheckpointWarning, StudyError
-from trajkern.study.config.models import _preprocess, sample_images
+from trajkern.study.config.models import _Preprocess, sample_images
 from trajkern.study.config.presets import openood_sets
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import PreprocessSpec, read_study
@@ -227,7 +227,7 @@ def test_the_preprocessing_is_torchvisions():
     steps = transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()
     peer = transforms.Compose([*steps, transforms.Normalize(spec.mean, spec.std)])
     for image in sample_images():
-        torch.testing.assert_close(_preprocess(spec, image), peer(image))
+        torch.testing.assert_close(_Preprocess(spec, False)(image), peer(image))
 
 
 def test_the_synthetic_images():

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trajkern.cli.outputs import check_output
 from trajkern.core.overlays import overlay
-from trajkern.data import read_image
 from trajkern.data.preprocessing import Preprocess
+from trajkern.data.scale import ImageScale, read_picture
 from trajkern.data.whole_images import keeps_whole_image
 from trajkern.io.atomic import replacing
 from trajkern.scorer import Scorer
@@ -54,13 +54,15 @@ class Overlays:
         folder.mkdir(parents=True, exist_ok=True)
         check_output(folder / "overlay.png", (), "--heat-maps")
 
-    def write(self, paths: Sequence[Path], heat_maps: Tensor, threshold: float) -> None:
+    def write(self, paths: Sequence[Path], heat_maps: Tensor, threshold: float, scale: ImageScale | None) -> None:
         info = PngInfo()
         info.add_text(*_MARK)
         for path, heat_map in zip(paths, heat_maps.cpu(), strict=True):
             self._targets[path].parent.mkdir(parents=True, exist_ok=True)
             with replacing(self._targets[path]) as draft:
-                overlay(read_image(path), heat_map, threshold).save(draft, "PNG", pnginfo=info, compress_level=1)
+                overlay(read_picture(path, scale), heat_map, threshold).save(
+                    draft, "PNG", pnginfo=info, compress_level=1
+                )
 
 
 def _is_overlay(path: Path) -> bool:

@@ -9,9 +9,10 @@ import torch
 
 from trajkern.cli.console import SkippedImages
 from trajkern.cli.options import batch_size_of
-from trajkern.data import ImageBatches, find_images
+from trajkern.data import ImageBatches, ImageScale, ImageSet, choose_scale, find_images
 from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.data.preprocessing import Preprocess, sample_images
+from trajkern.data.scale import EIGHT_BITS, unscaled
 from trajkern.models import LoadedModel
 from trajkern.models.memory_format import prefer_channels_last
 
@@ -26,9 +27,17 @@ def image_batches(
     return ImageBatches(paths, preprocess, labels, batch_size_of(options), skipped, prefetch=True)
 
 
+def chosen_scale(options: argparse.Namespace, images: Sequence[Path] | ImageSet) -> ImageScale:
+    """Returns the scale of `--image-scale`, or else chooses one. It says the scale, unless that is plain 8 bits."""
+    levels = getattr(options, "image_scale", None)  # a program that makes its own namespace may leave it out
+    if (scale := choose_scale(images, levels)) != EIGHT_BITS:
+        print(f"Image scale: {scale}" + (levels is None) * ". To set another, pass --image-scale BLACK WHITE")
+    return scale
+
+
 def choose_memory_format(loaded: LoadedModel, precision: str | None) -> None:
     """Makes the model channels-last where that is faster. It must be on its device."""
-    image = loaded.preprocess(sample_images()[0])
+    image = unscaled(loaded.preprocess)(sample_images()[0])
     prefer_channels_last(loaded.model, torch.stack([image, image]), precision)
 
 
@@ -43,6 +52,7 @@ class TrainingImages:
             # Calibrating on fitted images would raise the false-alarm rate far above the one asked for.
             check_disjoint(self._train.paths, val.paths, "--val must be apart from DATA")
         self._val_classes = val.classes() if val and self.classes else None
+        self.train_paths = self._train.paths
         self.paths = self._train.paths + (val.paths if val else [])
         self.skipped = SkippedImages()
 

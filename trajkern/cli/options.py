@@ -29,6 +29,13 @@ def add_model_options(parser: argparse.ArgumentParser, required: bool = True) ->
     )
     _add_architecture(parser)
     parser.add_argument("--layers", nargs="+", metavar="NAME", help="modules to record in place of the native blocks")
+    parser.add_argument(
+        "--image-scale",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="the levels that are black and white in 10- to 16-bit or float images (default: chosen from DATA)",
+    )
 
 
 def add_saved_model_options(parser: argparse.ArgumentParser) -> None:

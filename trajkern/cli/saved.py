@@ -115,6 +115,8 @@ def open_scorer(
     if scorer.detector.makes_heat_maps:
         (widths,) = scorer.detector.layout.values()
         loaded = replace(loaded, preprocess=uncropped(loaded.preprocess, PatchLayout.of(widths).image))
+    if scorer.image_scale is not None:
+        loaded = replace(loaded, preprocess=scorer.image_scale.applied_to(loaded.preprocess))
     if metadata.get("architecture") != (architecture or ""):  # else `fit` used this very preprocessing
         warn(
             f"{path} does not say how its images were preprocessed, so the preprocessing of {architecture or source} "

@@ -14,7 +14,7 @@ from trajkern.data.vectors import NamedColumns
 from trajkern.scorer import Scorer
 
 _FOR_VECTORS = ("labels", "val_labels", "columns", "ignore_columns", "label_column", "name_column")
-_FOR_IMAGES = ("model", "architecture", "ema", "model_argument", "layers", "precision")
+_FOR_IMAGES = ("image_scale", "model", "architecture", "ema", "model_argument", "layers", "precision")
 
 
 def add_vector_options(parser: argparse.ArgumentParser, *, labels: bool = False, val: bool = True) -> None:

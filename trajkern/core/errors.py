@@ -76,6 +76,10 @@ class CheckpointWarning(UserWarning):
     """A file does not settle which weights, network or preprocessing is meant, so one was chosen."""
 
 
+class ImageFileWarning(UserWarning):
+    """A file was passed over, or the model does not see all that an image file holds."""
+
+
 class InputMismatchWarning(UserWarning):
     """An input cannot have been prepared as the fit's inputs were, so its score may mean nothing."""
 

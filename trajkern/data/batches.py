@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from threading import Condition
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from trajkern.data.images import MAX_PIXELS, UnreadableImageError, read_image
+from trajkern.data.scale import ImageScale, scale_of
 
 
 class ImageBatch(NamedTuple):
@@ -99,6 +101,11 @@ class ImageBatches:
         self._batch_size = batch_size
         self._on_unreadable, self._prefetch = on_unreadable, prefetch
 
+    @property
+    def image_scale(self) -> ImageScale | None:
+        """Returns the scale that the preprocessing applies, if any. A scorer that is fitted on the batches keeps it."""
+        return scale_of(self._preprocess)
+
     def __len__(self) -> int:
         """Returns the number of batches that there are if every image is readable."""
         return math.ceil(len(self._paths) / self._batch_size)
@@ -111,7 +118,8 @@ class ImageBatches:
         try:
             for start in range(0, count, self._batch_size):
                 rows = range(start, min(start + self._batch_size, count))
-                jobs = {row: pool.submit(self._input, self._paths[row], budget) for row in rows}
+                # In the caller's context, so that a fit keeps the warnings of its images.
+                jobs = {row: pool.submit(copy_context().run, self._input, self._paths[row], budget) for row in rows}
                 started.append((jobs, pool.submit(self._stack, jobs)))  # it starts last, so it blocks none of them
                 if len(started) > self._prefetch:
                     yield from self._finished(*started.popleft())

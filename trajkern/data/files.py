@@ -4,13 +4,16 @@ import codecs
 import os
 import stat
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trajkern.data.images import IMAGE_SUFFIXES
+from trajkern.core.cautions import caution
+from trajkern.core.errors import ImageFileWarning, plain_text
+from trajkern.data.images import IMAGE_SUFFIXES, is_image
 from trajkern.data.text import decoded
 
 # Where archivers, file servers and Windows keep thumbnails and deleted files.
@@ -18,6 +21,8 @@ _SYSTEM_FOLDERS = {
     *("__MACOSX", "@eaDir", "#recycle", "#snapshot", "@Recycle", "@Recently-Snapshot", "lost+found"),
     *("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information"),
 }
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_MOST_NAMED, _MOST_KINDS = 5, 12
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class ImageFiles:
 
 
 def find_images(source: str | os.PathLike[str]) -> ImageFiles:
-    """Lists image files and their class folders, without opening any image.
+    """Lists image files and their class folders, without decoding any image.
 
     Args:
         source: A folder, a `.txt` list or one image. In a folder, an image's class is the subfolder at the top of its
@@ -61,6 +66,9 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
         FileNotFoundError: The source, or a file that it lists, does not exist.
         ValueError: The source is another kind of file, holds no images, or is a list in an unknown encoding.
 
+    Warns:
+        ImageFileWarning: The folder has files that are passed over. One without a suffix is judged by its content.
+
     Examples:
         >>> Path("pets/cat").mkdir(parents=True)
         >>> Path("pets/cat/1.jpg").touch()
@@ -69,7 +77,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
     """
     source = Path(source)
     if source.is_dir():
-        paths = list(_walk(source, frozenset()))
+        paths = _images_in(source)
         folders = ["".join(path.parent.relative_to(source).parts[:1]) for path in paths]
     elif not source.exists():
         raise FileNotFoundError(f"{source} does not exist")
@@ -77,7 +85,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
         entries = _read_list(source)
         paths, folders = [source.parent / entry for entry in entries], [entry.parent.name for entry in entries]
         check_listed(paths, source)
-    elif source.suffix.lower() in IMAGE_SUFFIXES:
+    elif source.suffix.lower() in IMAGE_SUFFIXES or (not source.suffix and _holds_image(source)):
         paths, folders = [source], [""]
     else:
         raise ValueError(f"{source} is not a folder, an image or a .txt list of images")
@@ -116,8 +124,34 @@ def check_listed(paths: list[Path], source: Path) -> None:
         raise FileNotFoundError(f"{missing[0]}, named in {source}, does not exist{others}")
 
 
+def _images_in(folder: Path) -> list[Path]:
+    """Returns the images under a folder, and warns of its other files."""
+    images, others = list[Path](), list[Path]()
+    for path in _walk(folder, frozenset()):
+        # Reading a pipe would block for ever. A dangling link stays, to be reported as unreadable.
+        is_named = path.suffix.lower() in IMAGE_SUFFIXES and (path.is_file() or not path.exists())
+        (images if is_named or (not path.suffix and _holds_image(path)) else others).append(path)
+    if others:
+        counts, first = Counter(path.suffix.lower() for path in others), dict[str, Path]()
+        for path in others:
+            first.setdefault(path.suffix.lower(), path.relative_to(folder))
+        # By kind, so that a thousand annotations do not hide one image of an unknown format.
+        kinds = [f"{first[kind]}{f' and {n - 1:,} more like it' * (n > 1)}" for kind, n in counts.most_common()]
+        names = [str(path.relative_to(folder)) for path in others] if len(others) <= _MOST_NAMED else kinds
+        message = (
+            f"passed over {len(others):,} {'files' if others[1:] else 'file'} in {folder}, of no known image type: "
+            f"{', '.join(names[:_MOST_KINDS])}{', ...' * (len(names) > _MOST_KINDS)}"
+        )
+        caution(plain_text(message), ImageFileWarning)
+    return images
+
+
+def _holds_image(path: Path) -> bool:
+    return path.is_file() and is_image(path)
+
+
 def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
-    """Yields the images under a folder. It follows links, as data sets often hold them, but not around a loop."""
+    """Yields the files under a folder. It follows links, as data sets often hold them, but not around a loop."""
     real = folder.resolve()
     if real in parents:
         return
@@ -126,14 +160,13 @@ def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, parents | {real})
-        # Reading a pipe would block for ever. A dangling link stays, to be reported as unreadable.
-        elif path.suffix.lower() in IMAGE_SUFFIXES and (path.is_file() or not path.exists()):
+        else:
             yield path
 
 
 def _is_hidden(path: Path) -> bool:
     """Tells whether a file is hidden, by its name or by the flag that macOS keeps beside it."""
-    if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS:
+    if path.name.startswith(".") or path.name in _SYSTEM_FOLDERS or path.name.lower() in _SYSTEM_FILES:
         return True
     with suppress(FileNotFoundError):  # it may have gone since the listing
         return bool(getattr(path.lstat(), "st_flags", 0) & stat.UF_HIDDEN)

@@ -1,23 +1,31 @@
-"""Decodes an image file into the 8-bit RGB picture that a viewer would show."""
+"""Decodes an image file into the RGB picture that a viewer would show, and keeps any levels beyond 8 bits with it."""
 
 import io
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from trajkern.core.errors import plain_text
+from trajkern.core.errors import ImageFileWarning, plain_text
+from trajkern.data.formats.extras import avif_levels, heic_levels, is_heic, jpeg_2000_levels
+from trajkern.data.formats.pillow import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from trajkern.data.formats.pillow import netpbm_levels, open_image, png_levels, raw_mode, upright
+from trajkern.data.formats.repairs import PNG_START, with_jpeg_end, without_long_text
+from trajkern.data.formats.tiff import TIFF_STARTS, by_tifffile, tiff_levels
+from trajkern.data.levels import BYTE, DeepImage, Levels, levels_of
 
-# HEIC needs a Pillow plug-in. It is listed so that a phone's photographs are reported, not passed over.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm"),
-)
+_LEVELS = {"PNG": png_levels, "TIFF": tiff_levels, "PPM": netpbm_levels, "AVIF": avif_levels}
+_LEVELS["JPEG2000"] = jpeg_2000_levels
+_START_BYTES = 64
 # Above a phone's 200-megapixel photographs.
 MAX_PIXELS = 250_000_000
 # Preprocessing enlarges the short side, which would turn a one-pixel strip into gigabytes.
@@ -36,7 +44,8 @@ def read_image(path: str | os.PathLike[str], *, reserve: Callable[[int], object]
         reserve: A function that is called with the number of pixels, before any is decoded.
 
     Returns:
-        The first frame in RGB, the right way up, with white behind whatever is transparent.
+        The first frame in RGB, the right way up, with white behind whatever is transparent. An image of over 8 bits
+        also keeps its levels, for a preprocessing from `ImageScale.applied_to`. Anything else sees 8 bits of it.
 
     Raises:
         UnreadableImageError: The file is missing, damaged, of an unknown format or too large. Pillow's limit
@@ -48,7 +57,27 @@ def read_image(path: str | os.PathLike[str], *, reserve: Callable[[int], object]
         (255, 255, 255)
     """
     with decoding(path):
-        return _decoded(path, reserve)
+        return _decoded(_Source(path, reserve))
+
+
+def is_image(path: Path) -> bool:
+    """Tells from its content whether a file is of a format that `read_image` knows. No pixel is decoded."""
+    try:
+        with path.open("rb") as file:
+            if not is_heic(start := file.read(_START_BYTES)) and not start.startswith((*TIFF_STARTS, PNG_START)):
+                open_image(file)
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow raises many types on other files
+        return False
+    return True
+
+
+def has_8_bits(path: Any) -> bool:
+    """Tells whether a file's header shows that it has no more than 8 bits. For some formats only decoding does."""
+    with suppress(Exception), open(path, "rb") as file, open_image(file) as image:  # `read_image` names any fault
+        return image.format not in _LEVELS or (image.format == "PNG" and ";16" not in raw_mode(image))
+    return False
 
 
 @contextmanager
@@ -70,9 +99,9 @@ def check_size(width: int, height: int) -> None:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    if (levels := levels_of(image)) is not None:
+        return image if isinstance(image, DeepImage) else DeepImage(levels)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(OSError, ImageCms.PyCMSError):  # as viewers do, pass over a damaged profile or an RGB one
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image)
@@ -81,18 +110,83 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _decoded(path: str | os.PathLike[str], reserve: Callable[[int], object] | None) -> Image.Image:
-    # Pillow goes by content, and would otherwise hand PostScript named .jpg to Ghostscript.
-    formats = [name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES]
-    with Image.open(path, formats=formats) as image:
-        check_size(*image.size)
-        _check_planes(image)
+class _Source:
+    """This is a file that is being read. It can be opened again, also if it was given as a stream."""
+
+    def __init__(self, path: Any, reserve: Callable[[int], object] | None = None) -> None:
+        is_stream = hasattr(path, "read")
+        with suppress(AttributeError, io.UnsupportedOperation):  # as Pillow does
+            path.seek(0)
+        self._content, self._reserve = path.read() if is_stream else None, reserve
+        self.name = "an image" if is_stream else os.fsdecode(path)
+
+    def reopened(self) -> IO[bytes]:
+        return open(self.name, "rb") if self._content is None else io.BytesIO(self._content)
+
+    def admit(self, width: int, height: int) -> None:
+        """Checks the size and reserves it, before any pixel is decoded."""
+        check_size(width, height)
+        reserve, self._reserve = self._reserve, None
         if reserve:
-            reserve(image.width * image.height)
-        image.filename = ""  # Pillow would map the file, and then scrambles a TIFF that is stored on its side
-        image.load()
-        _turn_upright(image)
-        return to_rgb(image)
+            reserve(width * height)
+
+    def drops(self, parts: str) -> None:
+        self.warn(f"has several {parts}, of which only the first is read: save each as a file to have all read")
+
+    def warn(self, message: str) -> None:
+        """Names the folder and not the file, so that Python shows the warning once for all that are alike."""
+        subject = self.name if self._content is not None else f"an image in {Path(self.name).parent}"
+        warnings.warn(plain_text(f"{subject} {message}"), ImageFileWarning, stacklevel=1)
+
+    def image_of(self, levels: Levels) -> Image.Image:
+        return DeepImage(levels, self.name, partial(_as_before_scales, self))
+
+
+def _decoded(source: _Source) -> Image.Image:
+    with source.reopened() as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
+        if is_heic(start := file.read(_START_BYTES)):
+            levels = heic_levels(file, source.admit)
+            return levels.picture(0, 255) if levels.depth == BYTE else source.image_of(levels)
+        try:
+            return _by_pillow(file, source)
+        except UnidentifiedImageError:
+            if not start.startswith(TIFF_STARTS):
+                raise
+            return source.image_of(by_tifffile(file, source.admit, source.drops))
+        except ValueError as error:
+            if not start.startswith(PNG_START) or "MAX_TEXT" not in str(error):
+                raise
+            return _by_pillow(without_long_text(file), source)
+
+
+def _by_pillow(file: IO[bytes], source: _Source) -> Image.Image:
+    with open_image(file) as image:
+        source.admit(*image.size)
+        if image.format == "TIFF" and image.is_animated:
+            source.drops("pages")
+        try:
+            if image.format in _LEVELS and (levels := _LEVELS[image.format](file, image)):
+                return source.image_of(levels)
+        except ModuleNotFoundError as error:
+            if image.mode.startswith(("I", "F")) or _has_raw_planes(image):  # Pillow may garble these
+                raise
+            source.warn(f"is read in 8 bits and without any crop, since {error}")
+        try:
+            return to_rgb(upright(image))
+        except OSError:
+            is_jpeg = image.format in ("JPEG", "MPO")
+            if not is_jpeg or not (ended := with_jpeg_end(file, image)):
+                raise
+            return to_rgb(upright(open_image(ended)))
+
+
+def _as_before_scales(source: _Source) -> Image.Image:
+    """Decodes a file as the fit of a scorer without a scale did. It raises for a file that was refused then."""
+    with decoding(source.name), source.reopened() as file, open_image(file) as image:
+        if _has_raw_planes(image):
+            raise ValueError("it has uncompressed 16-bit colour planes")
+        return _high_byte(image) if upright(image).mode.startswith(("I", "F")) else to_rgb(image)
 
 
 def _drop_locals(error: BaseException | None, callers: BaseException | None) -> None:
@@ -114,24 +208,14 @@ def _reason(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error)
 
 
-def _check_planes(image: Image.Image) -> None:
-    """Refuses uncompressed 16-bit colour planes, which Pillow would silently read as 8-bit ones."""
+def _has_raw_planes(image: Image.Image) -> bool:
+    """Tells whether a TIFF has uncompressed 16-bit colour planes, which Pillow would silently read as 8-bit ones."""
     tags = getattr(image, "tag_v2", {})
     is_raw_planar = tags.get(Tag.PlanarConfiguration) == 2 and image.info.get("compression") == "raw"
-    if is_raw_planar and len(image.getbands()) > 1 and 16 in tags.get(Tag.BitsPerSample, ()):
-        raise ValueError("it has uncompressed 16-bit colour planes: save it interleaved, or compressed")
+    return is_raw_planar and len(image.getbands()) > 1 and 16 in tags.get(Tag.BitsPerSample, ())
 
 
-def _turn_upright(image: Image.Image) -> None:
-    try:
-        ImageOps.exif_transpose(image, in_place=True)
-    except MemoryError:
-        raise
-    except Exception:  # damaged EXIF spoils no pixel, and Pillow turns the image before it rewrites the other tags
-        return
-
-
-def _to_8_bits(grey: Image.Image) -> Image.Image:
+def _high_byte(grey: Image.Image) -> Image.Image:
     """Scales grey levels to 8 bits. `convert` would clip 16-bit levels to white, and round floats to black."""
     white = 1 if grey.mode == "F" else 65535
     levels = np.asarray(grey)
@@ -143,4 +227,4 @@ def _to_8_bits(grey: Image.Image) -> Image.Image:
         pixels = 255 - pixels
     if "transparency" in grey.info:
         pixels[levels == grey.info["transparency"]] = 255
-    return Image.fromarray(pixels)
+    return Image.fromarray(pixels).convert("RGB")

@@ -8,6 +8,7 @@ from PIL import Image
 
 from trajkern.data.files import find_images
 from trajkern.data.images import read_image
+from trajkern.data.levels import levels_of
 
 
 def mask_paths(images: Sequence[Path], folder: Path) -> list[Path]:
@@ -23,6 +24,9 @@ def mask_paths(images: Sequence[Path], folder: Path) -> list[Path]:
 
 def read_mask(path: Path, size: Sequence[int]) -> np.ndarray:
     """Returns a (height, width) mask, which is True where the file is over half as bright as its brightest pixel."""
-    mask = read_image(path).convert("L")
+    image = read_image(path)
+    if (levels := levels_of(image)) is not None:  # a 16-bit mask may mark its defects with a 1
+        image = levels.picture(0, max(float(np.nanmax(levels.values)), 1e-30))
+    mask = image.convert("L")
     resized = np.asarray(mask.resize((size[1], size[0]), Image.Resampling.NEAREST))
     return resized > np.asarray(mask).max() / 2

@@ -96,7 +96,7 @@ class Preprocessing:
 
     @cached_property
     def _transforms(self) -> list[Callable[[Any], Any]]:
-        return [_build(step["class"], step["settings"]) for step in self.steps]
+        return [build_step(step["class"], step["settings"]) for step in self.steps]
 
 
 def describe_preprocessing(preprocess: Any) -> Preprocessing:
@@ -192,7 +192,7 @@ def _is_bounded(value: Any) -> bool:
     return not isinstance(value, int | float) or abs(value) <= _MAX_NUMBER
 
 
-def _build(name: str, settings: dict[str, Any]) -> Callable[[Any], Any]:
+def build_step(name: str, settings: dict[str, Any]) -> Callable[[Any], Any]:
     module, _, kind = name.rpartition(".")
     make = getattr(import_optional(module, module.partition(".")[0]), kind)
     if module == "transformers":

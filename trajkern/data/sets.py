@@ -15,6 +15,7 @@ from torch import Tensor
 from trajkern.data.batches import ImageBatches
 from trajkern.data.files import find_images
 from trajkern.data.images import UnreadableImageError, check_size, read_image
+from trajkern.data.scale import ImageScale
 
 _SEVERITIES = 5
 
@@ -28,12 +29,14 @@ class ImageSet:
         read: The function that turns a key into an RGB image.
         labels: The label of each image, or None.
         recipe: For generated images, a text that decides the pixels together with a key.
+        scale: The scale that `batches` applies to the images' levels, or None to leave that to the preprocessing.
     """
 
     keys: Sequence[Any]
     read: Callable[[Any], Image.Image]
     labels: list[Any] | None
     recipe: str = ""
+    scale: ImageScale | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -84,6 +87,7 @@ class ImageSet:
         Raises:
             ValueError: The batch size is below 1.
         """
+        preprocess = preprocess if self.scale is None else self.scale.applied_to(preprocess)
         return ImageBatches(self.keys, preprocess, self.labels, batch_size, on_unreadable, read=self.read)
 
 

@@ -6,14 +6,15 @@ from PIL import Image
 from torch import Tensor
 
 from trajkern.core.optional import import_optional
-from trajkern.data.preprocessing import Preprocess, Preprocessing, describe_preprocessing
+from trajkern.data.preprocessing import Preprocess, describe_preprocessing
+from trajkern.data.scale import scale_of, unscaled
 
 _TRIED_COLOUR = (200, 90, 30)
 _TRIED_SIZES = ((400, 600), (600, 400))
 _TOLERANCE = 0.02
 
 
-def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Preprocessing:
+def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Preprocess:
     """Makes a preprocessing that scales colours as a model's own does, but stretches the whole image and crops nothing.
 
     Args:
@@ -33,6 +34,8 @@ def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Prep
         >>> tuple(uncropped(cropping, (4, 6))(Image.new("RGB", (50, 20))).shape)
         (3, 4, 6)
     """
+    if (scale := scale_of(preprocess)) is not None:
+        return scale.applied_to(uncropped(unscaled(preprocess), size))
     transforms = import_optional("torchvision.transforms", "torchvision")
     black, white, tried = (
         preprocess(Image.new("RGB", _TRIED_SIZES[0], colour)) for colour in ("black", "white", _TRIED_COLOUR)
@@ -57,6 +60,7 @@ def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Prep
 
 def keeps_whole_image(preprocess: Preprocess) -> bool:
     """Tells whether a tall and a wide image are each stretched over the input, neither cropped nor padded."""
+    preprocess = unscaled(preprocess)
     for width, height in _TRIED_SIZES:
         image = Image.new("RGB", (width, height))
         black = preprocess(image).float()

@@ -1,6 +1,6 @@
 """Defines `PathClassifier`, which fits, applies and saves the probes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -152,11 +152,12 @@ class PathClassifier:
         check_labels_overlap(acts.labels, self.classes)
         return sum(a == b for a, b in zip(predicted, acts.labels.tolist(), strict=True)) / len(acts)
 
-    def save(self, path: storage.FilePath) -> None:
+    def save(self, path: storage.FilePath, metadata: Mapping[str, str] | None = None) -> None:
         """Writes the classifier as one safetensors file, atomically.
 
         Args:
             path: The file to write. Its folder must exist.
+            metadata: Strings to keep in the file, which `storage.read_metadata` returns.
 
         Raises:
             NotFittedError: The classifier is not fitted.
@@ -167,7 +168,7 @@ class PathClassifier:
         description, tensors = fitted.probes.dump()
         options = {"inputs": self.inputs, "costs": self.costs, "seed": self.seed}
         description |= {"options": options, "classes": dump_labels(fitted.classes), "layout": fitted.layout}
-        storage.write(path, description, tensors, {}, content=_FILE_CONTENT)
+        storage.write(path, description, tensors, metadata or {}, content=_FILE_CONTENT)
 
     @classmethod
     def load(cls, path: storage.FilePath) -> "PathClassifier":

@@ -144,5 +144,5 @@ def _state_of(fit: Fit, weights: str, cautions: Iterable[str], inputs: InputChec
 def _next_state(earlier: State, fit: Fit, call: str, cautions: Iterable[str], inputs: InputCheck | None) -> State:
     lasting = [message for message in earlier.cautions if call not in getattr(message, "until", ())]
     state = _state_of(fit, earlier.model_fingerprint, joined_cautions(lasting, cautions), inputs)
-    kept = ("preprocess", "checks_weights", "vectors", "precision")
+    kept = ("preprocess", "checks_weights", "vectors", "precision", "image_scale")
     return replace(state, **{name: getattr(earlier, name) for name in kept})

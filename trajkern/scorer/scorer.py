@@ -10,7 +10,9 @@ from torch import nn
 from trajkern.core.activations import Labels
 from trajkern.core.checks import check_count, check_seed
 from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
+from trajkern.data.batches import ImageBatches
 from trajkern.data.preprocessing import Preprocess, describe_preprocessing
+from trajkern.data.scale import ImageScale, one_scale, scale_of, unscaled
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.registry import as_detector
 from trajkern.input_checks import compare_preprocessing
@@ -171,13 +173,14 @@ class Scorer:
                 `val` overlaps `train`, a loader augments at random, or with `per_class` a class has too few samples.
                 `print(scorer)` repeats the fit's warnings.
         """
+        scale = one_scale(*_scales_of(train, val))
         if not distributed:
-            self._state = self._learning(progress).fit(self._recipe, train, val)
+            self._state = replace(self._learning(progress).fit(self._recipe, train, val), image_scale=scale)
             return self
         state, layers = self._learning(progress).fit_distributed(self._recipe, train, val)
         if self._model is not None and self.layers is None:  # this process had no rows to find them with
             self._recorder = recorder_for(self._model, [self._recipe], layers, precision=self.precision)
-        self._state = state
+        self._state = replace(state, image_scale=scale)
         return self
 
     def partial_fit(self, train: Any, val: Any = None, *, progress: bool = True) -> "Scorer":
@@ -207,6 +210,7 @@ class Scorer:
         if self._state is None:
             check_can_go_on(self._recipe, self._fit_head, "go on learning")
             return self.fit(train, val, progress=progress)
+        one_scale(self.image_scale, *_scales_of(train, val))
         self._state = self._learning(progress).update(self._state_on_model_device(), train, val)
         return self
 
@@ -230,6 +234,7 @@ class Scorer:
         Warns:
             CalibrationWarning: The samples duplicate rows of the detector's bank, or a loader augments at random.
         """
+        one_scale(self.image_scale, *_scales_of(batches))
         promise = self._promise if confidence is None else Promise.checked(confidence, self.per_class)
         learning = replace(self._learning(progress), promise=promise)
         self._state, self._promise = learning.calibrate(self._state_on_model_device(), batches), promise
@@ -375,6 +380,7 @@ class Scorer:
             metadata: Strings to keep in the file, which `storage.read_metadata` returns.
             preprocess: The timm or torchvision transform, or the Hugging Face image processor, that prepared the fit's
                 images. The file describes it, and the command line and a loaded scorer's `preprocess` rebuild it.
+                It keeps any `ImageScale` that was applied to it, or to the fit's `ImageBatches`.
             updatable: Whether to keep the statistics and the held-out rows that `partial_fit` needs. Without them the
                 file is smaller, and still scores, explains and can be calibrated.
 
@@ -382,13 +388,14 @@ class Scorer:
             NotFittedError: The scorer has not been fitted.
             OSError: The file cannot be written.
             TypeError: The metadata are not strings, or the labels are of a type that a file cannot hold.
-            ValueError: `preprocess` has a step that cannot be described, such as a lambda or a random one.
+            ValueError: `preprocess` has a step that cannot be described, such as a lambda or a random one, or
+                another image scale than the fit's.
         """
         state = self._fitted_state()
         if preprocess is not None:
-            described = describe_preprocessing(preprocess)
+            described = describe_preprocessing(unscaled(preprocess))
             compare_preprocessing(described, state.inputs.profiles if state.inputs else {})
-            state = replace(state, preprocess=described)
+            state = replace(state, preprocess=described, image_scale=one_scale(state.image_scale, scale_of(preprocess)))
         description, tensors = (state if updatable else replace(state, pipeline=None)).dump()
         options = {
             "false_alarm_rate": self._rate,
@@ -563,7 +570,12 @@ class Scorer:
     @property
     def preprocess(self) -> Preprocess | None:
         """Returns the function from an RGB image to a model's input that a loaded file describes, or else None."""
-        return None if self._state is None else self._state.preprocess
+        return None if self._state is None else self._state.scaled_preprocess
+
+    @property
+    def image_scale(self) -> ImageScale | None:
+        """Returns the levels that were black and white in the fit's image files, or None if the fit was not told."""
+        return None if self._state is None else self._state.image_scale
 
     @property
     def head_fitted(self) -> bool:
@@ -613,3 +625,7 @@ def _checked_options(false_alarm_rate: Any, layers: Any, fit_head: Any, seed: An
         raise TypeError(f"layers must be a list of names, not {layers!r}")
     rate = checked_rate(false_alarm_rate)
     return {"false_alarm_rate": rate, "layers": layers, "fit_head": checked_fit_head(fit_head), "seed": seed}
+
+
+def _scales_of(*sources: Any) -> list[ImageScale | None]:
+    return [source.image_scale for source in sources if isinstance(source, ImageBatches)]

@@ -1,6 +1,7 @@
 """Holds everything that `Scorer.fit` learns, and converts it to and from its form in a file."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from trajkern.core.cautions import Caution, caution
 from trajkern.core.labels import dump_labels, restore_labels
 from trajkern.core.tensors import checked_count
-from trajkern.data.preprocessing import Preprocessing
+from trajkern.data.preprocessing import Preprocess, Preprocessing
+from trajkern.data.scale import EIGHT_BITS, HIGH_BYTE, ImageScale, dump_scale, restore_scale
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.serialise import dump_detector, restore_detector
 from trajkern.input_checks import InputCheck
@@ -25,7 +27,7 @@ from trajkern.probes.fused import FusedProbes
 from trajkern.scorer.vectors import VectorLayout
 
 # These settings are saved as parts, since earlier releases refuse an unknown kind but ignore an unknown key.
-_AUTOCAST, _PROMISE = "autocast", "promise"
+_AUTOCAST, _PROMISE, _IMAGE_SCALE = "autocast", "promise", "image-scale"
 _MOST_CLASSES = 1 << 22
 
 
@@ -47,10 +49,16 @@ class State:
     """This is what a scorer without a model takes, and None for one with a model."""
     precision: str | None = None
     """This is the precision that the fit ran the model in, if one was chosen."""
+    image_scale: ImageScale | None = None
 
     @property
     def device(self) -> torch.device:
         return self.calibration.scores.device
+
+    @cached_property
+    def scaled_preprocess(self) -> Preprocess | None:
+        scale, described = self.image_scale, self.preprocess
+        return scale.applied_to(described) if scale and described else described
 
     def to(self, device: torch.device) -> "State":
         self.detector.to(device)
@@ -72,7 +80,10 @@ class State:
             if isinstance(self.calibration, ClassCalibration):
                 part["settings"]["class_count"] = len(self.calibration.counts)
                 tensors["calibration.columns"] = self.calibration.columns
+        if self.image_scale not in (None, EIGHT_BITS, HIGH_BYTE):
+            detector["parts"].append(_part(_IMAGE_SCALE))
         description: dict[str, Any] = {"model_fingerprint": self.model_fingerprint, "detector": detector}
+        description |= dump_scale(self.image_scale)
         description["cautions"] = list(self.cautions)
         description["cautions_until"] = [list(getattr(message, "until", ())) for message in self.cautions]
         description["report"] = self.report and asdict(self.report)
@@ -108,7 +119,8 @@ class State:
         if not isinstance(cautions := description.get("cautions", []), list):
             raise ValueError(f"its cautions are a {type(cautions).__name__}, not a list")
         untils = description.get("cautions_until") or [()] * len(cautions)
-        saved, promise = _without_last_part(description["detector"], _PROMISE)
+        saved, _ = _without_last_part(description["detector"], _IMAGE_SCALE)
+        saved, promise = _without_last_part(saved, _PROMISE)
         saved, autocast = _without_last_part(saved, _AUTOCAST)
         calibration = _restore_calibration(promise, tensors)
         precision = None if autocast is None else checked_precision(autocast["precision"])
@@ -128,6 +140,7 @@ class State:
             vectors=VectorLayout.restore(description["vectors"]) if description.get("vectors") else None,
             report=FitReport(**description["report"]) if description.get("report") else None,
             precision=precision,
+            image_scale=restore_scale(description),
         )
 
 

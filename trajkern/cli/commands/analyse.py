@@ -1,11 +1,13 @@
 """Measure what each block of a model does to a set of images, and test the continuity of their paths."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from trajkern import analysis
 from trajkern.analysis.plots import CONDITIONS, MEASUREMENTS
 from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.images import chosen_scale
 from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, model_of, positive
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.core.activations import Activations
@@ -43,6 +45,7 @@ def run(options: argparse.Namespace) -> Status:
     options.out.mkdir(parents=True, exist_ok=True)
     check_output(options.out / "profile.csv")
 
+    images = replace(images, scale=chosen_scale(options, images))
     loaded, skipped = model_of(options), SkippedImages()
     recorder = Recorder(loaded.model.to(options.device), options.layers)
     acts = Activations.concatenate(stream(recorder, images.batches(loaded.preprocess, options.batch_size, skipped)))

@@ -13,7 +13,7 @@ from trajkern.auditing import Audit, audit
 from trajkern.auditing.main import check_k
 from trajkern.cli.columns import Columns
 from trajkern.cli.console import SkippedImages, Status, print_classes
-from trajkern.cli.images import choose_memory_format, image_batches
+from trajkern.cli.images import choose_memory_format, chosen_scale, image_batches
 from trajkern.cli.options import add_device_option, add_model_options, model_of, positive
 from trajkern.cli.outputs import check_output
 from trajkern.cli.report.findings import sections_of
@@ -24,7 +24,7 @@ from trajkern.core.cautions import caution, collecting_cautions
 from trajkern.core.devices import scoring_device
 from trajkern.core.labels import sorted_labels
 from trajkern.core.progress import progress_bar
-from trajkern.data import ImageFiles, find_images
+from trajkern.data import ImageFiles, ImageScale, find_images
 from trajkern.data.vector_files import is_vector_file
 from trajkern.data.vectors import as_vectors
 from trajkern.io.tables import write_csv
@@ -40,6 +40,7 @@ class _Rows(NamedTuple):
     keys: Sequence[Any]
     labels: list[Any] | None
     names: list[str] | None = None
+    scale: ImageScale | None = None
 
     def item(self, row: int) -> Item:
         key, label = self.keys[row], None if self.labels is None else self.labels[row]
@@ -93,7 +94,7 @@ def run(options: argparse.Namespace) -> Status:
     summary = str(found).splitlines() + [f"Unreadable images left out: {skipped.count:,}"] * bool(skipped.count)
     sections = sections_of(found, rows.item, None if other is None else other.item)
     title, warned = f"Audit of {options.data}", [*cautions, *found.cautions]
-    write_report(options.out / _PAGE, title, summary, warned, sections, found.score, found.is_outlier)
+    write_report(options.out / _PAGE, title, summary, warned, sections, found.score, found.is_outlier, rows.scale)
     print(found, f"Wrote {options.out / _TABLE} and {options.out / _PAGE}", sep="\n")
     return skipped.finish()
 
@@ -130,13 +131,14 @@ def _open_images(options: argparse.Namespace, skipped: SkippedImages) -> tuple[_
     classes = None if options.no_labels else _classes(files)
     others = [] if options.against is None else find_images(options.against).paths
     _prepare_folder(options, [Path(options.model), *files.paths, *others])
-    loaded = model_of(options)
+    scale, loaded = chosen_scale(options, files.paths), model_of(options)
+    preprocess = scale.applied_to(loaded.preprocess)
     recorder = Recorder(loaded.model.to(options.device), options.layers or [])
     choose_memory_format(loaded, None)
 
     def record(source: Path, paths: list[Path], labels: list[str] | None) -> _Rows:
         vectors, read, known = torch.empty(0), list[Path](), list[Any]()
-        batches = image_batches(options, paths, loaded.preprocess, skipped, labels)
+        batches = image_batches(options, paths, preprocess, skipped, labels)
         for batch in progress_bar("Running the model", " batches", True, batches):
             acts = recorder(batch.inputs)
             values = torch.cat([normalize(state) for state in acts.states], 1) if acts.states else acts.features
@@ -148,7 +150,7 @@ def _open_images(options: argparse.Namespace, skipped: SkippedImages) -> tuple[_
             known += batch.labels or []
         if not read:
             raise ValueError(f"no image in {source} could be read")
-        return _Rows(vectors[: len(read)], read, known or None)
+        return _Rows(vectors[: len(read)], read, known or None, scale=scale)
 
     return record(options.data, files.paths, classes), record(options.against, others, None) if others else None
 

@@ -11,7 +11,8 @@ from trajkern.cli.options import add_device_option, add_saved_model_options, pos
 from trajkern.cli.outputs import check_output, write_figure
 from trajkern.cli.saved import open_for_images
 from trajkern.core.optional import import_optional
-from trajkern.data import UnreadableImageError, read_image
+from trajkern.data import ImageScale, UnreadableImageError, read_image
+from trajkern.data.scale import read_picture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,16 +34,16 @@ def run(options: argparse.Namespace) -> Status:
     explanation = scorer.explain(loaded.preprocess(image)[None], options.neighbours)
     print(explanation)
     if options.out:
-        pictures = [_read_or_report(each.name) for each in explanation.neighbours]
-        write_figure(options.out, explanation.plot(image, pictures))
+        pictures = [_read_or_report(each.name, scorer.image_scale) for each in explanation.neighbours]
+        write_figure(options.out, explanation.plot(read_picture(options.image, scorer.image_scale), pictures))
         print(f"Wrote {options.out}")
     return Status.OK
 
 
-def _read_or_report(name: str | None) -> Image | None:
+def _read_or_report(name: str | None, scale: ImageScale | None) -> Image | None:
     """Returns a training image, or None if it has no name or has become unreadable since the fit."""
     try:
-        return read_image(name) if name else None
+        return read_picture(name, scale) if name else None
     except UnreadableImageError as error:
         print_notice(error)
         return None

@@ -8,7 +8,7 @@ from torch import nn
 
 from trajkern.cli.columns import Columns
 from trajkern.cli.console import Status, print_classes
-from trajkern.cli.images import TrainingImages, choose_memory_format
+from trajkern.cli.images import TrainingImages, choose_memory_format, chosen_scale
 from trajkern.cli.options import (
     add_confidence_option,
     add_model_options,
@@ -98,12 +98,12 @@ def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
             "make one per class, or use the default detector"
         )
     check_output(options.out, [options.data, options.val, Path(options.model), *images.paths])
-    loaded = model_of(options)
+    scale, loaded = chosen_scale(options, images.train_paths), model_of(options)
     if detector.makes_heat_maps:  # a crop would hide defects at the edges
         loaded = replace(loaded, preprocess=uncropped(loaded.preprocess, getattr(options, "image_size", None)))
     scorer = _new_scorer(options, loaded.model, detector)
     choose_memory_format(loaded, scorer.precision)
-    scorer.fit(*images.batches(loaded.preprocess))
+    scorer.fit(*images.batches(scale.applied_to(loaded.preprocess)))
     save_scorer(scorer, loaded, options.out)
 
     if images.classes is not None:

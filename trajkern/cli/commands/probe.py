@@ -1,18 +1,20 @@
 """Fit a classifier on the whole path, and measure it against one on the final state."""
 
 import argparse
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 
 from trajkern.cli.console import SkippedImages, Status
+from trajkern.cli.images import chosen_scale
 from trajkern.cli.options import add_labelled_data_argument, add_model_options, add_run_options, model_of
 from trajkern.cli.outputs import check_output
 from trajkern.core.activations import Activations
 from trajkern.core.checks import check_seed
 from trajkern.core.labels import sorted_labels
 from trajkern.core.sampling import split_by_label
-from trajkern.data import ImageSet, find_images, open_cifar_c, open_images
+from trajkern.data import ImageScale, ImageSet, find_images, open_cifar_c, open_images
 from trajkern.data.files import check_disjoint, match_spelling
 from trajkern.io.tables import write_csv
 from trajkern.models import extract
@@ -49,11 +51,12 @@ def run(options: argparse.Namespace) -> Status:
     train, val, tests = _sets(options)
     for output in filter(None, (options.out, options.table)):
         check_output(output, [options.data, options.val, Path(options.model), *(options.test or ())])
-    loaded, skipped = model_of(options), SkippedImages()
+    scale, loaded, skipped = chosen_scale(options, train), model_of(options), SkippedImages()
+    preprocess = scale.applied_to(loaded.preprocess)
     model = loaded.model.to(options.device)
 
     def activations(images: ImageSet, name: str) -> Activations:
-        batches = images.batches(loaded.preprocess, options.batch_size, skipped)
+        batches = images.batches(preprocess, options.batch_size, skipped)
         return extract(model, batches, options.layers, f"Running the model on {name}").replace(logits=None)
 
     sources_of("updates", activations(train.take(range(min(len(train), _FIRST_IMAGES))), "a sample"))
@@ -65,7 +68,7 @@ def run(options: argparse.Namespace) -> Status:
         seeds=seeds,
     )
     print(f"{result}\n\nAccuracy in percent, and gains with 95% intervals. Seeds: {', '.join(map(str, seeds))}.")
-    _write(result, seeds, options)
+    _write(result, seeds, options, scale)
     return skipped.finish()
 
 
@@ -117,9 +120,9 @@ def _matched(images: ImageSet, path: Path, classes: list[object]) -> ImageSet:
     return replace(images, labels=labels)
 
 
-def _write(result: Comparison, seeds: list[int], options: argparse.Namespace) -> None:
+def _write(result: Comparison, seeds: list[int], options: argparse.Namespace, scale: ImageScale) -> None:
     if options.out:
-        result.classifiers[0].save(options.out)
+        result.classifiers[0].save(options.out, {"image_scale": json.dumps(asdict(scale))})
         print(f"Wrote {options.out}")
     if options.table:
         rows = [

@@ -100,7 +100,7 @@ def _score_images(options: argparse.Namespace, cautions: list[str]) -> Status:
             if overlays:
                 assert out.heat_map is not None
                 assert scorer.heat_threshold is not None
-                overlays.write(batch.paths, out.heat_map, scorer.heat_threshold)
+                overlays.write(batch.paths, out.heat_map, scorer.heat_threshold, scorer.image_scale)
             yield [batch.paths], batch.inputs, out
 
     _write(options, scorer, ["path"], scored(), "image", cautions)

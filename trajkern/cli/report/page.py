@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trajkern.core.errors import plain_text
 from trajkern.core.overlays import overlay
-from trajkern.data import read_image
+from trajkern.data.scale import ImageScale, read_picture
 from trajkern.io.pages import write_page
 
 MOST_STRIPS = 24
@@ -70,9 +70,10 @@ def write_report(
     sections: Sequence[Section],
     scores: Tensor,
     flags: Tensor,
+    scale: ImageScale | None = None,
 ) -> None:
     """Writes the page. An image that can no longer be read is shown by its name alone."""
-    thumbnail = cache(_thumbnail)
+    thumbnail = cache(partial(_thumbnail, scale))
     items = [item for section in sections for strip in section.strips for item in (strip.first, *strip.others)]
     variables = {
         "title": title,
@@ -98,12 +99,12 @@ def _histogram(scores: np.ndarray, flags: np.ndarray) -> _Histogram | None:
     return _Histogram(edges.tolist(), counts.tolist(), flagged.tolist(), is_clipped, int((~is_finite).sum()))
 
 
-def _thumbnail(path: Path, heat: tuple[Tensor, float] | None = None) -> str | None:
+def _thumbnail(image_scale: ImageScale | None, path: Path, heat: tuple[Tensor, float] | None = None) -> str | None:
     """Returns a small JPEG as a data URL, or None if the image has gone or cannot be read."""
     try:
         if not path.is_file():  # reading a pipe would block
             return None
-        image = read_image(path)
+        image = read_picture(path, image_scale)
     except OSError:
         return None
     scale = min(1, _SIDE / max(image.size))

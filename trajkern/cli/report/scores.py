@@ -67,7 +67,7 @@ class ScoreReport:
             text = "The lowest score comes first, beside its heat map. A red line surrounds what is over the threshold."
         scores, flags = torch.from_numpy(np.array(self._scores)), torch.from_numpy(np.array(self._flags, bool))
         section = Section("unusual", "Most unusual", text, strips, int(flags.sum()))
-        write_report(path, title, summary, cautions, [section], scores, flags)
+        write_report(path, title, summary, cautions, [section], scores, flags, scorer.image_scale)
 
 
 def vector_name(index: int, name: str | None = None) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from trajkern.core.progress import progress_bar
 from trajkern.data import ImageSet, UnreadableImageError
+from trajkern.data.levels import levels_of
 from trajkern.io.atomic import replacing
 
 _DIGEST_BYTES = 8
@@ -59,7 +60,8 @@ def content_digests(images: ImageSet, progress: bool) -> np.ndarray:
             image = images.read(key)
         except UnreadableImageError as error:  # it is named and left out when a model meets it
             return hashlib.sha256(ascii(str(error)).encode()).digest()[:_DIGEST_BYTES]
-        return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()[:_DIGEST_BYTES]
+        pixels = image if (levels := levels_of(image)) is None else levels.values
+        return hashlib.sha256(str(image.size).encode() + pixels.tobytes()).digest()[:_DIGEST_BYTES]
 
     with ThreadPoolExecutor() as pool:
         starts = range(0, len(images), _IMAGES_PER_ROUND)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
 from trajkern.core.errors import CheckpointWarning, describe
+from trajkern.data.float_steps import luma
 from trajkern.data.preprocessing import Preprocess, sample_images
 from trajkern.data.whole_images import keeps_whole_image, uncropped
 from trajkern.io.atomic import replacing
@@ -153,7 +154,7 @@ def _load_as_given(
     if not isinstance(chosen, PreprocessSpec):
         return model, chosen
     is_grey = factory is None and len(loaded.preprocess(Image.new("RGB", (256, 256)))) == 1
-    return model, partial(_preprocess_grey if is_grey else _preprocess, chosen)
+    return model, _Preprocess(chosen, is_grey)
 
 
 def _located(source: str, folder: Path) -> str:
@@ -168,20 +169,32 @@ def _factory(given: str | Callable[..., Any], folder: Path) -> Callable[..., Any
         return factory
 
 
-def _preprocess(spec: PreprocessSpec, image: Image.Image) -> Tensor:
+@dataclass(frozen=True)
+class _Preprocess:
     """Resizes the shorter side, crops the centre, scales to [0, 1] and normalises, as OpenOOD does."""
-    width, height = (side * spec.resize // min(image.size) for side in image.size)
-    crop = spec.crop or spec.resize
-    left, top = round((width - crop) / 2), round((height - crop) / 2)
-    resized = image.resize((width, height), Image.Resampling[spec.interpolation.upper()])
-    pixels = torch.from_numpy(np.array(resized.crop((left, top, left + crop, top + crop))))
-    return ((pixels / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(2, 0, 1)
 
+    spec: PreprocessSpec
+    is_grey: bool
+    """It then gives one channel, normalised by the averages of the three means and deviations, as in timm."""
 
-def _preprocess_grey(spec: PreprocessSpec, image: Image.Image) -> Tensor:
-    """Gives one channel, normalised by the averages of the three means and deviations, as in timm."""
-    averaged = spec.model_copy(update={"mean": 3 * (fmean(spec.mean),), "std": 3 * (fmean(spec.std),)})
-    return _preprocess(averaged, image.convert("L").convert("RGB"))[:1]
+    def __call__(self, image: Image.Image) -> Tensor:
+        return self._normalised(np.atleast_3d(self._cropped(image.convert("L") if self.is_grey else image)))
+
+    def on_floats(self, planes: Iterable[np.ndarray]) -> Tensor:
+        """Does the same to the unrounded levels of an image of over 8 bits."""
+        planes = [luma(list(planes))] if self.is_grey else planes
+        return self._normalised(np.dstack([self._cropped(Image.fromarray(plane)) for plane in planes]).clip(0, 255))
+
+    def _cropped(self, image: Image.Image) -> np.ndarray:
+        width, height = (side * self.spec.resize // min(image.size) for side in image.size)
+        crop = self.spec.crop or self.spec.resize
+        left, top = round((width - crop) / 2), round((height - crop) / 2)
+        resized = image.resize((width, height), Image.Resampling[self.spec.interpolation.upper()])
+        return np.array(resized.crop((left, top, left + crop, top + crop)))
+
+    def _normalised(self, pixels: np.ndarray) -> Tensor:
+        mean, std = (torch.tensor(fmean(each) if self.is_grey else each) for each in (self.spec.mean, self.spec.std))
+        return ((torch.from_numpy(pixels) / 255 - mean) / std).permute(2, 0, 1)
 
 
 def _std(preprocess: Preprocess) -> tuple[float, ...] | None:

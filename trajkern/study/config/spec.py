@@ -236,6 +236,8 @@ class Study(_Table):
     openood: OpenOodSpec | None = None
     mvtec: Path | None = None
     preprocess: PreprocessSpec | None = None
+    image_scale: tuple[float, float] | None = None
+    """These are the levels that are black and white. By default they are chosen from ID train."""
     baseline: str | None = None
     tune: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"

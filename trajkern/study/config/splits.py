@@ -1,8 +1,10 @@
 """Opens the images of a study, and divides them into hashed splits for fitting, validation and testing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +15,21 @@ from trajkern.core.labels import sorted_labels
 from trajkern.core.sampling import split_by_label
 from trajkern.core.seeds import SeedStream
 from trajkern.core.version import __version__
-from trajkern.data import ImageSet, open_images
+from trajkern.data import ImageScale, ImageSet, choose_scale, open_images
 from trajkern.data.external import from_dataset, open_huggingface, open_imglist, open_torchvision
 from trajkern.data.files import check_listed, composed, match_spelling
 from trajkern.data.masks import mask_paths
+from trajkern.data.scale import EIGHT_BITS
 from trajkern.data.synthetic import UNIT_TESTS, unit_test_image
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, VAL_SHARE
-from trajkern.study.config.code_keys import code_key
+from trajkern.study.config.code_keys import code_key, model_code_key
 from trajkern.study.config.digests import digest, file_hash, image_digests
 from trajkern.study.config.presets import data_advice
 from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import DataSpec, OodSpec, Study
 
 _CODECS = ("jpg", "jpg_2000", "libtiff", "webp", "littlecms2")
+_DECODERS = ("tifffile", "imagecodecs", "pillow-heif")
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
 """The ID images behind synthetic ones stay in memory, where a phone's photographs would take 20 GB unshrunk."""
@@ -47,16 +51,21 @@ class Split:
 
     @cached_property
     def hash(self) -> str:
-        """Returns a hash of the images in their order, and of their labels and any masks."""
-        return digest(self.digests, self.images.labels, *(file_hash(mask).hex() for mask in self.masks or ()))
+        """Returns a hash of the images in their order, and of their labels, any masks and any scale."""
+        masks = [file_hash(mask).hex() for mask in self.masks or ()]
+        scale = [] if self.images.scale in (None, EIGHT_BITS) else [repr(self.images.scale)]
+        return digest(self.digests, self.images.labels, *masks, *scale)
 
     @cached_property
     def decoder(self) -> str:
-        """Returns a hash of the code that gives the pixels, or "" if `digests` are of the pixels themselves."""
+        """Returns a hash of the code that gives the pixels, and of the scale that is applied to them."""
+        scale = digest(repr(self.images.scale), model_code_key(ImageScale))
         if isinstance(self.images.keys[0], Path):
             codecs = {name: features.version(name) for name in _CODECS if name in (*features.codecs, *features.modules)}
-            return digest(code_key(self.images.read, inside=("trajkern.",)), codecs)
-        return code_key(unit_test_image, inside=("trajkern.",)) if self.images.recipe else ""
+            return digest(code_key(self.images.read, inside=("trajkern.",)), codecs, _versions(), scale)
+        if self.images.recipe:
+            return code_key(unit_test_image, inside=("trajkern.",))
+        return "" if self.images.scale in (None, EIGHT_BITS) else scale  # `digests` are of the pixels themselves
 
     def take(self, rows: Sequence[int], name: str) -> "Split":
         return Split(name, self.images.take(rows), self.digests[rows], whole=self, rows=rows)
@@ -117,6 +126,10 @@ def open_images_of(
             else:
                 raise ValueError("synthetic images can only be OOD")
             opened[place] = _sampled(_filtered(images, spec), spec.limit)
+            if place == "id train":
+                opened[place] = replace(opened[place], scale=choose_scale(opened[place], study.image_scale))
+            elif spec.synthetic is None and "id train" in opened:
+                opened[place] = replace(opened[place], scale=opened["id train"].scale)
             _masks_of(spec, opened[place])
     if preset := study.openood.root if study.openood else study.mvtec:
         root = folder / preset.expanduser()
@@ -155,6 +168,15 @@ def hashed_splits(
     return Splits(train, val, split("id test", "ID test"), ood_val, ood)
 
 
+def _versions() -> dict[str, str]:
+    """Returns the version of each decoder that is installed, since a file may be unreadable without one."""
+    versions = {}
+    for name in _DECODERS:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
 def _masks_of(spec: DataSpec | None, images: ImageSet) -> list[Path] | None:
     return mask_paths(images.keys, spec.masks) if isinstance(spec, OodSpec) and spec.masks else None
 
@@ -178,7 +200,8 @@ def _synthetic(tests: Sequence[str], count: int, id_images: ImageSet, seed: int)
     if unknown := [name for name in tests if name not in UNIT_TESTS]:
         raise ValueError(f"there is no unit test {unknown[0]!r}; {hint(unknown[0], UNIT_TESTS)}")
     sample = _sampled(id_images, _SYNTHETIC_SOURCES)
-    sources = [_shrunk(image) for key in sample.keys if (image := sample.read_or_none(key)) is not None]
+    scale = id_images.scale or EIGHT_BITS
+    sources = [_shrunk(scale.picture(image)) for key in sample.keys if (image := sample.read_or_none(key)) is not None]
     keys = [(name, index) for name in tests for index in range(count)]
     recipe = digest(__version__, seed, [digest(np.asarray(image)) for image in sources])
     return ImageSet(keys, lambda key: unit_test_image(key[0], key[1], sources, seed), [key[0] for key in keys], recipe)

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from trajkern.core.checks import check_count
 from trajkern.core.errors import StudyError, plain_text
+from trajkern.data.scale import EIGHT_BITS, ImageScale
 from trajkern.io.atomic import FilePath, replacing
 from trajkern.io.tables import write_csv
 from trajkern.study.config.detectors import StudyDetector
@@ -126,8 +127,10 @@ def run(
 
 
 def closing_remarks(outcome: Outcome) -> list[str]:
-    """Returns the lines that end a run: what was not run, and last what failed."""
+    """Returns the lines that end a run: any image scale, what was not run, and last what failed."""
     omitted = omission_lines(outcome.record["unsupported"], outcome.record["left_out"])
+    if (kept := outcome.record.get("image_scale")) and (scale := ImageScale(**kept)) != EIGHT_BITS:
+        omitted = [f"the images were read as {scale}; image_scale = [BLACK, WHITE] sets this", *omitted]
     return omitted + grouped_lines("failed on", outcome.failures)
 
 
@@ -204,6 +207,7 @@ def _record(plan: Plan, failures: list[Failures]) -> dict[str, Any]:
             {"name": split.name, "category": split.category, "images": len(split.images), "hash": split.hash}
             for split in plan.splits.all
         ],
+        "image_scale": (scale := plan.splits.train.images.scale) and asdict(scale),
         "doubts": plan.doubts,
         "unreadable": sorted({name for model in models.values() for name in model.pop("unreadable")}),
         "models": models,

@@ -63,8 +63,9 @@ class ModelRunner:
         """Runs the model once over `shard` for all of `fields`, and caches them."""
         recorder, head = self._recorder(tuple(fields)), self.head.fitted if _has_further_pass(fields) else None
         images, parts, rows = shard.images, [], []
+        preprocess = self._loaded[1] if images.scale is None else self._scaled
         batches = ImageBatches(
-            images.keys, self._loaded[1], range(len(images)), self.batch_size, _skip_unreadable, read=images.read
+            images.keys, preprocess, range(len(images)), self.batch_size, _skip_unreadable, read=images.read
         )
         for batch in batches:
             with self._precision():
@@ -127,6 +128,12 @@ class ModelRunner:
     def _loaded(self) -> tuple[nn.Module, Preprocess]:
         module, preprocess = self.model.load()
         return module.to(self.device), preprocess
+
+    @cached_property
+    def _scaled(self) -> Preprocess:
+        """Returns the preprocessing with the study's one scale, which synthetic images do without."""
+        scale = self.plan.splits.train.images.scale
+        return self._loaded[1] if scale is None else scale.applied_to(self._loaded[1])
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.plan.study.precision == "bfloat16")

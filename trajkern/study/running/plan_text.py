@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trajkern.data.scale import EIGHT_BITS
 from trajkern.models.readings import Reading
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.models import StudyModel
@@ -71,6 +72,8 @@ class PlanText:
         lines = ["Data"]
         for split in self._plan.splits.all:
             lines.append(f"  {split.name}: {len(split.images):,} images" + bool(split.category) * f", {split.category}")
+        if (scale := self._plan.splits.train.images.scale) not in (None, EIGHT_BITS):
+            lines.append(f"  Image scale: {scale}")
         if len(self._plans) > 1:
             lines += ["Seeds", f"  {', '.join(str(plan.study.seed) for plan in self._plans)}"]
         tuning = "tuned on the validation sets" if self._plan.splits.ood_val else "not tuned"
