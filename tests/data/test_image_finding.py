@@ -76,7 +76,7 @@ def test_a_list_keeps_its_order_as_windows_saves_it(tmp_path, encoding):
         ("list.txt", b"a.jpg\ngone.jpg\n", r"gone\.jpg, named in .*list\.txt, does not exist"),
         ("list.txt", "é.jpg".encode("cp1252"), "save it as UTF-8"),
         ("list.txt", b"\n", "holds no images"),
-        ("images.zip", b"", "not a folder, an image or a .txt list"),
+        ("images.zip", b"", "not a folder, an image or a .txt list of images: unpack it first"),
     ],
 )
 def test_a_bad_source_is_explained(tmp_path, name, content, message):

@@ -22,6 +22,8 @@ _SYSTEM_FOLDERS = {
     *("$RECYCLE.BIN", "$Recycle.Bin", "System Volume Information"),
 }
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_ADVICE = dict.fromkeys((".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), ": unpack it first")
+_ADVICE |= dict.fromkeys((".csv", ".tsv"), ": vectors go in an .npy, .npz or Parquet file")
 _MOST_NAMED, _MOST_KINDS = 5, 12
 
 
@@ -88,7 +90,8 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
     elif source.suffix.lower() in IMAGE_SUFFIXES or (not source.suffix and _holds_image(source)):
         paths, folders = [source], [""]
     else:
-        raise ValueError(f"{source} is not a folder, an image or a .txt list of images")
+        advice = _ADVICE.get(source.suffix.lower(), "")
+        raise ValueError(f"{source} is not a folder, an image or a .txt list of images{advice}")
 
     if not paths:
         raise ValueError(f"{source} holds no images ({' '.join(IMAGE_SUFFIXES)})")
