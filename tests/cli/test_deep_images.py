@@ -38,7 +38,9 @@ def camera(prepared, tmp_path_factory):
     for seed, (name, count) in enumerate({"train": 30, "more": 15, "test": 5}.items()):
         write(folder / name, count, seed, cool=60, warm=190)
     write(folder / "faults", 5, 9, stripes=130, striped=60)
-    assert main(f"fit {folder}/train --model {prepared}/model --detector knn --out {folder}/scorer".split()) == 0
+    assert (
+        main(f"fit {folder}/train --model {prepared}/model --detector knn --set k=1 --out {folder}/scorer".split()) == 0
+    )
     return folder
 
 
@@ -54,7 +56,9 @@ def thumbnail_levels(page):
 
 
 def test_the_scale_is_said_kept_and_used_by_every_later_command(run, camera):
-    status, out, err = run(f"fit {camera}/train --model model --detector knn --out new --image-scale 29900 30300")
+    status, out, err = run(
+        f"fit {camera}/train --model model --detector knn --set k=1 --out new --image-scale 29900 30300"
+    )
     assert (status, "Image scale: uint16 levels from 29900 (black) to 30300 (white)" in out) == (0, True), err
     loaded, before = load_model("model"), scores(run, "new", camera / "test")
     assert scores(run, "new", camera / "faults").max() < before.min()
@@ -70,6 +74,7 @@ def test_the_scale_is_said_kept_and_used_by_every_later_command(run, camera):
     assert json.loads(contents("new")[0]["scorer"])["detector"]["parts"][-1]["kind"] == "image-scale"
 
 
+@pytest.mark.slow
 def test_people_see_what_the_model_sees(run, camera):
     assert run(f"score {camera}/scorer {camera}/test --out scores.csv --report page.html")[::2] == (0, "")
     status, out, _ = run(f"audit {camera}/train --model model --out audit --neighbours 8")
@@ -93,7 +98,7 @@ def test_probes_and_the_study_tell_the_classes_apart(run, camera):
     assert min(float(row["accuracy"]) for row in csv.DictReader(Path("table.csv").read_text().splitlines())) > 90
 
     text = f"""
-    detectors = ["knn"]
+    detectors = [{{ name = "knn", k = 1 }}]
     bootstrap = 0
     model = [{{ source = "model", preprocess = {{ resize = 32 }} }}]
     ood = [{{ name = "faults", category = "near", path = '{camera}/faults' }}]
