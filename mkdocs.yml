@@ -69,6 +69,7 @@ nav:
       - reference/search.md
       - Other libraries and export: reference/integrations.md
       - reference/cuda.md
+      - reference/image-files.md
       - reference/file-format.md
       - reference/limits.md
   - API:
