@@ -249,3 +249,10 @@ def test_a_caption_names_the_sets_that_each_seed_draws_anew(tmp_path):
     table = pd.DataFrame(rows, columns=["dataset", "seed", "ood_split"])
     study.write_report(table.assign(model="net", detector="knn", category="far", auroc=80.0), tmp_path / "a.html")
     assert "same test images, except that each seed draws noise anew." in (tmp_path / "a-tables.md").read_text("utf-8")
+
+
+def test_shares_of_variance_are_not_shown_where_one_effect_is_left(tmp_path):
+    table = results(1, 3).drop_duplicates(["detector", "category"])
+    study.write_report(table[table["category"].isin(table["category"].unique()[:2])], tmp_path / "a.html")
+    page = (tmp_path / "a.html").read_text("utf-8")
+    assert ("ANOVA of AUROC" in page, "each OOD category left out" in page) == (True, False)

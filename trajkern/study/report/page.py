@@ -184,7 +184,11 @@ def _variance(results: pd.DataFrame) -> dict[str, Any]:
     anova = statistics.anova(results)
     if not anova["df"]["residual"]:
         anova = anova.drop(index="residual", columns=["F", "p"])
-    shares = pd.DataFrame({name: table["share"] for name, table in statistics.anova_leaving_out(results).items()})
+    # With one effect left, its share is 100% whatever the results.
+    others = {
+        name: table for name, table in statistics.anova_leaving_out(results).items() if (table["df"] > 0).sum() > 1
+    }
+    shares = pd.DataFrame({name: table["share"] for name, table in others.items()})
     return {
         "anova": anova.drop(columns="sum_sq").reset_index(names="effect"),
         "shares": figures.variance_shares(anova),

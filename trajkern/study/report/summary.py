@@ -67,7 +67,7 @@ def verdict(comparison: Comparison) -> str:
         )
     if len(leaders) == 1:
         return f"{name} is the best of {len(table)}, by more than chance. Its mean AUROC is {value}."
-    highest = f"The highest mean AUROC is {value}, by {name}."
+    highest = f"The detector {name} has the highest mean AUROC, {value}."
     if len(leaders) == len(table):
         return f"None of the {len(table)} detectors can be told from the best. {highest}"
     return (
