@@ -213,3 +213,23 @@ def test_with_many_classes_the_costliest_are_ranked_only_if_named(monkeypatch, c
     assert sorted(result.skipped) == skipped
     assert all("name it in `detectors`" in reason for reason in result.skipped.values())
     assert not rank_detectors(*data, detectors=["gmm", "weiper"], **options).skipped
+
+
+class Centring(trajkern.detectors.Detector):
+    needs = ("features",)
+    step: str = "evaluate"
+
+    def update(self, batch):
+        if self.step == "update":
+            batch.features.sub_(1)
+
+    def evaluate(self, batch):
+        return -(batch.features.sub_(1) if self.step == "evaluate" else batch.features).norm(dim=1)
+
+
+@pytest.mark.parametrize("step", ["update", "evaluate"])
+def test_a_detector_may_not_change_the_rows_that_others_read(step):
+    train, inside, outside = (trajkern.Activations(acts.features.clone()) for acts in (TRAIN, ID, OOD))
+    with pytest.raises(RuntimeError, match="Centring changes the batch's tensors in place"):
+        rank_detectors(train, inside, outside, detectors=[Centring(step=step), "kernel-pca"], tuned=False)
+    assert Centring(step=step).fit(train).score(inside).isfinite().all()

@@ -41,6 +41,13 @@ class Broken(Detector):
     def evaluate(self, batch):
         raise ValueError("it is broken")
 
+class Erases(Detector):
+    needs = ("features",)
+
+    def evaluate(self, batch):
+        batch.features.numpy()[:] = 1
+        return batch.features[:, 0]
+
 def fused():
     import trajkern
     return trajkern.create_detector("mine+knn", k=3)
@@ -86,6 +93,12 @@ def test_an_edit_to_a_detector_gives_its_new_result_with_a_word(run, tmp_path, s
     assert (old.max() > 80, new.tolist()) == (True, pytest.approx(100 - old))
     assert "the code behind mine on first has changed" in caplog.text
     assert (seen(), second.record["costs"][1]) == (0, first.record["costs"][1])
+
+
+def test_a_detector_that_overwrites_its_rows_changes_no_other_result(run, tmp_path):
+    beside = run(detectors('"mine.py:Erases", "knn"')).results.query("detector == 'knn'")
+    shutil.rmtree(tmp_path / "out/cache/results")
+    assert beside["auroc"].tolist() == run(detectors('"knn"')).results["auroc"].tolist()
 
 
 def test_a_released_cache_is_rebuilt_with_a_word(run, tmp_path, caplog):

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -181,6 +182,21 @@ class Batch:
     def unit_features(self) -> Tensor:
         """Returns the features, with each row scaled to length 1."""
         return self.once(UNIT_FEATURES, lambda: unit(self.features))
+
+
+@contextmanager
+def refusing_writes(batch: Batch, components: Sequence[object]) -> Iterator[None]:
+    """Raises if a user's component among these changes the batch in place. Use it where others read the batch later."""
+    users = [type(each).__name__ for each in components if not type(each).__module__.startswith("trajkern.")]
+    shared = [tensor for name in (*TENSOR_FIELDS, *batch.acts.readings) for tensor in tensors_of(batch.acts, name)]
+    shared += [result for result in batch._results.values() if isinstance(result, Tensor)]
+    versions = [(tensor, tensor._version) for tensor in shared if users and not tensor.is_inference()]
+    yield
+    if any(tensor._version != version for tensor, version in versions):
+        raise RuntimeError(
+            f"{users[-1]} changes the batch's tensors in place, which other detectors or settings then read: "
+            "write x = x - y in place of x -= y, or clone the tensor first"
+        )
 
 
 def _widened(tensor: Any) -> Tensor:

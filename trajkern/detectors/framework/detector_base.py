@@ -10,7 +10,15 @@ from trajkern.core.activations import Activations, FittedHead, as_head
 from trajkern.core.checks import check_seed
 from trajkern.core.devices import scoring_device
 from trajkern.core.errors import MissingInputError, NotFittedError, NotUpdatableError
-from trajkern.detectors.framework.batch import KEPT_PREFIX, Batch, Layout, check_layout, rejecting_bad_rows, tensors_of
+from trajkern.detectors.framework.batch import (
+    KEPT_PREFIX,
+    Batch,
+    Layout,
+    check_layout,
+    refusing_writes,
+    rejecting_bad_rows,
+    tensors_of,
+)
 from trajkern.detectors.framework.chunks import Data
 from trajkern.detectors.framework.component import Component
 from trajkern.detectors.framework.fitter import check_head, fit_components
@@ -389,6 +397,10 @@ def score_together(detectors: Sequence[DetectorBase], acts: Activations) -> list
     with torch.no_grad(), full_precision():
         for detector, tensors in zip(detectors, inputs, strict=True):
             detector._move_components()
-            scores = batches[detector._device][detector].to(tensors[0].device)
+            batch = batches[detector._device]
+            if detector is not detectors[-1] and not torch.compiler.is_compiling():
+                with refusing_writes(batch, detector._parts):
+                    batch[detector]
+            scores = batch[detector].to(tensors[0].device)
             results.append(scores if detector._rejects_bad_rows else rejecting_bad_rows(scores, tensors))
     return results

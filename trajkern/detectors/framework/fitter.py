@@ -10,7 +10,7 @@ import torch
 from trajkern.core.activations import Activations
 from trajkern.core.errors import MissingInputError, TooLittleDataError
 from trajkern.core.progress import progress_bar
-from trajkern.detectors.framework.batch import Batch, check_layout, layout_of, tensors_of
+from trajkern.detectors.framework.batch import Batch, check_layout, layout_of, refusing_writes, tensors_of
 from trajkern.detectors.framework.chunks import Data, checked_chunks, checked_whole, peek
 from trajkern.detectors.framework.component import Component, ComponentType
 from trajkern.detectors.framework.fit_state import (
@@ -163,7 +163,8 @@ def _update_all(components: list[Component], chunks: Iterator[Activations], need
                     classes = torch.from_numpy(fitting.class_index(chunk)).to(fitting.device)
                     batch = Batch(chunk.to(fitting.device), classes)
                     for component in learners:
-                        _attempt(component, component.update, batch, fitting)
+                        with refusing_writes(batch, [] if component is learners[-1] else [component]):
+                            _attempt(component, component.update, batch, fitting)
             bar.update(len(chunk))
 
 

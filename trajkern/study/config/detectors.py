@@ -72,6 +72,11 @@ class StudyDetector:
         return any(isinstance(reading, FurtherPass) for reading in self.template.readings)
 
     @property
+    def has_users_code(self) -> bool:
+        """Returns whether a component of it is not trajkern's own."""
+        return not all(type(each).__module__.startswith("trajkern.") for each in all_components([self.template]))
+
+    @property
     def tensors_read(self) -> tuple[str, ...]:
         """Returns the names of the tensors that it reads. Only detectors that agree on them are fitted together.
 

@@ -147,11 +147,14 @@ class Stages:
             self._plan.save_result(runner.model, detector, result | {"warnings": notes, "made_with": self._made_with})
 
     def _detector_jobs(self, wanted: Callable[[StudyDetector], bool]) -> list[Job]:
-        """Returns a job for each model and each group of its remaining detectors that read the same tensors."""
+        """Returns a job for each model and each group of its remaining detectors that read the same tensors.
+
+        A user's detector has a job of its own, so that nothing it does to its rows can change another's result.
+        """
         groups = defaultdict(list)
         for model in self._working_models():
             for detector in filter(wanted, self._remaining(model)):
-                groups[model, detector.tensors_read].append(detector)
+                groups[model, detector if detector.has_users_code else detector.tensors_read].append(detector)
         return [(model, detectors) for (model, _), detectors in groups.items()]
 
     def _grid_passes(self, model: StudyModel) -> list[Field]:
