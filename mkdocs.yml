@@ -67,7 +67,7 @@ nav:
       - reference/study.md
       - reference/study-report.md
       - reference/search.md
-      - Other libraries and export: reference/integrations.md
+      - reference/integrations.md
       - reference/cuda.md
       - reference/image-files.md
       - reference/file-format.md
@@ -95,7 +95,7 @@ nav:
   - Measurements:
       - measurements/accuracy.md
       - measurements/speed.md
-      - measurements/study-findings.md
+      - Training and detectors: measurements/study-findings.md
   - Development:
       - development/architecture.md
       - development/extending.md
