@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -155,7 +156,7 @@ def _decoded(source: _Source) -> Image.Image:
                 raise
             return source.image_of(by_tifffile(file, source.admit, source.drops))
         except ValueError as error:
-            if not start.startswith(PNG_START) or "MAX_TEXT" not in str(error):
+            if not start.startswith(PNG_START) or not re.search("MAX_TEXT|Data Too Large", str(error)):
                 raise
             return _by_pillow(without_long_text(file), source)
 

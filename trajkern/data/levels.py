@@ -58,7 +58,7 @@ class Levels:
         """Yields each channel in float32, from 0 for black to 255 for white. A NaN is black."""
         wide = np.float32 if self.values.itemsize <= 2 else np.float64
         for channel in range(self.values.shape[2]):
-            plane = self.values[..., channel].astype(wide, order="C")
+            plane: np.ndarray = self.values[..., channel].astype(wide, order="C")
             plane -= black
             plane /= (white - black) / 255
             plane = np.fmin(np.fmax(255 - plane if self.is_inverted else plane, 0), 255)
