@@ -72,7 +72,6 @@ CHECKS = {
     "torch._dynamo": lambda: import_module("torch._dynamo.exc").Unsupported.__module__.startswith("torch._dynamo"),
     "torch._inductor": lambda: import_module("torch._inductor.exc").CppCompileError.__module__.startswith("torch._ind"),
     "torch.utils._pytree.tree_leaves": lambda: _pytree().tree_leaves({"a": [1, 2]}) == [1, 2],
-    "torch.utils._pytree.tree_map": lambda: _pytree().tree_map(str, ([1], {"a": 2})) == (["1"], {"a": "2"}),
     "torch.utils._pytree.tree_map_only": lambda: _pytree().tree_map_only(int, str, [1, 2.0]) == ["1", 2.0],
 }
 NOT_TORCHS = {

@@ -100,7 +100,7 @@ def test_the_commands(gpu, tmp_path, monkeypatch):
         "audit vectors.npy --out audit",
         "fit vectors.npy --out vectors",
         "analyse train --model model --out analysis.png",
-        "probe train --test train --model model --seeds 0",
+        "probe train --model model --seeds 0",
         "study study.toml --out study",
     ):
         assert main([*line.split(), "--device", "mps", "--traceback"]) == 0, line
