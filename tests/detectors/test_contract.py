@@ -29,6 +29,7 @@ HEAD = head()
 LEAST_AUROC = defaultdict(lambda: 0.85, adascale=0.7, nnguide=0.7, vim=0.7, lts=0.7)
 """This data has little for these: a stand-in perturbation, a bank of three, no larger residual, one top feature."""
 LEAST_AUROC |= {"actsub": 0.5, "kernel-pca": 0.6}  # of these 20 features, their defaults leave one to work with
+LEAST_AUROC["nac"] = 0.8  # its narrow bins get few of the held-out rows
 OUTLIERS = defaultdict(lambda: OOD, residual=mapped(OOD, lambda tensor: 3 * tensor))
 
 

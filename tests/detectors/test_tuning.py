@@ -37,6 +37,7 @@ OTHER_VALUES = {
     "bins": [10, 50],
     "steepness": [10, 100],
     "full_count": [5, 50],
+    "finest": ["centre", "tails"],
     "ridge": [1e-3, 0.1],
     "power": [1, 4],
     "lower_percentile": [1, 60],

@@ -50,7 +50,7 @@ def test_grad_uncertainty(parameters, frozen):
 def test_nac():
     model = TinyNet()
     theirs = peer.NACUE(model, list(model.blocks), m_bins=30, alpha=300, o_star=80).fit(TRAIN)
-    detector = ours(model, "nac", bins=30, steepness=300, full_count=80).fit(TRAIN, TRAIN)
+    detector = ours(model, "nac", bins=30, steepness=300, full_count=80, finest="tails").fit(TRAIN, TRAIN)
     assert_close(detector(PIXELS), theirs(PIXELS))
 
 

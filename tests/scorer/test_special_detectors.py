@@ -163,3 +163,15 @@ def test_an_update_with_a_new_class_equals_one_fit(name):
     updated = trajkern.create_detector(name).fit(parts[0], head=head).partial_fit(parts[1], head=head)
     whole = trajkern.create_detector(name).fit(Activations.concatenate(parts), head=head)
     assert_close(updated.score(rows), whole.score(rows))
+
+
+def test_nac_tells_states_near_a_half_apart():
+    """An unsure model's gradients are small, and the wide middle bins of pytorch-ood count them as well covered."""
+    (reading,) = trajkern.create_detector("nac").readings
+    states = torch.tensor([[0.003], [-0.003]]).repeat(50, 1)
+    val, unsure = (
+        trajkern.Activations(logits=torch.eye(100)[:, :2], readings={reading.key: [each]})
+        for each in (states, states / 100)
+    )
+    scores = [trajkern.create_detector("nac", finest=each).fit(val, val).score(unsure) for each in ("centre", "tails")]
+    assert [each.unique().tolist() for each in scores] == [[0], [1]]

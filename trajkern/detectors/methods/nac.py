@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from trajkern.core.checks import check_count, check_positive
+from trajkern.core.checks import check_choice, check_count, check_positive
 from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.softmax import ComparesClasses
 from trajkern.models.gradient_readings import NeuronStates
 from trajkern.models.readings import Reading
 
 _LEAST_STATE = 1e-6
+_BASE = 1000
 _MAX_BINS = 10_000
 
 
@@ -20,16 +21,19 @@ class NeuronCoverage(ComparesClasses):
     """Scores the sum, over the blocks, of the channels' mean coverage: how full the bin is that each one's state is in.
 
     Args:
-        bins: The even number of bins. They are log-spaced from 1e-6 to ½, and mirrored above.
+        bins: The even number of bins. Those above ½ mirror those below.
         steepness: A state is the sigmoid of this times the channel's mean of output × gradient. It is the paper's α.
         full_count: A bin with this many rows of `val` is full. It is the paper's O*.
+        finest: The bins are narrowest at the "centre", as the authors' are, or in the "tails", as pytorch-ood's are.
     """
 
     needs = ("logits", "val")
+    grid = {"steepness": (100, 1000, 10000)}
 
     bins: int = 50
     steepness: float = 100.0
     full_count: int = 50
+    finest: str = "centre"
 
     edges: Tensor = stored()
     coverages: list[Tensor] = stored()
@@ -41,12 +45,17 @@ class NeuronCoverage(ComparesClasses):
             raise ValueError(f"bins must be even, and at most {_MAX_BINS:,}, not {self.bins}")
         check_positive("steepness", self.steepness)
         check_count("full_count", self.full_count)
+        check_choice("finest", self.finest, ("centre", "tails"))
 
     def own_readings(self) -> tuple[Reading, ...]:
         return (NeuronStates(),)
 
     def finish(self, fitting: Fitting) -> None:
-        lower = torch.logspace(math.log10(_LEAST_STATE), math.log10(0.5), self.bins // 2 + 1, dtype=torch.float64)[1:]
+        steps = torch.linspace(0, 1, self.bins // 2 + 1, dtype=torch.float64)[1:]
+        if self.finest == "centre":
+            lower = (steps * (math.sqrt(_BASE) - 1)).log1p() / math.log(_BASE)
+        else:
+            lower = _LEAST_STATE * (0.5 / _LEAST_STATE) ** steps
         self.edges = torch.cat([lower, 1 - lower[:-1].flip(0)]).logit().div(self.steepness).float().to(fitting.device)
         self.coverages = []
         for bins in self._bins(fitting.val):
