@@ -76,6 +76,7 @@ CHECKS = {
 }
 NOT_TORCHS = {
     *("_abc_impl", "_asdict", "_make", "_replace", "_core", "_reconstruct"),  # Python's and NumPy's
+    "_c_image",  # pillow-heif's
     *("_mask", "_mean", "_low", "_high", "_x2"),  # the ends of other names
     *("_borrow_threads", "_fit_state", "_traces", "_indices"),  # trajkern's own
 }

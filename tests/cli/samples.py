@@ -17,8 +17,9 @@ def write_images(folder, count, seed):
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name / f"{number}.png")
 
 
-def write_model(folder, seed):
+def write_model(folder, seed, **arguments):
     torch.manual_seed(seed)
     small = {"input_size": (3, 32, 32)}
-    model = timm.create_model("test_resnet", num_classes=7, pretrained_cfg_overlay=small, zero_init_last=False)
-    timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
+    options = {"num_classes": 7, "pretrained_cfg_overlay": small, "zero_init_last": False}
+    model = timm.create_model("test_resnet", **options, **arguments)
+    timm.models._hub.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)

@@ -89,7 +89,7 @@ def test_the_commands(gpu, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     samples.write_images(tmp_path / "train", 40, seed=0)
-    samples.write_model(tmp_path / "model", seed=0)
+    samples.write_model(tmp_path / "model", seed=0, layers=(2, 2, 1, 1))
     tiny_study.write(tmp_path, ('"ebo"', '"odin"'))
     np.save("vectors.npy", np.random.default_rng(0).normal(size=(100, 8)))
     for line in (
