@@ -22,4 +22,4 @@ def write_model(folder, seed, **arguments):
     small = {"input_size": (3, 32, 32)}
     options = {"num_classes": 7, "pretrained_cfg_overlay": small, "zero_init_last": False}
     model = timm.create_model("test_resnet", **options, **arguments)
-    timm.models._hub.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    timm.models._hub.save_for_hf(model, folder, model_args=arguments or None, safe_serialization=True)
