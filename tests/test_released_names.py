@@ -7,6 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import torch
 
 import trajkern
 
@@ -44,3 +45,11 @@ def test_tools_find_the_documented_modules():
     assert (
         subprocess.run([sys.executable, "-c", f"from importlib.util import find_spec; assert {found}"]).returncode == 0
     )
+
+
+def test_the_released_whitening_factor_inverts_a_covariance():
+    from trajkern.ops.whitening import whitening_factor
+
+    covariance = torch.tensor([[4.0, 1.0], [1.0, 2.0]])
+    factor = whitening_factor(covariance, "covariance", 2)
+    torch.testing.assert_close(factor.T @ factor, covariance.inverse())

@@ -57,6 +57,11 @@ def whitening_state(covariance: Array, name: str, means: Tensor, rtol: float = 0
     return {key: tensor.to(given.device).contiguous() for key, tensor in state.items()}
 
 
+def whitening_factor(covariance: Array, name: str, width: int) -> Tensor:
+    """Returns R alone, for means at the origin."""
+    return whitening_state(covariance, name, torch.zeros(width))["factor"]
+
+
 def _can_leak(factor: Tensor) -> bool:
     """Returns whether the factor ignores a direction by cancelling terms, rather than by a column of zeros."""
     return len(factor) < factor.shape[1] and len(factor) < int(factor.any(0).sum())
