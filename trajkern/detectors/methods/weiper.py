@@ -55,28 +55,30 @@ class PerturbedHeads(Component, kind="perturbed-heads"):
             noise = random.standard_normal((min(step, self.heads - first), *weight.shape), np.float32)
             self.weights.append((weight + lengths * unit(torch.from_numpy(noise).to(weight))).flatten(0, 1))
         self._rows = ActivationStore()  # the bins need the ranges, which only the whole stream gives
-        self._extremes: tuple[list[Tensor], list[Tensor]] = [], []
+        self._extremes: tuple[list[float], list[float]] = [], []
 
     def update(self, batch: Batch) -> None:
         self._rows.add(Activations(features := batch.features.float()))
-        self._extremes[0].extend(features.aminmax())
+        self._extremes[0].extend(map(float, features.aminmax()))
         for logits in self._logits(features):
-            self._extremes[1].extend(logits.aminmax())
+            self._extremes[1].extend(map(float, logits.aminmax()))
 
     def finish(self, fitting: Fitting) -> None:
-        self.ranges = torch.stack([torch.stack(torch.stack(values).aminmax()) for values in self._extremes])
+        self.ranges = self.bias.new_tensor([[min(values), max(values)] for values in self._extremes])
         sums = [self.evaluate(Batch(chunk.to(fitting.device)))[0].double().sum(0) for chunk in self._rows]
         self.typical = (torch.stack(sums).sum(0) / self._rows.rows).float()
 
     def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         features = batch.features.float()
-        counts, confidences = [], []
+        # Small results that outlive each step would keep malloc from using its large blocks again, so they are summed.
+        counts = features.new_zeros(features.shape[0], self.bins)
+        confidences = features.new_zeros(features.shape[0], dtype=torch.float64)
         for logits in self._logits(features):
-            counts.append(self._counts(logits.flatten(1), self.ranges[1]))
-            confidences.append(max_softmax(logits.flatten(0, 1)).view(logits.shape[:2]))
+            counts += self._counts(logits.flatten(1), self.ranges[1])
+            confidences += max_softmax(logits.flatten(0, 1)).view(logits.shape[:2]).sum(1)
         of_features = self._counts(features, self.ranges[0]) / features.shape[1]
-        of_logits = torch.stack(counts).sum(0) / (self.heads * len(self.bias))
-        return torch.stack([of_features, of_logits], 1), torch.cat(confidences, 1).mean(1)
+        of_logits = counts / (self.heads * len(self.bias))
+        return torch.stack([of_features, of_logits], 1), confidences / self.heads
 
     def _logits(self, features: Tensor) -> Iterator[Tensor]:
         """Yields (N, heads, C) logits. The CPU kernel rounds alike in any batch, so that no logit changes its bin."""
