@@ -144,7 +144,7 @@ def _residuals(states: list[Tensor], classes: Tensor, width: int, max_rows: int,
     if len(held) < _FEWEST_HELD_OUT:
         raise TooLittleDataError(
             f"the continuity test holds out a quarter of the rows, never a class's last, and needs "
-            f"{_FEWEST_HELD_OUT}, but these {len(sample)} give {len(held)}"
+            f"{_FEWEST_HELD_OUT}, but these {len(sample)} give {len(held)}: use more images or rows"
         )
     rows, count = torch.tensor(sample)[kept + held], len(kept)
     matrices = random_projections([state.shape[1] for state in states], width, seed, narrow=True)

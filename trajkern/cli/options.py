@@ -113,7 +113,17 @@ def _device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise argparse.ArgumentTypeError(f"torch cannot use {name!r}: {str(error).splitlines()[0]}") from error
+        reason = str(error).splitlines()[0].rstrip(".")
+        advice = "Leave out --device, or name one that is here, such as cpu, cuda:0 or mps"
+        raise argparse.ArgumentTypeError(f"torch cannot use {name!r}: {reason}. {advice}") from error
+
+
+def fraction(text: str) -> float:
+    """Reads a rate. The scorer checks its range."""
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a fraction between 0 and 1, such as 0.05, not {text!r}") from None
 
 
 def _probability(text: str) -> float:

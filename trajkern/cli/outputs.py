@@ -15,6 +15,8 @@ def check_output(path: Path, inputs: Iterable[Path | None] = (), option: str = "
             raise ValueError(f"cannot write {path}: it is a folder or a device, and {option} takes a file")
         if any(source and source.exists() and path.samefile(source) for source in inputs):
             raise ValueError(f"cannot write {path}: it is one of the inputs")
+    if not path.resolve().parent.exists():
+        raise OSError(f"cannot write {path}: there is no folder {path.parent}, so make it first")
     try:
         TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import inspect
 import pkgutil
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -12,14 +13,14 @@ from PIL import Image
 from trajkern.cli import commands
 from trajkern.cli.allocator import keep_freed_memory
 from trajkern.cli.console import Status, plain_output, print_notice
-from trajkern.core.errors import describe
+from trajkern.core.errors import describe, hint
 from trajkern.core.version import __version__
 from trajkern.data.images import MAX_PIXELS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command that `arguments` or else `sys.argv` gives, and returns its exit status."""
-    options = _parser().parse_args(arguments)
+    options = _parse(arguments)
     # Pillow refuses above twice this. It is the whole process's setting, so only the program raises it.
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
     if arguments is None:  # the process is the program's own
@@ -39,6 +40,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(Status.FAILED)
 
 
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Parses the command line. An unknown option gets the usage of its own command, not the program's."""
+    options, unknown = _parser().parse_known_args(arguments)
+    if unknown:
+        known = re.findall(r"--[\w-]+", options.parser.format_usage())
+        advice = hint(unknown[0].partition("=")[0], known, f"see {options.parser.prog} --help")
+        options.parser.error(f"unrecognized arguments: {' '.join(unknown)}; {advice}")
+    return options
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trajkern", description="Tell when an image or a vector is out of distribution (OOD)."
@@ -51,5 +62,5 @@ def _parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         command.add_arguments(subparser)
         subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, parser=subparser)
     return parser

@@ -81,7 +81,10 @@ class VectorFile:
         self._is_named = not fitted.vectors or chosen.vectors == fitted.vectors
         self._labels_path, self._labels = labels, None if labels is None else map_array(labels)
         if self._labels is not None and self._labels.shape not in ((self.rows,), (self.rows, 1)):
-            raise ValueError(f"{path} has {self.rows} vectors, but {labels} has the shape {self._labels.shape}")
+            raise ValueError(
+                f"{path} has {self.rows} vectors, but {labels} has the shape {self._labels.shape}: "
+                "give one label for each vector"
+            )
         self.has_labels = bool(labels or self.columns.label)
         if not self._is_bare:
             print(self._account(labelled))

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LEAST_LIKENESS = 0.75
+"""This allows one wrong letter in four."""
+_MOST_LISTED = 24
 
 
 class NotFittedError(RuntimeError):
@@ -106,6 +109,8 @@ def describe(error: Exception, advice: str = "") -> str:
         >>> describe(KeyError("logits"), "; please report it")
         "KeyError('logits'); please report it"
     """
+    if isinstance(error, IsADirectoryError) and error.filename:
+        return f"{error.filename}: {error.strerror}, where a file is needed: add the file's name"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     speaks_for_itself = isinstance(error, OSError | ValueError | TypeError | RuntimeError | ImportError)
@@ -132,10 +137,10 @@ def hint(word: object, known: Iterable[str], otherwise: str | None = None) -> st
     Args:
         word: What the user wrote.
         known: The names that would have been right.
-        otherwise: What to return if no name is much like the word. Without it, the nearest is always suggested.
+        otherwise: What to return if no name is much like the word. Without it, the names are listed.
 
     Returns:
-        The question that ends an error message.
+        The question, or the advice, that ends an error message.
 
     Examples:
         >>> hint("Mnist", ["CIFAR10", "MNIST"])
@@ -143,6 +148,13 @@ def hint(word: object, known: Iterable[str], otherwise: str | None = None) -> st
         >>> hint("kitti", ["CIFAR10", "MNIST"], otherwise="see the list")
         'see the list'
     """
-    by_lower_case = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, 1, 0 if otherwise is None else 0.6)
-    return f"did you mean {by_lower_case[nearest[0]]!r}?" if nearest else otherwise or ""
+    by_lower_case, typed = {name.lower(): name for name in known}, str(word).lower()
+    nearest = difflib.get_close_matches(typed, by_lower_case, 1, _LEAST_LIKENESS)
+    # Two swapped letters are too large a part of a short name to pass that test.
+    if nearest := nearest or [name for name in by_lower_case if len(name) < 4 and sorted(name) == sorted(typed)]:
+        return f"did you mean {by_lower_case[nearest[0]]!r}?"
+    if otherwise is not None:
+        return otherwise
+    names = sorted(by_lower_case.values())
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"choose from {', '.join(names[:_MOST_LISTED])}{more}" if names else "there is none to choose from"

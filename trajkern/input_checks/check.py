@@ -57,6 +57,20 @@ class InputCheck:
                 elif not tensor.is_meta:
                     self._check_range(name, sample_on_host(tensor))
 
+    def explain_failure(self, tensors: Mapping[str, Tensor], error: RuntimeError) -> None:
+        """Raises the model's error again in the caller's terms, if an input has another shape than in the fit."""
+        if type(error) is not RuntimeError:  # a caller may be waiting for a subclass, such as OutOfMemoryError
+            return
+        for name, tensor in tensors.items():
+            profile = self.profiles.get(name)
+            if profile and (tensor.ndim != len(profile.shape) + 1 or profile.shape_problem(tensor.shape)):
+                how = ", as in torch.stack([preprocess(image) for image in images])" if profile.image_size else ""
+                raise RuntimeError(
+                    f"the model failed on the input {name!r}, which is {str(tensor.dtype).removeprefix('torch.')} of "
+                    f"shape {tuple(tensor.shape)}, while in the fit it was {profile}: prepare it as the fit's inputs "
+                    f"were{how}. The model said: {error}"
+                ) from error
+
     def _check_later(self, name: str, images: Tensor, samples: bool) -> None:
         """Judges the sample of an earlier call if it has reached the host, and sends off another."""
         if not samples and name not in self._in_flight:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from trajkern.core.activations import Activations, Labels, as_head, as_labels
 from trajkern.core.progress import progress_bar
 from trajkern.core.tensors import as_tensor
+from trajkern.models.advice import FROM_FOLDER
 from trajkern.models.head import head_logits
 from trajkern.models.inputs import Inputs
 from trajkern.models.readings import Reading
@@ -67,8 +69,8 @@ def bind_batch(recorder: Recorder, batch: Any) -> tuple[Inputs, Labels | None]:
         labels = None
     elif has_axes:
         raise ValueError(
-            f"labels must have shape (N,), one label per row, not {shape}; if this is the model's second input, "
-            "give the batch as a dict, or as ((first input, second input), labels)"
+            f"labels must have shape (N,), one label per row, not {shape}: for one-hot labels, pass labels.argmax(1). "
+            "If this is the model's second input, give the batch as a dict, or as ((first input, second input), labels)"
         )
     if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Mapping):
         labels = None
@@ -153,7 +155,11 @@ def record_batches(
 ) -> Iterator[Activations]:
     """Does the work of `stream`, with `split` to separate each batch into what `record` takes and the labels."""
     if isinstance(batches, Tensor | np.ndarray | Mapping):
-        raise TypeError("expected an iterable of batches, such as a DataLoader; for one batch, pass [batch]")
+        raise TypeError(
+            "expected an iterable of batches, such as a DataLoader; for one batch, pass [batch] or [(inputs, labels)]"
+        )
+    if isinstance(batches, str | PathLike | None):
+        raise TypeError(f"expected an iterable of batches, such as a DataLoader, not {batches!r}; {FROM_FOLDER}")
     title = progress if isinstance(progress, str) else "Running the model"
     for batch in progress_bar(title, "batch", bool(progress), batches):
         inputs, labels = split(batch)

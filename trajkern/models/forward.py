@@ -71,7 +71,10 @@ class Forward:
         An eager pass runs the model inside `mode`, and puts each block's output in `tracked`.
         """
         if (main := inputs.main).ndim != self.input_rank:
-            raise ValueError(f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}")
+            advice = ": for a single input x, pass x[None]" * (main.ndim == self.input_rank - 1)
+            raise ValueError(
+                f"inputs must be a batch with {self.input_rank} axes, not of shape {tuple(main.shape)}{advice}"
+            )
         maps = self.maps if summarise else ()
         if not may_be_padded(inputs):
             return self._run(inputs, None, maps, gradients, for_scoring, compiled, mode, tracked)

@@ -109,7 +109,7 @@ def load_model(
     elif "/" in source and not source.startswith(_TORCHVISION):
         model, preprocess = _load_from_hub(source.removeprefix("hf-hub:"))
     else:
-        model, preprocess = _named(source).published()
+        model, preprocess = _load_published(source)
     return LoadedModel(model.float().eval(), preprocess, str(path.absolute()) if is_local else source, architecture)
 
 
@@ -120,6 +120,15 @@ def is_published(source: str) -> bool:
         return False
     _named(source)
     return True
+
+
+def _load_published(name: str) -> tuple[nn.Module, Preprocess]:
+    architecture = _named(name)
+    try:
+        return architecture.published()
+    except FileNotFoundError as error:  # Hugging Face's own subclass, which names no model
+        error.args = (f"the weights of {name} must be downloaded on first use, and that failed. {error}",)
+        raise
 
 
 def _load_file(path: Path, name: str, ema: bool | None, arguments: dict[str, Any]) -> LoadedModel:
@@ -237,5 +246,8 @@ def _load_transformers(source: str) -> tuple[nn.Module, Preprocess]:
 
 
 def _unknown_model(name: str, known: list[str]) -> ValueError:
-    advice = hint(name, known, otherwise="give a timm name, OWNER/NAME, torchvision/NAME or a path")
+    if Path(name).is_dir():
+        return ValueError(f"unknown model {name!r}; it is a folder with no config.json, so name its file of weights")
+    forms = "a timm name such as resnet18.a1_in1k, a Hugging Face OWNER/NAME, torchvision/NAME or a path"
+    advice = hint(name, known, otherwise=f"give {forms}")
     return ValueError(f"unknown model {name!r}; {advice}")

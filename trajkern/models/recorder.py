@@ -226,7 +226,10 @@ class Recorder:
 
     def _to_model(self, inputs: Inputs) -> Inputs:
         if (main := inputs.main).ndim < 2:
-            raise ValueError(f"inputs must be a batch, such as (N, 3, H, W), not of shape {tuple(main.shape)}")
+            raise ValueError(
+                f"inputs must be a batch, such as (N, 3, H, W), not of shape {tuple(main.shape)}: for a single input "
+                "x, pass x[None]. If these are labels, a fit takes a list of pairs, as in [(inputs, labels)]"
+            )
         weight = self._first_weight()
         is_alone = len(inputs.args) == 1 and not inputs.kwargs and inputs.args[0] is main
         if is_alone and main.dtype is weight.dtype and main.device == weight.device:  # the usual call costs little

@@ -11,6 +11,7 @@ from torch.jit import ScriptModule
 from trajkern.core.cautions import caution
 from trajkern.core.errors import PaddingWarning
 from trajkern.core.tensors import as_tensor
+from trajkern.models.advice import advice_on_inputs
 from trajkern.models.inputs import Inputs
 
 # Hugging Face's key, OpenOOD's, and the usual hand-written ones. They fill the first parameter, whatever its name.
@@ -59,7 +60,7 @@ class Signature:
             given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values())) or "nothing"
             raise TypeError(
                 f"the inputs must be tensors or arrays, already preprocessed and stacked, but got {given}; "
-                "a tokenizer or processor gives them with return_tensors='pt'"
+                + advice_on_inputs(next(iter((*args, *kwargs.values())), None))
             )
         return inputs
 

@@ -35,7 +35,7 @@ _MARGIN_IN_CLASS = 1.5
 _FEWEST_TO_STANDARDISE = 20
 _TOLERATED_EXCESS = 0.2
 """This is a share of the rate. One fit's false alarms vary by as much, at a rate of 5% and 500 calibration rows."""
-MORE_TRAIN = "at most half of train is held out, and never a class's last sample, so pass more of it, or val="
+MORE_TRAIN = f"at most half of train is held out, and never a class's last sample, so fit on more, or {PASS_VAL}"
 
 
 def calibration_rows(rows: int, rate: float, promise: Promise = ON_AVERAGE, classes: int = 1) -> int:
@@ -97,7 +97,7 @@ def warn_of_lone_classes(label_counts: Counter[Any], rate: float) -> None:
     """Warns as `warn_of_lone_rows` does, given the number of rows that were learned of each class."""
     if label_counts:
         lone = sum(count == 1 for count in label_counts.values())
-        warn_of_lone_rows(lone / label_counts.total(), rate, "pass val=, drawn like the inputs to come")
+        warn_of_lone_rows(lone / label_counts.total(), rate, f"{PASS_VAL}, drawn like the inputs to come")
 
 
 def most_calibration_rows(rate: float, promise: Promise = ON_AVERAGE, patches: bool = False) -> int:
@@ -183,10 +183,18 @@ class Splits:
         if self._rate is not None and (hold_out := self._calibration_from_train):
             rest = hold_out.finish()
             fewest, advice = 2 * samples_needed(self._rate, self._promise.confidence), MORE_TRAIN
-            if self._patches and self.rows_read < fewest:
-                advice = f"at most half of train is held out, so pass at least {fewest} good images, or val="
+            if self.rows_read < fewest:
+                advice = (
+                    f"at most half of train is held out to set the threshold, so fit on at least {fewest} "
+                    f"{'good images' if self._patches else 'samples'}, not {self.rows_read}, or {PASS_VAL}"
+                )
+            elif hold_out.lone_share > 0.5:
+                advice = (
+                    "most labels occur only once, and a class's last sample is never held out. Labels must be "
+                    f"classes, not measurements or ids: leave those out, or {PASS_VAL}"
+                )
             check_rows([hold_out.held], len(hold_out.held), self._rate, advice, self._promise)
-            warn_of_lone_rows(hold_out.lone_share, self._rate, "pass val=, drawn like the inputs to come")
+            warn_of_lone_rows(hold_out.lone_share, self._rate, f"{PASS_VAL}, drawn like the inputs to come")
             if hold_out.too_few_groups:
                 warn_of_few_distinct_rows(self._rate, f"{PASS_VAL}, drawn like the inputs to come")
             elif hold_out.has_runs:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, caution, collecting_cautions, joined_cautions
 from trajkern.core.errors import CalibrationWarning, ModelMismatchError, NotUpdatableError
@@ -38,6 +39,11 @@ class Learning:
     progress: bool
 
     def fit(self, recipe: Detector, train: Iterable[Any], val: Iterable[Any] | None) -> State:
+        if self.model is None and _looks_like_labels(val):
+            raise ValueError(
+                "val must have shape (N, D), one row for each vector. If these are labels, they go with the vectors, "
+                "as in fit((vectors, labels))"
+            )
         detector, profiler = recipe.with_settings(), InputProfiler()
         reader, train, val = self._reading(None, train, val)
         with collecting_cautions() as cautions:
@@ -129,6 +135,14 @@ def check_promise(state: State, rate: float, advice: str) -> None:
     state.calibration.check_size(rate, advice)
     for message in state.calibration.cautions(rate, state.head.classes):
         caution(message, CalibrationWarning)
+
+
+def _looks_like_labels(val: Any) -> bool:
+    """Tells whether `fit` was called as in scikit-learn, with a number or a name for each row in second place."""
+    if isinstance(val, Tensor):
+        return val.ndim == 1
+    is_column = isinstance(val, list) or getattr(val, "ndim", None) == 1
+    return is_column and np.isscalar(next(iter(val), None))
 
 
 def _fit_of(state: State) -> Fit:

@@ -18,6 +18,7 @@ from trajkern.detectors.framework.registry import as_detector
 from trajkern.input_checks import compare_preprocessing
 from trajkern.io import storage
 from trajkern.models import fingerprint
+from trajkern.models.advice import advice_on_model
 from trajkern.models.batches import bind_call
 from trajkern.models.inputs import Inputs
 from trajkern.models.legacy import checked_rules
@@ -108,7 +109,10 @@ class Scorer:
         **settings: Any,
     ) -> None:
         if not isinstance(model, nn.Module | None):
-            raise TypeError(f"model must be a torch.nn.Module, or None for vectors, not a {type(model).__name__}")
+            raise TypeError(
+                f"model must be a torch.nn.Module, or None for vectors, not a {type(model).__name__}"
+                + advice_on_model(model)
+            )
         if model is None and precision is not None:
             raise ValueError("precision says how to run a model, and there is none: leave it out for vectors")
         check_seed(seed)
@@ -262,8 +266,13 @@ class Scorer:
         state = self._state_on_model_device()
         call = self._bind(inputs, args, kwargs)
         state.check_inputs(call.tensors)
-        with self._fitted_inputs.watching(state.device):
-            scored = score_inputs(self._recorder, state.detector, state.head, call)
+        try:
+            with self._fitted_inputs.watching(state.device):
+                scored = score_inputs(self._recorder, state.detector, state.head, call)
+        except RuntimeError as error:
+            if state.inputs is not None:
+                state.inputs.explain_failure(call.tensors, error)
+            raise
         warn_if_fitted_without_masks(self._recorder, state, call)
         return judged(scored, state.calibration, self._rate, state.head.classes)
 
@@ -463,6 +472,8 @@ class Scorer:
             FileNotFoundError: There is no such file.
             ModelMismatchError: The model's weights are not those of the fit, or only one of the two has a model.
         """
+        if isinstance(path, nn.Module):
+            raise TypeError("the file comes first, and then the model: call Scorer.load(path, model)")
         with storage.read(path, verify=verify) as (description, tensors):
             state = State.restore(description, tensors)
             options = _checked_options(**description["options"])

@@ -67,7 +67,10 @@ class VectorLayout:
         found = {key: tensor.shape[1] for key, tensor in call.tensors.items()}
         lacks_vectors = not found or (VECTORS in self.widths and VECTORS not in found)
         if lacks_vectors or any(width != self.widths.get(key) for key, width in found.items()):
-            raise ValueError(f"{name} has {_layout_of(batch) or 'nothing'}, but the fit has {self}")
+            raise ValueError(
+                f"{name} has {_layout_of(batch) or 'nothing'}, but the fit has {self}: "
+                "make the vectors as the fit's were made, or fit a new scorer on these"
+            )
         return call
 
 

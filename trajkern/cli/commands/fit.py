@@ -13,6 +13,7 @@ from trajkern.cli.options import (
     add_confidence_option,
     add_model_options,
     add_scorer_run_options,
+    fraction,
     model_of,
     positive,
     precision_of,
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--false-alarm-rate",
-        type=float,
+        type=fraction,
         default=0.05,
         metavar="RATE",
         help="the share of in-distribution inputs that may be flagged (default: %(default)s)",

@@ -75,7 +75,9 @@ def run(options: argparse.Namespace) -> Status:
 def _sets(options: argparse.Namespace) -> tuple[ImageSet, ImageSet | None, dict[str, ImageSet]]:
     train = open_images(options.data)
     if train.labels is None or len(classes := sorted_labels(train.labels)) < 2:
-        raise ValueError(f"probes need two classes or more, but {options.data} does not have them")
+        raise ValueError(
+            f"probes need two classes or more, but {options.data} does not have them: make a subfolder for each class"
+        )
     val = None if options.val is None else _matched(open_images(options.val), options.val, classes)
     tests: dict[str, ImageSet] = {}
     for path in options.test or ():

@@ -14,7 +14,7 @@ from trajkern.cli.console import SkippedImages, Status, print_notice
 from trajkern.cli.fitted import check_paths, check_vectors
 from trajkern.cli.heat_maps import Overlays, check_can_overlay
 from trajkern.cli.images import image_batches
-from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
+from trajkern.cli.options import add_saved_model_options, add_scorer_run_options, fraction
 from trajkern.cli.outputs import check_output
 from trajkern.cli.report.scores import ScoreReport
 from trajkern.cli.saved import open_for_images, open_for_vectors, promise_of
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     overlays = "also write each image with its heat map over it; FILE must be fitted with --detector patches"
     parser.add_argument("--heat-maps", type=Path, metavar="DIR", help=overlays)
     add_saved_model_options(parser)
-    parser.add_argument("--false-alarm-rate", type=float, metavar="RATE", help="(default: the rate of the fit)")
+    parser.add_argument("--false-alarm-rate", type=fraction, metavar="RATE", help="(default: the rate of the fit)")
     discoveries = "add a column is_discovery, among whose True rows at most this share is expected to be ID"
     parser.add_argument("--false-discovery-rate", type=_rate, metavar="RATE", help=discoveries)
     add_scorer_run_options(parser)
@@ -62,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Status:
+    if options.scorer.is_dir():
+        raise ValueError(f"{options.scorer} is a folder: the scorer's file comes first, as in trajkern score FILE DATA")
     with collecting_cautions() as cautions:  # for the page, whose reader may not see the terminal
         return (_score_vectors if takes_vectors(options) else _score_images)(options, cautions)
 

@@ -75,6 +75,8 @@ def _selected(
         kept = {field for field in wanted if tensors_of(acts, field)}
         if missing := [field for field in wanted if field in needs and field not in kept]:
             advice = max(map(advice_on, missing))
+            if missing == ["labels"]:
+                advice = ": give them with the data, as in batches of (inputs, labels)"
             raise MissingInputError(f"{name} has no {' and no '.join(missing)}, which {reader} needs{advice}")
         first = first or (kept, layout_of(acts, kept))
         if kept != first[0]:

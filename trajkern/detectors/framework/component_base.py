@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trajkern.core.activations import Activations
+from trajkern.core.errors import hint
 from trajkern.detectors.framework.batch import Batch, Layout, tensor_names, tensors_of
 from trajkern.detectors.framework.fitting import CPU, Fitting
 from trajkern.models.readings import Reading
@@ -210,9 +211,8 @@ class ComponentBase:
         """
         known = self.setting_names()
         if unknown := sorted(set(changes) - known):
-            raise TypeError(
-                f"there is no setting {unknown[0]!r}: this detector has {', '.join(sorted(known)) or 'none'}"
-            )
+            has, close = ", ".join(sorted(known)) or "none", hint(unknown[0], known, "")
+            raise TypeError(f"there is no setting {unknown[0]!r}: this detector has {has}" + (close and f"; {close}"))
         return self.replaced({name: _plain(value) for name, value in changes.items()})
 
     def replaced(self: _Self, changes: dict[str, Any]) -> _Self:

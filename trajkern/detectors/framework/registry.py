@@ -1,15 +1,18 @@
 """Registers detectors, and creates them by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
+from trajkern.core.errors import hint
 from trajkern.detectors.framework.detector import Detector
 from trajkern.detectors.framework.fusion import Fusion
 
 _Subclass = TypeVar("_Subclass", bound=Detector)
 
 _DETECTORS: dict[str, type[Detector]] = {}
+_OTHER_NAMES = {"mahalanobis": "mds", "energy": "ebo", "maxlogit": "mls", "maxsoftmax": "msp", "softmax": "msp"}
+"""Papers and other libraries call these detectors so."""
 
 
 def register(name: str) -> Callable[[type[_Subclass]], type[_Subclass]]:
@@ -95,8 +98,15 @@ def create_detector(name: str, **settings: Any) -> Detector:
     """
     if not isinstance(name, str):
         raise TypeError(f"a detector's name must be a string, not {name!r}")
-    if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
-        known = ", ".join(list_detectors(heat_maps=True, conditional=True))
-        raise ValueError(f"there is no detector {unknown[0]!r}: choose from {known}, or NAME+trajectory")
+    check_detector_name(name)
     pieces = [_DETECTORS[piece]() for piece in name.split("+")]
     return reduce(lambda base, complement: Fusion(base=base, complement=complement), pieces).with_settings(**settings)
+
+
+def check_detector_name(name: str, groups: Sequence[str] = ()) -> None:
+    """Refuses a name that `create_detector` does not know. The error also offers `groups`, such as a study's "all"."""
+    if unknown := [piece for piece in name.split("+") if piece not in _DETECTORS]:
+        known = [*sorted(_DETECTORS), *groups]
+        meant = _OTHER_NAMES.get("".join(filter(str.isalpha, unknown[0].lower())), unknown[0])
+        choose = f"{close} Or choose" if (close := hint(meant, known, "")) else "choose"
+        raise ValueError(f"there is no detector {unknown[0]!r}; {choose} from {', '.join(known)}, or NAME+trajectory")

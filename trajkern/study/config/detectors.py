@@ -13,6 +13,7 @@ from trajkern.detectors import Detector, create_detector, list_detectors
 from trajkern.detectors.framework.batch import tensor_names
 from trajkern.detectors.framework.detector_base import readings_of
 from trajkern.detectors.framework.graph import all_components
+from trajkern.detectors.framework.registry import check_detector_name
 from trajkern.models.readings import FurtherPass, MapReading, Reading
 from trajkern.pipeline.candidates import Candidate, Grid, candidates_of, label
 from trajkern.study.config.code_keys import code_key
@@ -123,9 +124,7 @@ def _located(value: Any, folder: Path) -> Any:
 def _named(spec: DetectorSpec, folder: Path) -> tuple[str, Detector]:
     """Returns the detector that `spec` names, before the study's settings are applied, and what results call it."""
     if spec.factory is None and ":" not in spec.name:
-        names = list_detectors(heat_maps=True, conditional=True)
-        if unknown := [piece for piece in spec.name.split("+") if piece not in names]:
-            raise ValueError(f"there is no detector {unknown[0]!r}; {hint(unknown[0], [*names, *_GROUPS, 'paper'])}")
+        check_detector_name(spec.name, list(dict.fromkeys([*_GROUPS, "paper"])))
         return spec.name, create_detector(spec.name)
     given = spec.factory or spec.name
     with named_code(given, folder) if isinstance(given, str) else nullcontext(given) as factory:

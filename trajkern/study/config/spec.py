@@ -333,5 +333,6 @@ def _message(error: Any) -> str:
     ]
     text = error["msg"].removeprefix("Value error, ")
     if error["type"] == "literal_error":
-        text += f", not {error['input']!r}; {hint(error['input'], error['ctx']['expected'].split(chr(39))[1::2])}"
+        close = hint(error["input"], error["ctx"]["expected"].split("'")[1::2], "")
+        text += f", not {error['input']!r}" + (close and f"; {close}")
     return f"{' '.join(map(str, steps))}: {text}" if steps else text

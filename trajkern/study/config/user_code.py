@@ -42,7 +42,8 @@ def _found(name: str, names: dict[str, Any], where: str) -> Callable[..., Any]:
     modules = {getattr(each, "__module__", None) for each in names.values() if isinstance(each, type)}
     names = {key: each for key, each in _DETECTORS.items() if each.__module__ in modules} | names
     if not callable(found := names.get(name)):
-        raise ValueError(f"{where} has no function {name!r}; {hint(name, names)}")
+        functions = [key for key, each in names.items() if callable(each)]
+        raise ValueError(f"{where} has no function {name!r}; {hint(name, functions)}")
     return found
 
 
