@@ -95,12 +95,15 @@ def test_a_failure_that_the_shape_does_not_explain_is_left_as_it_is(scorer, erro
         ("fit x.npy --out nowhere/new", 1, "there is no folder nowhere"),
         ("fit x.npy --out new", 1, "--val"),
         ("score . scorer.safetensors --out new", 1, "trajkern score FILE DATA"),
+        ("score labels.csv x.npy --out new", 1, "`trajkern fit` or Scorer.save wrote"),
+        ("fit x.npy --labels labels.csv --out new", 1, "numpy.save"),
         ("report .", 1, "where a file is needed"),
     ],
 )
 def test_an_error_of_a_command_names_the_next_step(tmp_path, monkeypatch, capsys, line, status, advice):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", VECTORS[:10].numpy())
+    Path("labels.csv").write_text(5 * "cat\ndog\n", "utf-8")
     try:
         found = main(line.split())
     except SystemExit as exit:

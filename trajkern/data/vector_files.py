@@ -58,6 +58,8 @@ def _reading(path: Path) -> Iterator[None]:
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if str(path) in str(error):
             raise
+        if "magic string is not correct" in str(error):
+            raise ValueError(f"cannot read {path}: it is not an .npy file, so write it with numpy.save") from error
         if "Python objects" in str(error):
             raise ValueError(
                 f"{path} holds Python objects, which only pickle can read: save numbers, or text with dtype=str"

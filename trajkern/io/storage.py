@@ -177,12 +177,20 @@ def _opened(path: FilePath, content: str) -> Iterator[tensor_file.TensorFile]:
             f"{min(limits, key=limits.__getitem__)}"
         ) from error
     except _MALFORMED as error:
-        raise FileFormatError(f"{path} is damaged, or is not a saved {content} ({error!r})") from error
+        raise FileFormatError(
+            f"{path} is damaged, or is not a saved {content} ({error!r}): {_give(content)}"
+        ) from error
+
+
+def _give(content: str) -> str:
+    if content == "scorer":
+        return "give a file that `trajkern fit` or Scorer.save wrote, not the model's weights"
+    return "give a file that its `save` wrote"
 
 
 def _check_header(path: FilePath, header: dict[str, str], content: str) -> None:
     if header.get("format") != f"trajkern-{content}":
-        raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}")
+        raise FileFormatError(f"{path} is a safetensors file, but not a saved trajkern {content}: {_give(content)}")
     if (version := int(header["format_version"])) > FORMAT_VERSION:
         raise FileFormatError(
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this trajkern "
