@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # Most tests are too small to use a second thread. A file's tests share fixtures, so they stay in one process.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        config.option.dist, config.option.loadscopereorder = "loadfile", False
     if folder := config.getoption("cpu_build"):
         _use_cpu_build(folder)
     if config.getoption("stand_in"):
