@@ -42,7 +42,7 @@ def test_fit_says_which_weights_it_took_and_score_takes_the_same(run):
     )
     assert "average" not in run(f"fit test --model last.pt {SMALL} --false-alarm-rate 0.2 --no-ema --out raw")[2]
     for name in ("average", "raw"):
-        assert run(f"score {name} test/blue --out scores.csv")[::2] == (0, "")
+        assert run(f"score {name} train --out scores.csv")[::2] == (0, "")
     assert "other weights" in run("score raw test/blue --ema --out scores.csv")[2]
     assert "fitted with img_size=32" in run("score raw test/blue --model-argument img_size=40 --out scores.csv")[2]
 
