@@ -158,7 +158,7 @@ def test_openood_presets(tmp_path, benchmark_name):
 
 
 def test_the_shipped_study_files(tmp_path):
-    assert [len(read_study(STUDIES / f"{name}.toml")[0].model) for name in ("pretrained", "recipes")] == [4, 6]
+    assert len(read_study(STUDIES / "imagenette.toml")[0].model) == 4
     write_benchmark(tmp_path / "data/openood", "imagenet")
     for seed, name in enumerate(("MNIST", "FashionMNIST")):
         write_mnist(tmp_path / "data" / name / "raw", seed)

@@ -187,8 +187,8 @@ def test_the_record_and_the_rebuilt_report(whole, tmp_path):
     assert torch.__version__.startswith(record["versions"]["torch"])
     assert [split["images"] for split in record["splits"]] == [255, 45, 30, 60, 30, 30, 20]
     assert len({split["hash"] for split in record["splits"]}) == 7
-    assert main(["report", str(whole / "results.csv"), "--out", str(tmp_path / "again.html")]) == 0
-    assert (tmp_path / "again.html").read_text("utf-8") == (whole / "report.html").read_text("utf-8")
+    assert main(["report", str(whole / "results.csv"), "--out", str(tmp_path / "report.html")]) == 0
+    assert (tmp_path / "report.html").read_text("utf-8") == (whole / "report.html").read_text("utf-8")
 
 
 def test_models_that_differ_only_in_code_do_not_share_the_cache(tmp_path, monkeypatch):
