@@ -43,7 +43,7 @@ def assert_same(run, scorer, pixels):
 
 
 # Between them, these use every op, the head and a reading. The others are in the slow tier.
-QUICK = {"default", "knn", "rmdspp", "ash", "vim", "gen", "ats", "fdbd", "nnguide", "msp+trajectory"}
+QUICK = {"default", "rmdspp", "ash", "ats", "nnguide", "msp+trajectory"}
 EXPORTED = [
     *sorted({*trajkern.list_detectors()} - {"odin", "adascale", "nac", "grad-uncertainty"} | {"rankfeat"}),
     "msp+trajectory",

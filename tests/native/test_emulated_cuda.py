@@ -67,6 +67,7 @@ def test_a_missing_bounds_check_is_caught(probe_mutant):
     assert "subtract_routes" in result.stdout, result.stdout
 
 
+@pytest.mark.slow
 def test_a_missing_barrier_is_caught(probe_mutant):
     # Warps then read a stage of shared memory that others have not yet filled.
     result = probe_mutant("product.cuh", r"(wait_for_copies<.*>\(\);\s*)__syncthreads\(\);", r"\1")
@@ -74,6 +75,7 @@ def test_a_missing_barrier_is_caught(probe_mutant):
     assert "AssertionError: Tensor-likes are not close" in result.stdout, result.stdout
 
 
+@pytest.mark.slow
 def test_an_overrun_into_the_next_part_of_the_workspace_is_caught(probe_mutant):
     result = probe_mutant(
         "surprise.cu", r"(hidden = arena.take<float>\(rows \* padded<float>\(model.hidden\))", r"\1 - 1"

@@ -48,7 +48,8 @@ def tensors(acts):
 
 
 def devices_of(detector):
-    return {tensor.device for tensor in dump_detector(detector)[1].values()}
+    """A bank's metric becomes a tensor only to be saved."""
+    return {tensor.device for name, tensor in dump_detector(detector)[1].items() if not name.endswith("metric")}
 
 
 @pytest.fixture(scope="module")
