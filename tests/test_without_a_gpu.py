@@ -29,6 +29,7 @@ def test_the_gpu_tests_pass_on_the_stand_in(emulator, tmp_path):
     output_of(
         *(sys.executable, "-m", "pytest", "--stand-in", f"--emulator={emulator}", "-m", "gpu and not slow"),
         *("-q", "-p", "no:cacheprovider", f"--junitxml={tmp_path / 'report.xml'}", f"--basetemp={tmp_path / 'files'}"),
+        "--deselect=tests/ops/test_knn_op.py::test_awkward_data",  # test_emulated_cuda.py runs it on the same kernels
         *files_with_gpu_tests(),
         cwd=ROOT,
     )

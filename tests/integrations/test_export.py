@@ -42,8 +42,8 @@ def assert_same(run, scorer, pixels):
         assert torch.equal(outputs["is_ood"], outputs["p_value"] <= scorer.false_alarm_rate)
 
 
-# Between them, these use every op, the head and a reading. The others are in the slow tier.
-QUICK = {"default", "rmdspp", "ash", "ats", "nnguide", "msp+trajectory"}
+# With the tests of `default` below, these use every op, the head and a reading. The others are in the slow tier.
+QUICK = {"rmdspp", "ash", "ats", "msp+trajectory"}
 EXPORTED = [
     *sorted({*trajkern.list_detectors()} - {"odin", "adascale", "nac", "grad-uncertainty"} | {"rankfeat"}),
     "msp+trajectory",

@@ -14,8 +14,16 @@ from xml.etree import ElementTree
 import pytest
 from builds import ROOT, Build, library, output_of, require, require_sanitizers, run_sanitized_pytest
 
+from trajkern.ops.backend import cpu_targets
+
 OPS = ("knn", "mahalanobis", "surprise", "linear-surprise", "fold-roots")
 ARM_COMPILER = "aarch64-linux-gnu-g++"
+NEWER_X86 = ("avx2-vnni", "avx512-bw", "avx512-vnni", "avx512-bf16")
+
+
+def leaving_out(names):
+    """The options that keep these targets from being compiled, which takes most of a build's time."""
+    return {f"compiles_{name.replace('-', '_')}": "OFF" for name in names}
 
 
 def build_driver(folder, **options):
@@ -39,6 +47,7 @@ def assert_passes(driver, expected_targets):
 def sanitized(tmp_path_factory):
     require_sanitizers()
     options = {"Python_EXECUTABLE": sys.executable} if find_spec("pybind11") else {"TRAJKERN_PYTHON": "OFF"}
+    options |= leaving_out({*NEWER_X86} - {*cpu_targets()})
     return Build(tmp_path_factory.mktemp("sanitized"), TRAJKERN_SANITIZE="ON", **options)
 
 
@@ -46,7 +55,7 @@ def test_every_target_here_under_sanitizers(sanitized):
     sanitized.make("cpu_tests")
     driver = sanitized.output / "cpu_tests"
     available = targets(driver)
-    assert available[-1] == "portable"
+    assert available == cpu_targets()
     assert_passes([driver], available)
 
 
@@ -103,7 +112,8 @@ def on_x86(tmp_path_factory):
     version = re.search(r"version (\d+)\.(\d+)", output_of("qemu-x86_64", "--version"))
     if (int(version[1]), int(version[2])) < (7, 2):
         pytest.skip("qemu emulates AVX2 from version 7.2 on")
-    driver = build_driver(tmp_path_factory.mktemp("x86_64"))
+    # The newest AVX-512 target has the others' instructions, and the same source.
+    driver = build_driver(tmp_path_factory.mktemp("x86_64"), **leaving_out(["avx512-bw", "avx512-vnni"]))
     return lambda model: ["qemu-x86_64", "-cpu", model, driver]
 
 
