@@ -26,6 +26,12 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be above 0, not {value!r}")
 
 
+def check_fraction(name: str, value: Any) -> None:
+    check_positive(name, value)
+    if value > 1:
+        raise ValueError(f"{name} must be at most 1, not {value}")
+
+
 def check_percentile(name: str, value: Any) -> None:
     check_finite(name, value)
     if not 0 <= value < 100 or 0 < value < 1:  # pytorch-ood's 0.9 would quietly mean 0.9%

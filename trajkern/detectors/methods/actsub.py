@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trajkern.core.activations import Activations
-from trajkern.core.checks import check_count, check_percentile, check_positive, warn_unsuitable, within
+from trajkern.core.checks import check_count, check_fraction, check_percentile, check_positive, warn_unsuitable, within
 from trajkern.core.sampling import Thinning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
@@ -31,9 +31,7 @@ class Subspaces(Component, kind="activation-subspaces"):
     op: KnnBank = stored()
 
     def check_settings(self) -> None:
-        check_positive("fraction", self.fraction)
-        if self.fraction > 1:
-            raise ValueError(f"fraction must be at most 1, not {self.fraction}")
+        check_fraction("fraction", self.fraction)
 
     def start(self, fitting: Fitting) -> None:
         self._sample = Thinning(self.fraction, (fitting.seed, SeedStream.ACTSUB_SAMPLE))

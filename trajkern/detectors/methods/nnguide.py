@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trajkern.core.activations import Activations
-from trajkern.core.checks import check_count, check_positive, warn_unsuitable, within
+from trajkern.core.checks import check_count, check_fraction, warn_unsuitable, within
 from trajkern.core.sampling import Thinning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
@@ -27,9 +27,7 @@ class GuideBank(Component, kind="guide-bank"):
     length: float = stored()
 
     def check_settings(self) -> None:
-        check_positive("fraction", self.fraction)
-        if self.fraction > 1:
-            raise ValueError(f"fraction must be at most 1, not {self.fraction}")
+        check_fraction("fraction", self.fraction)
 
     def start(self, fitting: Fitting) -> None:
         self._sample = Thinning(self.fraction, (fitting.seed, SeedStream.NNGUIDE_SAMPLE))
