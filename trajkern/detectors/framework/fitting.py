@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trajkern.core.devices import CPU
 from trajkern.core.sampling import ClassIndex
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.batch import Batch, Layout
 from trajkern.ops import full_precision
 from trajkern.splitting.hold_out import HoldOut
 
-CPU = torch.device("cpu")
 MAX_VAL_ROWS = 2000
 VAL_SHARE = 0.15
 
