@@ -8,7 +8,7 @@ from trajkern.core.checks import check_count, check_fraction, check_percentile, 
 from trajkern.core.sampling import Thinning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework import Batch, Component, Detector, Fitting, register, stored, uses
-from trajkern.detectors.methods.shaping import sum_ratio
+from trajkern.detectors.methods.shaping import count_above, sum_ratio
 from trajkern.detectors.methods.softmax import energy
 from trajkern.detectors.statistics.head import LinearHead
 from trajkern.ops import KnnBank
@@ -101,6 +101,6 @@ class ActSub(Detector):
 
     def _energies(self, batch: Batch) -> Tensor:
         decisive = batch[self.subspaces][0]
-        kept = max(1, decisive.shape[1] - round(decisive.shape[1] * self.percentile / 100))
+        kept = max(1, count_above(self.percentile, decisive.shape[1]))
         ratio = sum_ratio(decisive.sum(1, keepdim=True), decisive.topk(kept).values.sum(1, keepdim=True))
         return energy(self.subspaces.head(decisive * ratio.exp()))

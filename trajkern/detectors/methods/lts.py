@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from trajkern.detectors.framework import Batch, register
-from trajkern.detectors.methods.shaping import Shaping, sum_ratio
+from trajkern.detectors.methods.shaping import Shaping, count_above, sum_ratio
 from trajkern.detectors.methods.softmax import energy
 
 
@@ -19,7 +19,6 @@ class LogitScaling(Shaping):
 
     def evaluate(self, batch: Batch) -> Tensor:
         features = batch.features.float().relu()
-        width = features.shape[1]
-        largest = features.topk(max(1, width - round(width * self.percentile / 100)), sorted=False).values
+        largest = features.topk(max(1, count_above(self.percentile, features.shape[1])), sorted=False).values
         ratio = sum_ratio(features.sum(1, keepdim=True), largest.sum(1, keepdim=True))
         return energy(ratio.square() * batch[self.head])

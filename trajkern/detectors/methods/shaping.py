@@ -83,7 +83,7 @@ class TopFeatures(Shaping):
     def finish(self, fitting: Fitting) -> None:
         features = fitting.sample.features
         width = features.shape[1]
-        self.kept = width - round(width * self.percentile / 100)
+        self.kept = count_above(self.percentile, width)
         if self.kept == 0:
             raise TooLittleDataError(f"percentile = {self.percentile} keeps none of the {width} features")
         if -features.clamp_max(0).sum() > _MOST_NEGATIVE_SHARE * features.abs().sum():
@@ -96,6 +96,11 @@ class TopFeatures(Shaping):
         """Returns each row's sum, over the sum of its kept features."""
         top_sum = (features - least_kept).relu_().sum(1, keepdim=True) + self.kept * least_kept
         return sum_ratio(features.sum(1, keepdim=True), top_sum)
+
+
+def count_above(percentile: float, width: int) -> int:
+    """Returns how many of `width` features lie above the percentile."""
+    return width - round(width * percentile / 100)
 
 
 def sum_ratio(total: Tensor, top_sum: Tensor) -> Tensor:
