@@ -127,10 +127,7 @@ def test_probes(run):
 
 def test_kernels(run):
     rows = torch.eye(8)
-    tensors = dict.fromkeys(("rows", "queries", "x", "means", "covariance", "w1", "w2"), rows)
-    tensors |= dict.fromkeys(("mean", "b1", "b2"), rows[0]) | dict.fromkeys(("depth", "variance"), torch.ones(1, 8))
-    tensors |= dict.fromkeys(("routes", "states"), rows.view(4, 2, 8))
-    names = run("kernels.md", k=2, classes=torch.arange(4), chunks=rows.split(3), **tensors)
+    names = run("kernels.md", chunks=rows.split(3))
     assert names["bank"].kth_distance(rows, 2).tolist() == [2] * 8
     assert names["terms"].shape == (5, 1)
 
