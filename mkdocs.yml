@@ -95,6 +95,7 @@ nav:
   - Measurements:
       - measurements/accuracy.md
       - measurements/speed.md
+      - measurements/in-use.md
       - Training and detectors: measurements/study-findings.md
   - Development:
       - development/architecture.md
