@@ -2,7 +2,7 @@
 
 python bench/authors_code.py FOLDER
 
-FOLDER holds clones of the repositories that docs/reference/recent-detectors.md names. Their code is run.
+FOLDER holds clones of the repositories that docs/methods/agreement.md names. Their code is run.
 """
 
 import argparse
