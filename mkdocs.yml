@@ -85,6 +85,8 @@ nav:
   - Methods:
       - methods/default.md
       - methods/trajectory.md
+      - methods/agreement.md
+      - methods/best-detector.md
       - methods/calibration.md
       - methods/monitor.md
       - methods/audit.md

@@ -47,7 +47,7 @@ def compare_detectors(results: pd.DataFrame, folder: FilePath = ".") -> Comparis
     """Finds the detectors that cannot be told from the best, by mean AUROC over the table's models, sets and seeds.
 
     The group holds the truly best in 95% of draws of the test images, however many detectors there are. It speaks of
-    these models and OOD sets, and not of others. docs/reference/study-report.md has the method.
+    these models and OOD sets, and not of others. docs/methods/best-detector.md has the method.
 
     Args:
         results: A table as `read_results` returns, or some of its rows, such as one model's.
