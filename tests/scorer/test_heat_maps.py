@@ -164,6 +164,24 @@ def test_an_edge_that_the_model_drops_is_named():
     assert "drops" not in str(Scorer(cnn(), "patches").fit(images, progress=False))  # it pads
 
 
+def test_a_dropped_edge_is_named_even_if_the_cells_divide_the_image():
+    with pytest.warns(UnsuitableDataWarning, match="drops the bottom edge.*such as 12 × 48"):
+        Scorer(Transformer(), "patches").fit([good(40, size=(15, 48))], progress=False)
+
+
+def test_a_model_that_pads_its_input_says_that_its_maps_are_out_of_place():
+    class Pads(Transformer):
+        def forward(self, images):
+            return super().forward(nn.functional.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4)))
+
+    def cautions(model, size):
+        return " ".join(Scorer(model, "patches", bank_size=0).fit([good(40, size=size)], progress=False).cautions)
+
+    with pytest.warns(UnsuitableDataWarning, match="up to 3 pixels out of place.*such as 16 × 24"):
+        assert "pads images of 16 × 21" in cautions(Pads(), (16, 21))
+    assert "pads" not in cautions(Pads(), (16, 24)) + cautions(cnn(), (16, 21))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "grid"),
     [

@@ -9,6 +9,7 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d
 
 from trajkern.core.cautions import caution
 from trajkern.core.errors import UnsuitableDataWarning
+from trajkern.models.patch_sizes import cell_size, steps_to
 from trajkern.models.patches import PatchLayout, PatchPaths
 from trajkern.models.structure import Tap
 from trajkern.models.trace import Call, Value
@@ -29,6 +30,8 @@ _BETTER_FIT = 1.15
 """A grid that starts at another token must explain the probe this much better, for ours to count as wrong."""
 _EDGE = slice(-2, None)
 """Convolutions without padding often drop one pixel, which hides nothing."""
+_HARMLESS_PADDING = 1 / 4
+"""A map that is out of place by at most this share of a cell is as exact as the grid allows."""
 _ROUNDING = 1e-5
 """Two rows of a batch whose paths differ by less than this are the same to the model."""
 
@@ -57,6 +60,7 @@ class PatchBlocks:
             )
         chosen = _spread(fine if len(fine) > 1 else list(leading), reading.blocks)
         self.leading = {tap.call: leading[tap] for tap in chosen}
+        self._chosen = chosen
         self._has_tokens = any(len(tap.pooling.spatial_axes) == 1 for tap in chosen)
 
     def cells(self, tap: Tap, output: Tensor, shape: Sequence[int]) -> Tensor:
@@ -91,20 +95,52 @@ class PatchBlocks:
             first = change[..., : layout.widths[0]].square().sum(2)
             _check_order(first, layout)
             _check_start(first, layout, next(iter(self.leading.values())))
-        edges = {"bottom": (_EDGE, slice(None)), "right": (slice(None), _EDGE)}
-        unseen = [
-            name
-            for (name, edge), pixels, cells in zip(edges.items(), layout.image, layout.grid, strict=True)
-            if pixels % cells and _change(image, edge, record)[0][..., -layout.widths[-1] :].abs().max() < _ROUNDING
-        ]
-        if unseen:
-            height, width = (pixels - pixels % cells for pixels, cells in zip(layout.image, layout.grid, strict=True))
-            caution(
-                f"this model drops the {' and '.join(unseen)} edge of images of {layout.image[0]} × {layout.image[1]} "
-                "pixels, so a defect there is missed, and heat maps are a little out of place: use a multiple of its "
-                f"patch size, such as {height} × {width}",
-                UnsuitableDataWarning,
-            )
+        # The coarsest grid reaches farthest beyond the image, or stops soonest.
+        tap = min(reversed(self._chosen), key=lambda tap: math.prod(self._grid(tap, layout.image)))
+        steps, grid = [*steps_to(_traced(tap)), _traced(tap)], self._grid(tap, layout.image)
+        cell = cell_size(steps, grid, layout.image)
+        _check_edges(image, record, layout, cell)
+        # A convolution's own padding is the same on both sides, and moves a map no more at one size than at another.
+        if cell is not None and any(step.operation == "pad" for step in steps):
+            _check_padding(layout.image, grid, cell)
+
+    def _grid(self, tap: Tap, image: Size) -> tuple[int, ...]:
+        sizes = tuple(_traced(tap).shape[axis] for axis in tap.pooling.spatial_axes)
+        return sizes if len(sizes) == 2 else _grid_of(sizes[0] - self.leading[tap.call], image, tap.name)
+
+
+def _check_edges(
+    image: Tensor, record: Callable[[Tensor], list[Tensor]], layout: PatchLayout, cell: Sequence[int] | None
+) -> None:
+    """Warns of an edge that the model does not see."""
+    beyond = [pixels % divisor for pixels, divisor in zip(layout.image, cell or layout.grid, strict=True)]
+    edges = {"bottom": (_EDGE, slice(None)), "right": (slice(None), _EDGE)}
+    unseen = [
+        name
+        for (name, edge), extra, pixels, cells in zip(edges.items(), beyond, layout.image, layout.grid, strict=True)
+        if (extra or pixels % cells)
+        and _change(image, edge, record)[0][..., -layout.widths[-1] :].abs().max() < _ROUNDING
+    ]
+    if unseen:
+        height, width = (pixels - extra for pixels, extra in zip(layout.image, beyond, strict=True))
+        caution(
+            f"this model drops the {' and '.join(unseen)} edge of images of {layout.image[0]} × {layout.image[1]} "
+            "pixels, so a defect there is missed, and heat maps are a little out of place: use a multiple of its "
+            f"patch size, such as {height} × {width}",
+            UnsuitableDataWarning,
+        )
+
+
+def _check_padding(image: Size, grid: Sequence[int], cell: Sequence[int]) -> None:
+    """Warns of a grid that reaches beyond the image, since a heat map spreads it over the image alone."""
+    padded = [cells * size for cells, size in zip(grid, cell, strict=True)]
+    extra = [whole - pixels for whole, pixels in zip(padded, image, strict=True)]
+    if any(pixels > _HARMLESS_PADDING * size for pixels, size in zip(extra, cell, strict=True)):
+        caution(
+            f"this model pads images of {image[0]} × {image[1]} pixels, so its heat maps and masks are up to "
+            f"{max(extra)} pixels out of place: use a multiple of its patch size, such as {padded[0]} × {padded[1]}",
+            UnsuitableDataWarning,
+        )
 
 
 def _change(
@@ -175,12 +211,8 @@ def _leading_tokens(tap: Tap) -> int:
     """Counts the class and register tokens: those beyond the cells of the last convolution that made the patches."""
     if len(tap.pooling.spatial_axes) != 1:
         return 0
-    tokens, seen, waiting = _traced(tap).shape[tap.pooling.spatial_axes[0]], set(), [_traced(tap)]
-    while waiting:
-        new = {source for source in waiting.pop().sources if source not in seen}
-        seen |= new
-        waiting += new
-    for step in sorted(seen, key=lambda step: -step.index):
+    tokens = _traced(tap).shape[tap.pooling.spatial_axes[0]]
+    for step in reversed(steps_to(_traced(tap))):
         cells = math.prod(step.shape[2:])
         if step.operation == "conv2d" and cells > 1 and 0 <= tokens - cells <= _MOST_LEADING_TOKENS:
             return tokens - cells
