@@ -175,3 +175,17 @@ def test_nac_tells_states_near_a_half_apart():
     )
     scores = [trajkern.create_detector("nac", finest=each).fit(val, val).score(unsure) for each in ("centre", "tails")]
     assert [each.unique().tolist() for each in scores] == [[0], [1]]
+
+
+def test_nac_warns_exactly_where_its_steepness_turns_the_ranking_over(recwarn):
+    (reading,), random = trajkern.create_detector("nac").readings, torch.Generator().manual_seed(0)
+    val, known, unsure = (
+        Activations(logits=torch.zeros(200, 2), readings={reading.key: [size * states]})
+        for size in (0.003, 0.003, 0.0003)
+        for states in [torch.randn(200, 32, generator=random) / 3 + torch.arange(32) % 2 * 2 - 1]
+    )
+    for steepness, inverts in ((1, True), (1000, False)):
+        recwarn.clear()
+        detector = trajkern.create_detector("nac", steepness=steepness, full_count=200).fit(val, val)
+        assert (trajkern.metrics.auroc(detector.score(known), detector.score(unsure)) < 0.6) == inverts
+        assert any("try steepness=10 or more" in str(each.message) for each in recwarn) == inverts == bool(recwarn)

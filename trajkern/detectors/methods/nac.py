@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from trajkern.core.checks import check_choice, check_count, check_positive
+from trajkern.core.checks import check_choice, check_count, check_positive, warn_unsuitable
 from trajkern.detectors.framework import Batch, Fitting, register, stored
 from trajkern.detectors.methods.softmax import ComparesClasses
 from trajkern.models.gradient_readings import NeuronStates
@@ -14,6 +14,9 @@ from trajkern.models.readings import Reading
 _LEAST_STATE = 1e-6
 _BASE = 1000
 _MAX_BINS = 10_000
+_UNSURE = 1e-6
+"""This times a row's gradients stands for an input whose logits are all but equal."""
+_USUAL_RATE = 0.05
 
 
 @register("nac")
@@ -57,17 +60,26 @@ class NeuronCoverage(ComparesClasses):
         else:
             lower = _LEAST_STATE * (0.5 / _LEAST_STATE) ** steps
         self.edges = torch.cat([lower, 1 - lower[:-1].flip(0)]).logit().div(self.steepness).float().to(fitting.device)
-        self.coverages = []
-        for bins in self._bins(fitting.val):
+        self.coverages, states = [], fitting.val.reading(NeuronStates())
+        for bins in self._bins(states):
             counts = bins.new_zeros(self.bins, bins.shape[1]).scatter_add_(0, bins, torch.ones_like(bins))
             self.coverages.append((counts / self.full_count).clamp_max(1).float())
+        # OOD inputs tend to have small gradients. Where the bins around ½ are full, that counts as well covered.
+        unsure = self._coverage([_UNSURE * block for block in states])
+        if unsure.median() >= self._coverage(states).quantile(_USUAL_RATE):
+            warn_unsuitable(
+                f"nac with steepness={self.steepness:g} takes inputs that this model is wholly unsure of for ordinary "
+                f"ones, so it may score OOD inputs higher than ID ones: try steepness={10 * self.steepness:g} or "
+                "more, or tune it"
+            )
 
     def evaluate(self, batch: Batch) -> Tensor:
-        pairs = zip(self.coverages, self._bins(batch), strict=True)
+        return self._coverage(batch.reading(NeuronStates()))
+
+    def _coverage(self, states: list[Tensor]) -> Tensor:
+        pairs = zip(self.coverages, self._bins(states), strict=True)
         return torch.stack([coverage.gather(0, bins).mean(1) for coverage, bins in pairs]).sum(0)
 
-    def _bins(self, batch: Batch) -> list[Tensor]:
+    def _bins(self, states: list[Tensor]) -> list[Tensor]:
         # The edges are those of the sigmoid's argument, as float32 cannot tell states near ½ or 1 apart.
-        return [
-            torch.bucketize(states.contiguous(), self.edges, right=True) for states in batch.reading(NeuronStates())
-        ]
+        return [torch.bucketize(block.contiguous(), self.edges, right=True) for block in states]
