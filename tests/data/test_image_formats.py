@@ -1,12 +1,16 @@
 """Every format gives the levels that were written, the right way up, and a file that holds every pixel is read."""
 
 import io
+import itertools
 import pickle
 import struct
+import subprocess
 import sys
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import tifffile
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
@@ -53,8 +57,10 @@ def shown(array, orientation):
 
 @pytest.fixture
 def without_extras(monkeypatch):
-    for name in ("imagecodecs", "pillow_heif"):
+    for name in ("imagecodecs", "pillow_heif", "openjpeg"):
         monkeypatch.setitem(sys.modules, name, None)
+    # tifffile has imported imagecodecs already, so this stands for its refusal.
+    monkeypatch.setattr(tifffile.TiffPage, "asarray", Mock(side_effect=ValueError("requires 'imagecodecs'")))
 
 
 @pytest.mark.parametrize("dtype", ["u2", "i2", "u4", "i4", "f2", "f4", "f8"])
@@ -158,7 +164,12 @@ def test_an_avif_is_cropped_and_then_turned(counts, bits):
 
 HEIC = written(pillow_heif.from_pillow(Image.fromarray(BYTES)).save, quality=-1, chroma=444, matrix_coefficients=0)
 DEEP_AVIF = imagecodecs.avif_encode(COUNTS, 100, bitspersample=10, speed=10)
+DEEP_JPEG_2000 = imagecodecs.jpeg2k_encode(COUNTS, 0, bitspersample=10)
 DEEP_PNG, LZW = imagecodecs.png_encode(COUNTS), written(tifffile.imwrite, COUNTS, photometric="rgb", compression="lzw")
+PRIVATE_TAG = [(65000, "s", 0, "a camera's own", True)]
+TILED_LZW = written(
+    tifffile.imwrite, COUNTS, photometric="rgb", compression="lzw", tile=(16, 16), extratags=PRIVATE_TAG
+)
 
 
 def test_heic_is_read_without_a_plug_in():
@@ -170,10 +181,83 @@ def test_heic_is_read_without_a_plug_in():
 def test_a_missing_decoder_is_named_with_its_command():
     with pytest.raises(UnreadableImageError, match="pip install pillow-heif"):
         read(HEIC)
-    with pytest.warns(ImageFileWarning, match="in 8 bits .* pip install imagecodecs"):
+    with pytest.warns(ImageFileWarning, match="by Pillow alone, .* pip install pylibjpeg-openjpeg imagecodecs"):
+        np.testing.assert_allclose(read(DEEP_JPEG_2000), COUNTS / 1023 * 255, atol=1.5)
+    with pytest.warns(ImageFileWarning, match="by Pillow alone, .* pip install imagecodecs"):
         np.testing.assert_allclose(read(DEEP_AVIF), COUNTS / 1023 * 255, atol=1)
     assert_levels(DEEP_PNG, COUNTS, "uint16")
     assert_levels(LZW, COUNTS, "uint16")
+
+
+@pytest.mark.slow
+def test_tiff_without_imagecodecs_is_exact_or_names_the_command(tmp_path):
+    kinds = ["u2", "i2", "u4", "i4", "f2", "f4", "f8"], "<>", ["lzw", "zlib", "zstd"], [False, True], [None, (16, 16)]
+    for dtype, order, codec, predictor, tile in itertools.product(*kinds):
+        options = {"byteorder": order, "compression": codec, "predictor": predictor, "tile": tile}
+        layouts = [(GREY, "minisblack", None), (GREY, "miniswhite", None), (COUNTS, "rgb", "contig")]
+        for counts, colours, planes in [*layouts, (COUNTS.transpose(2, 0, 1), "rgb", "separate")]:
+            path = tmp_path / f"{codec} {colours} {planes} {dtype} {order == '<'} {predictor} {bool(tile)}.tif"
+            tifffile.imwrite(path, counts.astype(dtype), photometric=colours, planarconfig=planes, **options)
+    np.save(tmp_path / "counts.npy", COUNTS)
+    program = """if True:
+        import pathlib, sys, warnings, numpy as np
+        sys.modules["imagecodecs"] = None
+        from trajkern.data.images import read_image, levels_of
+        warnings.simplefilter("error")
+        for path in pathlib.Path(sys.argv[1]).glob("*.tif"):
+            try:
+                levels = levels_of(read_image(path))
+            except OSError as error:
+                assert "pip install imagecodecs" in str(error), error
+                assert not path.name.startswith(("lzw rgb contig u2", "lzw minisblack None i")), error
+                continue
+            counts = np.load(path.with_name("counts.npy"))[..., : 3 if "rgb" in path.name else 1]
+            assert np.array_equal(levels.values, counts), path
+            assert levels.is_inverted == ("white" in path.name), path
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+@pytest.mark.usefixtures("without_extras")
+def test_libvips_leaves_no_thread_that_a_forked_worker_would_wait_for():
+    before = {thread.id for thread in psutil.Process().threads()}
+    assert_levels(DEEP_PNG, COUNTS, "uint16")
+    assert_levels(LZW, COUNTS, "uint16")
+    assert {thread.id for thread in psutil.Process().threads()} <= before
+
+
+def test_a_cut_16_bit_file_is_refused():
+    for whole in (DEEP_PNG, LZW, DEEP_AVIF, DEEP_JPEG_2000, b"P6 26 18 1023 " + COUNTS.astype(">u2").tobytes()):
+        with pytest.raises(UnreadableImageError):
+            read(whole[: len(whole) * 9 // 10])
+
+
+@pytest.mark.usefixtures("without_extras")
+def test_a_damaged_strip_or_tile_is_not_filled_with_black():
+    for whole in (LZW, TILED_LZW):
+        assert_levels(whole, COUNTS, "uint16")
+        with pytest.raises(UnreadableImageError):
+            read(whole[:-900] + 200 * b"\xff" + whole[-700:])
+
+
+def test_a_header_that_only_pillow_takes_is_read_with_a_warning():
+    with pytest.warns(ImageFileWarning, match="by Pillow alone"):
+        assert read(b"P6 1 # one\n # pixel\n1 1023\n\3\xff\0\0\0\0").getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_a_note_that_looks_like_a_header_changes_no_depth():
+    image = Image.fromarray(BYTES)
+    avif = written(image.save, "AVIF", icc_profile=b"av1C\x81\x00\x60 clap", speed=10)
+    assert np.array_equal(read(avif), Image.open(io.BytesIO(avif)))
+    note = struct.pack(">I4s", 72, b"xml ") + b"\xff\x4f\xff\x51".ljust(64, b"\x0f")
+    start = DEEP_JPEG_2000.index(b"jp2c") - 4
+    assert_levels(DEEP_JPEG_2000[:start] + note + DEEP_JPEG_2000[start:], COUNTS, "uint10")
+
+
+def test_a_deep_animation_is_read_in_8_bits_with_a_warning():
+    frames = imagecodecs.avif_encode(np.stack([COUNTS, 1000 - COUNTS]), 100, bitspersample=10, speed=10)
+    with pytest.warns(ImageFileWarning, match="animation of 10 bits"):
+        np.testing.assert_allclose(read(frames), COUNTS / 1023 * 255, atol=1)
 
 
 @pytest.mark.parametrize("kind", ["zTXt", "iTXt", "iCCP"])

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 import traceback
 import warnings
@@ -17,15 +16,18 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from trajkern.core.errors import ImageFileWarning, plain_text
-from trajkern.data.formats.extras import avif_levels, heic_levels, is_heic, jpeg_2000_levels
+from trajkern.data.formats.extras import avif_levels, heic_levels, jpeg_2000_levels
+from trajkern.data.formats.jpeg import with_jpeg_end
+from trajkern.data.formats.netpbm import netpbm_levels
 from trajkern.data.formats.pillow import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from trajkern.data.formats.pillow import netpbm_levels, open_image, png_levels, raw_mode, upright
-from trajkern.data.formats.repairs import PNG_START, with_jpeg_end, without_long_text
+from trajkern.data.formats.pillow import open_image, raw_mode, upright
 from trajkern.data.formats.tiff import TIFF_STARTS, by_tifffile, tiff_levels
+from trajkern.data.formats.vips import is_heif, long_png_levels, png_levels
 from trajkern.data.levels import BYTE, DeepImage, Levels, levels_of
 
 _LEVELS = {"PNG": png_levels, "TIFF": tiff_levels, "PPM": netpbm_levels, "AVIF": avif_levels}
 _LEVELS["JPEG2000"] = jpeg_2000_levels
+_LEVELS["HEIF"] = lambda file, image: heic_levels(file, check_size)  # if the program has registered its plug-in
 _START_BYTES = 64
 # Above a phone's 200-megapixel photographs.
 MAX_PIXELS = 250_000_000
@@ -65,12 +67,13 @@ def is_image(path: Path) -> bool:
     """Tells from its content whether a file is of a format that `read_image` knows. No pixel is decoded."""
     try:
         with path.open("rb") as file:
-            if not is_heic(start := file.read(_START_BYTES)) and not start.startswith((*TIFF_STARTS, PNG_START)):
+            start = file.read(_START_BYTES)
+            try:
                 open_image(file)
-    except Image.DecompressionBombError:
-        return True
-    except Exception:  # Pillow raises many types on other files
-        return False
+            except UnidentifiedImageError:
+                return start.startswith(TIFF_STARTS) or is_heif(start)
+    except Exception as error:  # Pillow raises many types on other files
+        return isinstance(error, Image.DecompressionBombError) or _is_long_text(error)
     return True
 
 
@@ -146,19 +149,20 @@ class _Source:
 def _decoded(source: _Source) -> Image.Image:
     with source.reopened() as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
-        if is_heic(start := file.read(_START_BYTES)):
-            levels = heic_levels(file, source.admit)
-            return levels.picture(0, 255) if levels.depth == BYTE else source.image_of(levels)
+        start = file.read(_START_BYTES)
         try:
             return _by_pillow(file, source)
         except UnidentifiedImageError:
-            if not start.startswith(TIFF_STARTS):
+            if start.startswith(TIFF_STARTS):
+                return source.image_of(by_tifffile(file, source.admit, source.drops))
+            if not is_heif(start):
                 raise
-            return source.image_of(by_tifffile(file, source.admit, source.drops))
+            levels = heic_levels(file, source.admit)
         except ValueError as error:
-            if not start.startswith(PNG_START) or not re.search("MAX_TEXT|Data Too Large", str(error)):
+            if not _is_long_text(error):
                 raise
-            return _by_pillow(without_long_text(file), source)
+            levels = long_png_levels(file, source.admit)
+        return levels.picture(0, 255) if levels.depth == BYTE else source.image_of(levels)
 
 
 def _by_pillow(file: IO[bytes], source: _Source) -> Image.Image:
@@ -167,12 +171,15 @@ def _by_pillow(file: IO[bytes], source: _Source) -> Image.Image:
         if image.format == "TIFF" and image.is_animated:
             source.drops("pages")
         try:
-            if image.format in _LEVELS and (levels := _LEVELS[image.format](file, image)):
-                return source.image_of(levels)
-        except ModuleNotFoundError as error:
-            if image.mode.startswith(("I", "F")) or _has_raw_planes(image):  # Pillow may garble these
+            levels = _LEVELS[image.format](file, image) if image.format in _LEVELS else None
+        except Exception as error:  # a library is missing, or is stricter than Pillow
+            if isinstance(error, MemoryError) or _is_garbled(image):
                 raise
-            source.warn(f"is read in 8 bits and without any crop, since {error}")
+            picture = to_rgb(upright(image))
+            source.warn(f"is read by Pillow alone, which may get its levels or its crop wrong: {_reason(error)}")
+            return picture
+        if levels:
+            return source.image_of(levels)
         try:
             return to_rgb(upright(image))
         except OSError:
@@ -206,7 +213,18 @@ def _reason(error: Exception) -> str:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         advice = ", which is twice PIL.Image.MAX_IMAGE_PIXELS" if limit < MAX_PIXELS else ""
         return f"it is over the limit of {min(limit, MAX_PIXELS) / 1e6:.3g} megapixels{advice}"
-    return str(getattr(error, "strerror", None) or error)
+    return " ".join(str(getattr(error, "strerror", None) or error).split())
+
+
+def _is_long_text(error: Exception) -> bool:
+    """Tells whether Pillow has refused a PNG for the length of its text or its profile."""
+    return "MAX_TEXT" in str(error) or "Decompressed Data Too Large" in str(error)
+
+
+def _is_garbled(image: Any) -> bool:
+    """Tells whether Pillow may silently give other levels than a TIFF holds."""
+    is_big_endian = image.format == "TIFF" and image.tag_v2.prefix == b"MM"
+    return (is_big_endian and image.mode in ("I", "F")) or _has_raw_planes(image)
 
 
 def _has_raw_planes(image: Image.Image) -> bool:

@@ -1,1 +1,1 @@
-"""Gets from each image format what Pillow's plain decoding would drop or refuse."""
+"""Hands each image format to a library that gives what Pillow's plain decoding would drop or refuse."""

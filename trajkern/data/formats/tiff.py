@@ -1,6 +1,7 @@
-"""Reads the levels of TIFF files: with Pillow where it is exact, and else with tifffile."""
+"""Reads the levels of TIFF files: with Pillow where it is exact, and else with tifffile or libvips."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import IO, Any
@@ -9,7 +10,8 @@ import numpy as np
 from PIL.ExifTags import Base as Tag
 
 from trajkern.core.optional import import_optional
-from trajkern.data.formats.pillow import colour_samples, raw_mode, samples, turned
+from trajkern.data.formats import vips
+from trajkern.data.formats.pillow import Admit, raw_mode, turned, upright
 from trajkern.data.levels import Levels
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -18,7 +20,7 @@ _PREMULTIPLIED, _OPACITY = 1, 2
 _MOST_CHANNELS = 4
 # Pillow garbles several other layouts, such as compressed big-endian floats and planes of 16 bits.
 _EXACT_GREY = {"I;16": 16, "I;16B": 16, "I;16N": 16, "I;12": 12, "F;32F": 32}
-_EXACT_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
+_EXACT_IN_VIPS = {("u", 16), ("i", 16), ("u", 32), ("i", 32), ("f", 32), ("f", 64)}  # it garbles planes of half floats
 
 
 def tiff_levels(file: IO[bytes], image: Any) -> Levels | None:
@@ -29,14 +31,12 @@ def tiff_levels(file: IO[bytes], image: Any) -> Levels | None:
         return None
     if (layout := raw_mode(image)) in _EXACT_GREY:
         is_inverted = tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
-        return replace(Levels.of(samples(file), _EXACT_GREY[layout]), is_inverted=is_inverted)
-    if layout.startswith(_EXACT_COLOUR) and not is_planar:
-        return Levels.of(colour_samples(file, layout))
+        return replace(Levels.of(np.asarray(upright(image)), _EXACT_GREY[layout]), is_inverted=is_inverted)
     return by_tifffile(file, lambda *_: None, lambda _: None)
 
 
-def by_tifffile(file: IO[bytes], admit: Callable[[int, int], None], drops: Callable[[str], None]) -> Levels:
-    """Reads the first page. `admit` gets its size before it is decoded, and `drops` what else the file has."""
+def by_tifffile(file: IO[bytes], admit: Admit, drops: Callable[[str], None]) -> Levels:
+    """Reads the first page. `drops` is told what else the file has."""
     import tifffile
 
     file.seek(0)
@@ -52,13 +52,24 @@ def by_tifffile(file: IO[bytes], admit: Callable[[int, int], None], drops: Calla
             drops("pages")
         if colours == 1 and page.samplesperpixel > count:
             drops("channels")
-        try:
-            planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-        except (ValueError, NotImplementedError, ImportError) as error:
-            if "imagecodecs" in str(error) and not find_spec("imagecodecs"):
-                import_optional("imagecodecs")
-            raise
-        values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)[..., :count]
-        levels = Levels.of(values, page.bitspersample, is_premultiplied=extra == _PREMULTIPLIED)
+        levels = _page_levels(file, page, count, extra == _PREMULTIPLIED)
         orientation = page.tags.valueof(Tag.Orientation.value)
         return turned(replace(levels, is_inverted=page.photometric == _WHITE_IS_ZERO), orientation)
+
+
+def _page_levels(file: IO[bytes], page: Any, count: int, is_premultiplied: bool) -> Levels:
+    """Decodes the first `count` channels. tifffile needs imagecodecs for LZW, which OpenCV and others write."""
+    try:
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    except (ValueError, NotImplementedError, ImportError) as error:
+        if find_spec("imagecodecs") or not (isinstance(error, ImportError) or "imagecodecs" in str(error)):
+            raise
+        # libvips would itself invert white-is-zero levels, and divide by a premultiplied opacity.
+        is_exact = (page.dtype.kind, page.bitspersample) in _EXACT_IN_VIPS
+        if is_exact and page.photometric != _WHITE_IS_ZERO and not is_premultiplied:
+            with suppress(Exception):  # it lacks some codecs too
+                return Levels.of(vips.samples(vips.opened("tiff", file, unlimited=True))[..., :count])
+        import_optional("imagecodecs")
+        raise
+    values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)[..., :count]
+    return Levels.of(values, page.bitspersample, is_premultiplied=is_premultiplied)

@@ -29,7 +29,7 @@ from trajkern.study.config.problems import Problems
 from trajkern.study.config.spec import DataSpec, OodSpec, Study
 
 _CODECS = ("jpg", "jpg_2000", "libtiff", "webp", "littlecms2")
-_DECODERS = ("tifffile", "imagecodecs", "pillow-heif")
+_DECODERS = ("tifffile", "netpbmfile", "pyvips-binary", "imagecodecs", "pillow-heif", "pylibjpeg-openjpeg")
 _SYNTHETIC_SOURCES = 400
 _LONGEST_SOURCE_SIDE = 1024
 """The ID images behind synthetic ones stay in memory, where a phone's photographs would take 20 GB unshrunk."""
