@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # by default, Python keeps walking the millions of objects that the imports make
     if config.getoption("numprocesses", None):
         # Most tests are too small to use a second thread. A file's tests share fixtures, so they stay in one process.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

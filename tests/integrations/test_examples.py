@@ -58,7 +58,8 @@ def test_torch_compile():
 def test_export(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
-    scorer, pixels = trajkern.Scorer(TinyNet()).fit(batches(300)), torch.cat([images(3, seed=2)[0], outliers(2)])
+    scorer = trajkern.Scorer(TinyNet(), "knn").fit(batches(300))
+    pixels = torch.cat([images(3, seed=2)[0], outliers(2)])
     names = example("integrations.md", "Export", scorer=scorer, images=pixels)
     assert names["is_ood"].tolist() == scorer(pixels).is_ood.tolist()
 

@@ -42,11 +42,11 @@ def assert_same(run, scorer, pixels):
         assert torch.equal(outputs["is_ood"], outputs["p_value"] <= scorer.false_alarm_rate)
 
 
-# With the tests of `default` below, these use every op, the head and a reading. The others are in the slow tier.
-QUICK = {"rmdspp", "ash", "ats", "msp+trajectory"}
+# With the tests below, these use every op, the head and a reading. The others are in the slow tier.
+QUICK = {"rmdspp", "ash+ats"}
 EXPORTED = [
     *sorted({*trajkern.list_detectors()} - {"odin", "adascale", "nac", "grad-uncertainty"} | {"rankfeat"}),
-    "msp+trajectory",
+    *("msp+trajectory", "ash+ats"),
 ]
 
 
@@ -68,39 +68,39 @@ def test_every_detector_at_any_batch_size(name, tmp_path):
     assert_close(run_onnx(tmp_path / "scorer.onnx", broken)["score"].isneginf(), [1, 1, 0])
 
 
-def test_the_files_run_without_trajkern(tmp_path):
-    scorer = Scorer(TinyNet(0)).fit(batches(300, names=["yew", "oak", "elm"]))
-    torch.export.save(scorer.export(PIXELS), tmp_path / "scorer.pt2")
-    scorer.export_onnx(PIXELS, tmp_path / "scorer.onnx")
+def test_the_default_with_all_its_terms_runs_without_trajkern(tmp_path):
+    scorer = Scorer(trained_net()).fit(batches(300), batches(150, seed=5))
+    assert {"doubt", "path"} <= scorer.detector.moments.keys()
+    torch.export.save(program := scorer.export(PIXELS), tmp_path / "scorer.pt2")
+    trajkern.scorer.export.export_onnx(program, scorer._state, tmp_path / "scorer.onnx")
+    assert_same(lambda pixels: run_onnx(tmp_path / "scorer.onnx", pixels), scorer, PIXELS)
     np.save(tmp_path / "pixels.npy", PIXELS)
     code = """if True:
         import json, sys
         sys.modules["trajkern"] = None
         import numpy, onnxruntime
-        pixels, session = numpy.load("pixels.npy"), onnxruntime.InferenceSession("scorer.onnx")
-        scores, columns = session.run(["score", "label"], {"images": pixels})
-        names = numpy.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))[columns]
+        pixels = numpy.load("pixels.npy")
+        (scores,) = onnxruntime.InferenceSession("scorer.onnx").run(["score"], {"images": pixels})
         import torch
         again = torch.export.load("scorer.pt2").module()(torch.from_numpy(pixels))["score"]
-        print(json.dumps([scores.tolist(), again.tolist(), names.tolist()]))
+        print(json.dumps([scores.tolist(), again.tolist()]))
     """
-    *scores, names = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
+    scores = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
     assert_close(torch.tensor(scores), scorer(PIXELS).score.expand(2, -1), TOLERANCE)
-    assert names == scorer(PIXELS).label.tolist()
 
 
-def test_the_default_with_all_its_terms(tmp_path):
-    scorer = Scorer(trained_net()).fit(batches(300), batches(150, seed=5))
-    assert {"doubt", "path"} <= scorer.detector.moments.keys()
-    scorer.export_onnx(PIXELS, tmp_path / "scorer.onnx")
-    assert_same(lambda pixels: run_onnx(tmp_path / "scorer.onnx", pixels), scorer, PIXELS)
+def test_a_fitted_head_names_its_classes_in_the_file(tmp_path):
+    scorer = Scorer(TinyNet(0), "msp").fit(batches(300, names=["yew", "oak", "elm"]))
+    scorer.export_onnx(PIXELS, path := tmp_path / "scorer.onnx")
+    names = json.loads(onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["classes"])
+    assert [names[column] for column in run_onnx(path, PIXELS)["label"]] == scorer(PIXELS).label.tolist()
 
 
 def test_a_transformer(tmp_path):
     torch.manual_seed(0)
     model = pytest.importorskip("timm").create_model("test_vit", img_size=32, depth=3)
     pixels = torch.randn(210, 3, 32, 32)
-    scorer = Scorer(model).fit([(pixels[10:], torch.arange(200) % 3)])
+    scorer = Scorer(model, "msp+trajectory").fit([(pixels[10:], torch.arange(200) % 3)])
     scorer.export_onnx(pixels, tmp_path / "scorer.onnx")
     assert_same(lambda part: run_onnx(tmp_path / "scorer.onnx", part), scorer, pixels[:10])
 

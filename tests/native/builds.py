@@ -61,7 +61,8 @@ def run_sanitized_pytest(*arguments, folder, **options):
         PYTHONPATH=str(Path(trajkern.__file__).parents[1]),
         # Python links neither. AddressSanitizer must come first, and needs the C++ library to intercept exceptions.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
-        ASAN_OPTIONS="detect_leaks=0",  # Python and torch free little at exit
+        # Python and torch free little at exit, and allocate too often to record a stack each time.
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
         CUDA_VISIBLE_DEVICES="",
         OMP_NUM_THREADS="1",
         **options,

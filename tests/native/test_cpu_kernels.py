@@ -9,6 +9,7 @@ import random
 import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -95,35 +96,35 @@ def on_arm(tmp_path_factory):
     return lambda model: ["qemu-aarch64", "-L", system_root, "-cpu", model, driver]
 
 
-@pytest.mark.parametrize(
-    ("model", "expected"),
-    [("cortex-a76", ["neon-dot", "neon-base", "portable"]), ("cortex-a53", ["neon-base", "portable"])],
-    ids=["with dot products", "without"],
-)
-def test_arm(on_arm, model, expected):
-    assert_passes(on_arm(model), expected)
+def test_arm(on_arm):
+    assert_passes(on_arm("cortex-a76"), ["neon-dot", "neon-base", "portable"])
+
+
+def test_arm_without_dot_products(on_arm):
+    assert_passes(on_arm("cortex-a53"), ["neon-base", "portable"])
 
 
 @pytest.fixture(scope="module")
-def on_x86(tmp_path_factory):
+def qemu_x86():
     if platform.machine() != "x86_64":
         pytest.skip("needs a compiler for x86-64")
     require("qemu-x86_64")
     version = re.search(r"version (\d+)\.(\d+)", output_of("qemu-x86_64", "--version"))
     if (int(version[1]), int(version[2])) < (7, 2):
         pytest.skip("qemu emulates AVX2 from version 7.2 on")
-    # The newest AVX-512 target has the others' instructions, and the same source.
-    driver = build_driver(tmp_path_factory.mktemp("x86_64"), **leaving_out(["avx512-bw", "avx512-vnni"]))
-    return lambda model: ["qemu-x86_64", "-cpu", model, driver]
+    return lambda model: ["qemu-x86_64", "-cpu", model]
 
 
-@pytest.mark.parametrize(
-    ("model", "expected"), [("Nehalem", ["portable"]), ("Haswell", ["avx2", "portable"])], ids=["Nehalem", "Haswell"]
-)
-def test_no_newer_instruction_reaches_an_older_x86(on_x86, model, expected):
-    assert_passes(on_x86(model), expected)
+@pytest.mark.parametrize("model", ["Haswell", "Nehalem", "SandyBridge", "Haswell,-fma", "Haswell,-xsave"])
+def test_the_installed_kernels_take_avx2_only_with_all_of_its_parts(qemu_x86, model):
+    script = "import sys; sys.path.append(sys.argv[1]); import _cpu; print('targets:', *_cpu.targets())"
+    folder = Path(find_spec("trajkern.ops._cpu").origin).parent
+    output = output_of(*qemu_x86(model), sys.executable, "-ISc", script, folder)
+    assert output.endswith("targets: avx2 portable\n" if model == "Haswell" else "targets: portable\n"), output
 
 
-@pytest.mark.parametrize("model", ["SandyBridge", "Haswell,-fma", "Haswell,-xsave"])
-def test_avx2_needs_all_of_its_parts(on_x86, model):
-    assert targets(*on_x86(model)) == ["portable"]
+@pytest.mark.slow  # test_machine_code.py looks for the same fault without a build
+def test_the_driver_passes_on_an_older_x86(qemu_x86, tmp_path):
+    driver = build_driver(tmp_path)
+    assert_passes([*qemu_x86("Nehalem"), driver], ["portable"])
+    assert_passes([*qemu_x86("Haswell"), driver], ["avx2", "portable"])

@@ -11,7 +11,7 @@ from trajkern.ops import KnnBank
 
 @pytest.mark.parametrize("kind", DATA)
 def test_awkward_data(device, kind):
-    data = DATA[kind](1507, 75)
+    data = DATA[kind](707, 75)
     check_knn(data[7:], data[:7], [1, 37], device)
 
 

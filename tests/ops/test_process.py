@@ -104,7 +104,7 @@ def test_forked_children_and_data_loader_workers(run):
     [
         "trajkern.ops._cpu, torch, numpy, sklearn, faiss",
         "faiss, sklearn, numpy, torch, trajkern",
-        "numpy, torch, faiss, trajkern, sklearn",
+        pytest.param("numpy, torch, faiss, trajkern, sklearn", marks=pytest.mark.slow),
     ],
 )
 def test_any_import_order(run, order):

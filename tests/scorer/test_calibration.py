@@ -126,9 +126,9 @@ def deviations(counts, law):
 @pytest.mark.parametrize(
     ("draw", "name", "train_rows", "val_rows", "size"),
     [
-        pytest.param(BALANCED, "mds", 200, 0, 40, id="train"),
+        pytest.param(BALANCED, "mds", 200, 0, 40, id="train", marks=pytest.mark.slow),
         pytest.param(BALANCED, "mds", 200, 39, 39, id="val, a p-value equal to the rate"),
-        pytest.param(BALANCED, "mds+mdspp", 200, 80, 40, id="standardised, val"),
+        pytest.param(BALANCED, "mds+mdspp", 200, 80, 40, id="standardised, val", marks=pytest.mark.slow),
         pytest.param(IMBALANCED, "mds+mdspp", 200, 0, 40, id="imbalanced, standardised, train"),
         pytest.param(LONG_TAIL, "mds+mdspp", 1000, 120, 60, id="classes of one row in val"),
     ],
@@ -144,7 +144,7 @@ def test_over_many_splits_false_alarms_follow_the_conformal_law(draw, name, trai
         assert variance > -3
 
 
-@pytest.mark.parametrize("val_rows", [0, 40])
+@pytest.mark.parametrize("val_rows", [0, pytest.param(40, marks=pytest.mark.slow)])
 def test_over_many_splits_tied_scores_raise_fewer_alarms_by_the_amount_due(val_rows):
     levels, shares = torch.arange(4.0), np.array([0.06, 0.1, 0.24, 0.6])
 

@@ -271,4 +271,5 @@ def test_a_gpu_gives_the_cpus_maps_without_waiting():
         torch.cuda.set_sync_debug_mode("default")
     assert out.mask.is_cuda
     torch.testing.assert_close(out.heat_map.cpu(), expected.heat_map, rtol=5e-2, atol=0)
-    assert fit(cnn().cuda(), 40, bank_size=64)(on_gpu).is_ood.all()
+    small = Scorer(cnn().cuda(), "patches", bank_size=64).fit([good(40, size=(8, 12))], progress=False)
+    assert small(on_gpu[..., 4:12, 28:40]).is_ood.all()

@@ -27,15 +27,20 @@ DETECTORS = '"msp", "ebo", "knn", "mds"'
 WITH_GRADIENTS = (DETECTORS, DETECTORS + ', "odin", "gram"')
 
 
+def images_in(log):
+    """Leaves out the small probes."""
+    return sum(size for line in log.read_text().splitlines() if (size := int(line.split()[0])) > 3)
+
+
 @pytest.fixture
 def seen(tmp_path, monkeypatch):
-    """Gives the number of images that the models took since it was last called, leaving out the small probes."""
+    """Gives the number of images that the models took since it was last called."""
     monkeypatch.setenv(SEEN, str(log := tmp_path / "seen"))
 
     def count():
-        sizes = [int(line.split()[0]) for line in log.read_text().splitlines()]
+        images = images_in(log)
         log.unlink()
-        return sum(size for size in sizes if size > 3)
+        return images
 
     return count
 
@@ -44,7 +49,9 @@ def seen(tmp_path, monkeypatch):
 def whole(tmp_path_factory):
     """The folder of an undisturbed run."""
     folder = tmp_path_factory.mktemp("whole")
-    assert main(["study", str(write(folder, WITH_GRADIENTS)), "--out", str(folder)]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(SEEN, str(folder / "seen"))
+        assert main(["study", str(write(folder, WITH_GRADIENTS)), "--out", str(folder)]) == 0
     return folder
 
 
@@ -160,9 +167,11 @@ def test_a_failure_is_recorded_and_the_rest_go_on(run, monkeypatch, tmp_path):
     assert len(pd.read_csv(tmp_path / "out/failures.csv")) == 5
 
 
-def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen):
+# The first model's forward passes include batch 12, and those with gradients batch 25.
+@pytest.mark.parametrize("kills", [[25], pytest.param([12, 25], marks=pytest.mark.slow)])
+def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen, kills):
     write(tmp_path, WITH_GRADIENTS)
-    for batch in (12, 25):  # in the first model's forward passes, then in those with gradients
+    for batch in kills:
         assert in_a_new_process(tmp_path, **{KILL_AT: str(batch)}).returncode == -9
     assert not (tmp_path / "results.csv").exists()
     seen()
@@ -172,13 +181,12 @@ def test_after_kills_it_resumes_to_the_same_results(whole, tmp_path, seen):
 
 
 def test_two_processes_share_the_work_and_give_the_same_results(whole, tmp_path, seen):
-    study.run(write(tmp_path, WITH_GRADIENTS), tmp_path / "alone")
-    alone = seen()
+    write(tmp_path, WITH_GRADIENTS)
     local = ("--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     finished = in_a_new_process(tmp_path, "-m", "torch.distributed.run", *local, "--local-addr=127.0.0.1")
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("Wrote results.csv") == 1
-    assert seen() == alone
+    assert seen() == images_in(whole / "seen")
     assert (tmp_path / "results.csv").read_bytes() == (whole / "results.csv").read_bytes()
 
 
