@@ -52,7 +52,7 @@ STEPS = (
         rehearsed="fitted or b1",
     ),
     Step(
-        *("cifar", "The main job on real images, if TRAJKERN_TEST_DATA or ../shared/data has them", 30, "tests"),
+        *("cifar", "The main job on real images, if TRAJKERN_TEST_DATA names their folder", 30, "tests"),
         files=(_MAIN_JOB,),
         rehearsed="not slow",
     ),

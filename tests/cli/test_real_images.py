@@ -57,9 +57,10 @@ def test_the_demo_prints_the_rates_of_its_tables_and_leaves_pages_to_open(small_
     assert flagged[0] < flagged[1]
     assert flagged[2] == 6
     assert flagged[4] >= 2
-    for page, words in {"report.html": "beside the nearest", "tiles.html": "Heat map"}.items():
+    for page, words in {"digits.html": "beside the nearest", "tiles.html": "Heat map"}.items():
         assert (folder / page).as_uri() in out
         assert words in (folder / page).read_text("utf-8")
+    assert not (folder / "results.csv").exists()
     assert len(list(folder.glob("heat-maps/*/*.png"))) == 7
 
 
@@ -75,14 +76,30 @@ def test_the_demo_compares_every_detector(small_demo, capsys):
     assert auroc["far"] > 99
 
 
+@pytest.mark.parametrize(
+    ("arguments", "folder", "compares"),
+    [("--out kept", "kept", True), ("--compare", "trajkern-demo", True), ("--out kept --no-compare", "kept", False)],
+)
+def test_the_comparison_runs_when_asked_and_with_out_as_released(small_demo, monkeypatch, arguments, folder, compares):
+    compared = []
+    for step in ("_flag_digits", "_find_defects"):
+        monkeypatch.setattr(demo, step, lambda *_: {})
+    monkeypatch.setattr(demo, "_compare", lambda where, _: compared.append(where) or demo.Status.OK)
+    assert main(["demo", *arguments.split()]) == 0
+    assert compared == [Path(folder)] * compares
+
+
 def test_the_comparison_runs_the_demos_study(small_demo, tmp_path, capsys, monkeypatch):
     one_model = demo.STUDY.read_text().rpartition("[[model]]")[0].replace("resize = 64", "resize = 32")
     (tmp_path / "short.toml").write_text(one_model.replace('"all"', '"default", "msp"'))
     monkeypatch.setattr(demo, "STUDY", tmp_path / "short.toml")
-    assert main(["demo", "--compare", "--out", "kept"]) == 0
+    for step in ("_flag_digits", "_find_defects"):
+        monkeypatch.setattr(demo, step, lambda *_: {})
+    assert main(["demo", "--out", "kept"]) == 0
     assert (tmp_path / "kept/report.html").as_uri() in capsys.readouterr().out
     assert {row["detector"] for row in rows("kept/results.csv")} == {"default", "msp", "grad-uncertainty"}
     assert "The answer" in Path("kept/report.html").read_text("utf-8")
+    assert Path("kept/trajkern-demo.toml").is_file()
 
 
 @pytest.mark.slow

@@ -26,31 +26,33 @@ STUDY = files("trajkern.cli") / "demo.toml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    out = "for the images, the scorers and report.html (default: trajkern-demo, or trajkern-comparison with --compare)"
+    out = "keep the images, the scorers, the pages and the comparison's results here (default: trajkern-demo)"
     parser.add_argument("--out", type=Path, metavar="DIR", help=out)
-    parser.add_argument("--compare", action="store_true", help="instead run a study of every detector on the digits")
+    compare = "then compare every detector on the digits, which takes minutes (default: only with --out)"
+    parser.add_argument("--compare", action=argparse.BooleanOptionalAction, help=compare)
     add_run_options(parser)
 
 
 def run(options: argparse.Namespace) -> Status:
-    compares = getattr(options, "compare", False)  # a program that makes its own namespace may leave it out
+    if (compares := getattr(options, "compare", None)) is None:  # a program's own namespace may leave it out
+        compares = options.out is not None  # released programs read the study's files there
     for module in ("sklearn", "timm"):  # a missing package is named before anything is written
         import_optional(module, "scikit-learn timm")
     if compares:
         import_module("trajkern.study")
-    folder = options.out or _default_folder("trajkern-comparison" if compares else "trajkern-demo")
-    write_images(folder)
-    if compares:
-        return _compare(folder, options)
+    write_images(folder := options.out or _default_folder("trajkern-demo"))
 
     rates = _flag_digits(folder, options) | _find_defects(folder, options)
     print("\nFlagged as out of distribution, at a false-alarm rate of 5%:")
     for name, flags in rates.items():
         print(f"  {name:<46}{sum(flags):>4} of {len(flags):<4}{sum(flags) / len(flags):>5.0%}")
     print("The digits' rate holds on average over fits, and the tiles' with 90% confidence. Small counts vary widely.")
-    print(f"\nOpen these in a browser:\n  the flagged digits  {(folder / 'report.html').absolute().as_uri()}")
+    print(f"\nOpen these in a browser:\n  the flagged digits  {(folder / 'digits.html').absolute().as_uri()}")
     print(f"  the heat maps       {(folder / 'tiles.html').absolute().as_uri()}")
-    print("\nThe commands above work on your own folders too. `trajkern demo --compare` compares all the detectors.")
+    print("\nThe commands above work on your own folders too.")
+    if compares:
+        return _compare(folder, options)
+    print("`trajkern demo --compare` also compares all the detectors.")
     return Status.OK
 
 
@@ -62,7 +64,7 @@ def _flag_digits(folder: Path, options: argparse.Namespace) -> dict[str, list[bo
     print("1. Learn the handwritten digits 0 to 4, then meet all ten digits and some photographs.")
     scorer, digits, photographs = folder / "digits.safetensors", folder / "digits.csv", folder / "photographs.csv"
     _run(options, fit, folder / TRAIN, "--model", MODEL, "--out", scorer)
-    _run(options, score, scorer, folder / NEW_DIGITS, "--out", digits, "--report", folder / "report.html")
+    _run(options, score, scorer, folder / NEW_DIGITS, "--out", digits, "--report", folder / "digits.html")
     _run(options, score, scorer, folder / PHOTOGRAPHS, "--out", photographs)
     return {
         "new digits 0 to 4 (these are false alarms)": _flags(digits, folder / HELD_OUT),
@@ -105,7 +107,7 @@ def _compare(folder: Path, options: argparse.Namespace) -> Status:
     from trajkern import study
     from trajkern.study.running.main import run_without_remarks
 
-    print("Comparing every detector that suits any classifier, on the handwritten digits 0 to 4.", flush=True)
+    print("\n3. Compare every detector on the digits. This takes minutes, and --no-compare leaves it out.", flush=True)
     with replacing(path := folder / "trajkern-demo.toml") as draft:
         draft.write_bytes(STUDY.read_bytes())
     with warnings.catch_warnings():
