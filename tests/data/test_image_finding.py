@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trajkern.data import find_images
+from trajkern.data import find_images, open_images
 from trajkern.data.files import match_spelling
 
 
@@ -84,3 +84,14 @@ def test_a_bad_source_is_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         find_images(tmp_path / name)
+
+
+def test_a_mistyped_folder_and_a_set_without_preprocessing_get_the_next_step(tmp_path):
+    create(tmp_path, "messy/a.jpg")
+    with pytest.raises(FileNotFoundError, match=r"mesy does not exist: did you mean 'messy'\?"):
+        find_images(tmp_path / "mesy")
+    for name in ("other", "gone/messy"):
+        with pytest.raises(FileNotFoundError, match=r"does not exist$"):
+            find_images(tmp_path / name)
+    with pytest.raises(TypeError, match=r"\.batches\(preprocess\)"):
+        iter(open_images(tmp_path / "messy"))

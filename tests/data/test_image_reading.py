@@ -142,8 +142,9 @@ def test_batches_keep_images_labels_and_paths_together_around_broken_files(tmp_p
     assert [label for batch in batches for label in batch.labels] == readable
     assert [int(path.stem) for batch in batches for path in batch.paths] == readable
     assert len(errors) == 12 - len(readable)
-    with pytest.raises(UnreadableImageError):
+    with pytest.raises(UnreadableImageError) as caught:
         list(ImageBatches(paths, first_level))
+    assert "on_unreadable=" in caught.value.__notes__[0]
 
 
 def test_the_limit_on_pixels_holds_where_pillows_is_off_and_a_lower_one_is_named(tmp_path, monkeypatch):

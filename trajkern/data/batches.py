@@ -132,7 +132,10 @@ class ImageBatches:
         """Reports a batch's errors in the caller's thread and in order, and returns the batch unless it is empty."""
         for job in jobs.values():
             if (error := job.exception()) is not None:
-                if self._on_unreadable is None or not isinstance(error, UnreadableImageError):
+                if not isinstance(error, UnreadableImageError):
+                    raise error
+                if self._on_unreadable is None:  # a note shows in a traceback, and not in a command's message
+                    error.__notes__ = ["To leave such images out, give the batches on_unreadable=print"]
                     raise error
                 self._on_unreadable(error)
         batch = stacked.result()

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from PIL import Image
@@ -40,6 +40,9 @@ class ImageSet:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("an ImageSet's images are not preprocessed yet: pass its .batches(preprocess)")
 
     def take(self, rows: Sequence[int]) -> "ImageSet":
         """Selects some of the images.

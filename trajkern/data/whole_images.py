@@ -14,12 +14,13 @@ _TRIED_SIZES = ((400, 600), (600, 400))
 _TOLERANCE = 0.02
 
 
-def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Preprocess:
+def uncropped(preprocess: Preprocess, size: int | Sequence[int] | None = None) -> Preprocess:
     """Makes a preprocessing that scales colours as a model's own does, but stretches the whole image and crops nothing.
 
     Args:
         preprocess: The function that turns an RGB image into the model's (C, H, W) input.
-        size: The height and the width to stretch to. By default they are those that `preprocess` gives.
+        size: The height and the width to stretch to, or one number for both. By default they are those that
+            `preprocess` gives.
 
     Returns:
         The new function, which `Scorer.save` can keep.
@@ -33,6 +34,8 @@ def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Prep
         >>> cropping = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
         >>> tuple(uncropped(cropping, (4, 6))(Image.new("RGB", (50, 20))).shape)
         (3, 4, 6)
+        >>> tuple(uncropped(cropping, 5)(Image.new("RGB", (50, 20))).shape)
+        (3, 5, 5)
     """
     if (scale := scale_of(preprocess)) is not None:
         return scale.applied_to(uncropped(unscaled(preprocess), size))
@@ -41,6 +44,7 @@ def uncropped(preprocess: Preprocess, size: Sequence[int] | None = None) -> Prep
         preprocess(Image.new("RGB", _TRIED_SIZES[0], colour)) for colour in ("black", "white", _TRIED_COLOUR)
     )
     std = 1 / (_centre(white) - _centre(black))
+    size = (size, size) if isinstance(size, int) else size
     steps = [
         transforms.Resize(list(size or black.shape[1:]), transforms.InterpolationMode.BICUBIC),
         *[transforms.Grayscale()] * (len(black) == 1),
