@@ -103,7 +103,7 @@ def test_analyse_writes_tables_and_figures(run):
 
 def test_explain_names_the_neighbours_even_when_they_have_gone(run):
     status, out, errors = run("explain scorer test/blue/0.png --neighbours 3 --out why.png")
-    assert (status, errors, out.count("train/blue/")) == (0, "", 3)
+    assert (status, errors, out.count(".../blue/")) == (0, "", 3)
     height = Image.open("why.png").height
     shutil.rmtree("train")
     assert run("explain scorer test/blue/0.png --neighbours 3 --out why.png")[:2] == (0, out)

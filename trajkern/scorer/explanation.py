@@ -9,6 +9,7 @@ from PIL.Image import Image, new
 
 from trajkern.core.activations import Activations
 from trajkern.core.overlays import overlay
+from trajkern.core.paths import shown_path
 from trajkern.core.plotting import literal, new_figure
 from trajkern.detectors import Batch, Detector
 from trajkern.detectors.statistics.bank import FeatureBank
@@ -111,10 +112,10 @@ class Explanation:
             ]
         if self.neighbours:
             lines += ["", f"Nearest training {self.rows_are}, by distance"]
-            lines += [
-                f"{n.distance:.3f}  {n.name or f'number {n.position}'}" + (n.label is not None) * f" ({n.label})"
-                for n in self.neighbours
-            ]
+            for each in self.neighbours:
+                name = each.name or f"number {each.position}"
+                name = shown_path(name) if self.rows_are == "images" else name
+                lines.append(f"{each.distance:.3f}  {name}" + (each.label is not None) * f" ({each.label})")
         return "\n".join(lines)
 
     def plot(self, image: Image | None = None, neighbours: Sequence[Image | None] = ()) -> Any:
@@ -138,7 +139,8 @@ class Explanation:
             pictures.append(("Heat map", overlay(under, self.heat_map, self.heat_threshold)))
         for each, picture in zip(self.neighbours, neighbours, strict=False):
             if picture is not None:
-                pictures.append((("" if each.label is None else f"{each.label}\n") + f"{each.distance:.3f}", picture))
+                label = "" if each.label is None else f"{each.label}\n"
+                pictures.append((f"{label}distance {each.distance:.3f}", picture))
         heights = [3.4] * bool(self.transitions) + [1.9 if self.heat_map is None else 4.2] * bool(pictures)
         if not heights:
             raise ValueError("there is nothing to plot: this detector has no trajectory, so pass the images")

@@ -12,6 +12,7 @@ import torch
 
 from trajkern.cli.report.page import MOST_STRIPS, NEIGHBOURS, Item, Section, Strip, write_report
 from trajkern.core.errors import MissingInputError
+from trajkern.core.paths import shown_path
 from trajkern.scorer import Scorer, ScorerOutput
 
 
@@ -84,7 +85,7 @@ def _nearest_known(scorer: Scorer, kept: _Kept) -> list[Item]:
     except MissingInputError:
         return []
     return [
-        Item(each.name, each.label, Path(each.name))
+        Item(shown_path(each.name), each.label, Path(each.name))
         if kept.item.image and each.name
         else Item(vector_name(each.position, each.name), each.label)
         for each in neighbours
