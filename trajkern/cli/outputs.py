@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from trajkern.core.paths import path_hint
 from trajkern.io.atomic import replacing
 
 
@@ -16,7 +17,8 @@ def check_output(path: Path, inputs: Iterable[Path | None] = (), option: str = "
         if any(source and source.exists() and path.samefile(source) for source in inputs):
             raise ValueError(f"cannot write {path}: it is one of the inputs")
     if not path.resolve().parent.exists():
-        raise OSError(f"cannot write {path}: there is no folder {path.parent}, so make it first")
+        advice = path_hint(path.parent) or ", so make it first"
+        raise OSError(f"cannot write {path}: there is no folder {path.parent}{advice}")
     try:
         TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:

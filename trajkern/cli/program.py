@@ -5,8 +5,10 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from PIL import Image
 
@@ -14,8 +16,11 @@ from trajkern.cli import commands
 from trajkern.cli.allocator import keep_freed_memory
 from trajkern.cli.console import Status, plain_output, print_notice
 from trajkern.core.errors import describe, hint
+from trajkern.core.paths import path_hint
 from trajkern.core.version import __version__
 from trajkern.data.images import MAX_PIXELS
+
+_OUTPUTS = ("out", "report", "table", "heat_maps", "cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,13 +41,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Exception as error:
             if options.traceback:
                 raise
-            print_notice(f"error: {describe(error, '; --traceback shows where it came from')}")
+            message = describe(error, "; --traceback shows where it came from")
+            print_notice(f"error: {message}{_hint_of_input(message, options) if isinstance(error, OSError) else ''}")
             return int(Status.FAILED)
+
+
+def _hint_of_input(message: str, options: argparse.Namespace) -> str:
+    """Suggests a path for the missing input that a message names, whichever library failed to open it."""
+    if "did you mean" in message:
+        return ""
+    values = (value for name, value in vars(options).items() if name not in _OUTPUTS)
+    paths = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return next(filter(None, (path_hint(p) for p in paths if isinstance(p, Path) and str(p) in message)), "")
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """Parses the command line. An unknown option gets the usage of its own command, not the program's."""
-    options, unknown = _parser().parse_known_args(arguments)
+    parser, words = _parser(), sys.argv[1:] if arguments is None else arguments
+    names = [name for _, name, _ in pkgutil.iter_modules(commands.__path__)]
+    if words and not words[0].startswith("-") and words[0] not in names:
+        parser.error(f"there is no command {words[0]!r}; {hint(words[0], names)}")
+    options, unknown = parser.parse_known_args(words)
     if unknown:
         known = re.findall(r"--[\w-]+", options.parser.format_usage())
         advice = hint(unknown[0].partition("=")[0], known, f"see {options.parser.prog} --help")

@@ -1,12 +1,11 @@
 """Defines the errors and warnings that a caller may want to tell apart, and helps to word their messages."""
 
-import difflib
 import re
 from collections.abc import Iterable
 
+from trajkern.core.spelling import closest
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_LEAST_LIKENESS = 0.75
-"""This allows one wrong letter in four."""
 _MOST_LISTED = 24
 
 
@@ -148,13 +147,10 @@ def hint(word: object, known: Iterable[str], otherwise: str | None = None) -> st
         >>> hint("kitti", ["CIFAR10", "MNIST"], otherwise="see the list")
         'see the list'
     """
-    by_lower_case, typed = {name.lower(): name for name in known}, str(word).lower()
-    nearest = difflib.get_close_matches(typed, by_lower_case, 1, _LEAST_LIKENESS)
-    # Two swapped letters are too large a part of a short name to pass that test.
-    if nearest := nearest or [name for name in by_lower_case if len(name) < 4 and sorted(name) == sorted(typed)]:
-        return f"did you mean {by_lower_case[nearest[0]]!r}?"
+    names = sorted({name.lower(): name for name in known}.values())
+    if (nearest := closest(word, names)) is not None:
+        return f"did you mean {nearest!r}?"
     if otherwise is not None:
         return otherwise
-    names = sorted(by_lower_case.values())
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return f"choose from {', '.join(names[:_MOST_LISTED])}{more}" if names else "there is none to choose from"

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trajkern.core.errors import FileFormatError
+from trajkern.core.paths import path_hint
 from trajkern.io import checksums, memory, tensor_file
 from trajkern.io.atomic import FilePath, replacing
 
@@ -161,7 +162,7 @@ def _save(path: FilePath, dense: dict[str, Tensor], header: dict[str, str] | Non
 @contextmanager
 def _opened(path: FilePath, content: str) -> Iterator[tensor_file.TensorFile]:
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no {content} file {path}")
+        raise FileNotFoundError(f"there is no {content} file {path}{path_hint(path)}")
     try:
         with tensor_file.opened(path) as file:
             _check_header(path, file.header, content)

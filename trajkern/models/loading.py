@@ -12,6 +12,7 @@ from torch import nn
 
 from trajkern.core.errors import hint
 from trajkern.core.optional import import_optional
+from trajkern.core.paths import path_hint
 from trajkern.core.progress import on_terminal, transformers_bars_on_terminal
 from trajkern.data.preprocessing import Preprocess, ProcessorCall, in_grey
 from trajkern.models.checkpoint_files import Weights
@@ -96,7 +97,9 @@ def load_model(
     path = Path(source).expanduser()
     is_local = path.is_file() or (path / "config.json").is_file()
     if architecture is not None and not path.is_file():
-        raise FileNotFoundError(f"an architecture goes with a file of weights, but there is no file {source}")
+        raise FileNotFoundError(
+            f"an architecture goes with a file of weights, but there is no file {source}{path_hint(path)}"
+        )
     if architecture is not None:
         return _load_file(path, architecture, ema, dict(arguments or {}))
     if ema is not None or arguments:
@@ -105,7 +108,9 @@ def load_model(
     if is_local:
         model, preprocess = _load_local(path)
     elif source.startswith((".", "~")) or path.is_absolute() or path.suffix in _WEIGHT_SUFFIXES:
-        raise FileNotFoundError(f"{source} is neither a file of weights nor a folder with a config.json")
+        raise FileNotFoundError(
+            f"{source} is neither a file of weights nor a folder with a config.json{path_hint(path)}"
+        )
     elif "/" in source and not source.startswith(_TORCHVISION):
         model, preprocess = _load_from_hub(source.removeprefix("hf-hub:"))
     else:
