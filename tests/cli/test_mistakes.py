@@ -64,3 +64,20 @@ def test_a_mistyped_path_gets_a_suggestion_only_if_one_is_close(errors_of, line,
     errors = errors_of(line)
     assert "error" in errors
     assert re.findall(r"did you mean '(.*?)'", errors) == ([meant] if meant else [])
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("fit holes.npy", "row 0 of holes.npy has a NaN"),
+        ("fit new.npy --val narrow.npy", "narrow.npy has 3 columns"),
+        ("update digits.safetensors new.npy", "new.npy has none: pass --labels"),
+        ("calibrate digits.safetensors narrow.npy", "narrow.npy has 3 columns"),
+        ("calibrate digits.safetensors holes.npy", "row 0 of holes.npy has a NaN"),
+        ("calibrate digits.safetensors known.npz", "the calibration data overlaps the fitted data"),
+    ],
+)
+def test_the_data_is_called_what_the_user_typed(errors_of, line, said):
+    errors = errors_of(f"{line} --out out.safetensors")
+    assert said in errors
+    assert not re.search(r"\b(train|val)\b", errors)

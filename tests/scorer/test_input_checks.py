@@ -159,7 +159,7 @@ def test_a_server_is_not_flooded():
 
 @pytest.mark.parametrize("val", [pixels(30, seed=1) / 255, normalised(pixels(30, 20)), pixels(30, seed=1)])
 def test_val_that_was_prepared_unlike_train_is_named(val):
-    with pytest.warns(InputMismatchWarning, match="in val, the input 'x'.*but in train"):
+    with pytest.warns(InputMismatchWarning, match="in the calibration data, the input 'x'.*but in the fitted"):
         scorer = Scorer(TinyNet(), "knn", k=3).fit([normalised(pixels(60))], [val])
     scorer(normalised(pixels()))
     assert said(scorer, val)

@@ -98,7 +98,7 @@ def test_too_few_distinct_images_are_named(clips, frames):
 def test_a_val_that_overlaps_train_is_named(noise):
     val = torch.cat([video(20, 1, noise, 0)[0], images(80, seed=1)[0]])
     (message,) = cautions_of(Scorer(TinyNet(0), "knn", fit_head=False), iter(batches(400)), iter([val]))
-    assert re.match("val overlaps train: (18|19|20)%" if noise else "val overlaps train: 20%", message)
+    assert re.match(f"val overlaps the fitted data: {'(18|19|20)' if noise else 20}%", message)
 
 
 class Flipped(Dataset):

@@ -168,7 +168,7 @@ def test_data_that_is_passed_again_neither_leaks_nor_goes_unremarked():
     ):
         scorer.partial_fit([(train[0][0] + 1e-3 * blobs(OLD, 300, 7)[0][0], train[0][1])])
     torch.testing.assert_close(scorer._state.calibration.scores, before, rtol=0, atol=0.01)
-    with pytest.warns(CalibrationWarning, match="val overlaps train"):
+    with pytest.warns(CalibrationWarning, match="the calibration data overlaps the fitted data"):
         scorer.partial_fit(blobs(NEW, 90, 1), blobs(NEW, 90, 1))
 
 
@@ -276,9 +276,9 @@ def test_a_grown_bank_is_explained_saved_and_exported(exports, tmp_path):
 
 def test_inputs_that_were_prepared_otherwise_are_remarked_on():
     scorer, (pixels, labels) = Scorer(TinyNet(0), "knn").fit(batches(120)), batches(30, 1)[0]
-    with pytest.warns(InputMismatchWarning, match=r"in part of train.*has the shape"):
+    with pytest.warns(InputMismatchWarning, match=r"in part of the data.*has the shape"):
         scorer.partial_fit([(pixels[:, :, :4, :4], labels)])
-    assert "in part of train" in scorer.calibrate(batches(30, 2)).cautions[-1]
+    assert "in part of the data" in scorer.calibrate(batches(30, 2)).cautions[-1]
 
 
 @pytest.mark.slow
@@ -358,7 +358,7 @@ def test_a_val_without_the_new_data_warns_even_without_labels(is_earlier_val):
 
     scorer = Scorer(None).fit(rows(OLD, 0), rows(OLD, 1))
     copy.deepcopy(scorer).partial_fit(rows(NEW, 2), rows(NEW, 3))
-    with pytest.warns(CalibrationWarning, match="val is not drawn like the new train"):
+    with pytest.warns(CalibrationWarning, match="val is not drawn like the new data"):
         scorer.partial_fit(rows(NEW, 2), rows(OLD, 1 if is_earlier_val else 3))
     assert not scorer.calibrate(rows(OLD + NEW, 4)).cautions
 

@@ -15,6 +15,7 @@ from PIL import Image
 from trajkern.cli import commands
 from trajkern.cli.allocator import keep_freed_memory
 from trajkern.cli.console import Status, plain_output, print_notice
+from trajkern.core.data_names import CALIBRATION_DATA, naming_data
 from trajkern.core.errors import describe, hint
 from trajkern.core.paths import path_hint
 from trajkern.core.version import __version__
@@ -30,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
     if arguments is None:  # the process is the program's own
         keep_freed_memory()
-    with warnings.catch_warnings(), plain_output():
+    data = getattr(options, "data", None)
+    names = {"train": data, CALIBRATION_DATA: data, "val": getattr(options, "val", None)}
+    with warnings.catch_warnings(), plain_output(), naming_data(names):
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
         try:

@@ -60,14 +60,14 @@ def combined(profilers: Sequence[InputProfiler], earlier: InputCheck | None = No
 def _warn(split: str, name: str, problem: str, seen: Profile) -> None:
     if split == "val":
         caution(
-            f"in val, the input {name!r} {problem}, but in train it is {seen}. The threshold is set on val, "
-            "so the false-alarm rate will not hold for inputs like train: prepare both in the same way",
+            f"in the calibration data, the input {name!r} {problem}, but in the fitted data it is {seen}. So the "
+            "false-alarm rate will not hold for inputs like the fitted ones: prepare both in the same way",
             InputMismatchWarning,
             until=[CALIBRATE],
         )
     else:
         caution(
-            f"in part of train, the input {name!r} {problem}, but in the rest it is {seen}. Both were learned as "
+            f"in part of the data, the input {name!r} {problem}, but in the rest it is {seen}. Both were learned as "
             "in distribution: prepare all inputs in the same way, and fit again",
             InputMismatchWarning,
         )

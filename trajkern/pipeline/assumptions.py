@@ -19,18 +19,20 @@ _FEWEST_COMPARED = 20
 
 def warn_of_trained_model(rate: float) -> None:
     caution(
-        f"THE FALSE-ALARM RATE MAY BE FAR ABOVE {100 * rate:g}%: there is no val, so part of train set the threshold, "
-        "and the model was probably trained on train. Such samples look more typical to it than new ones do. "
-        f"To mend this, {PASS_VAL}, with in-distribution samples that the model was never trained on",
+        f"THE FALSE-ALARM RATE MAY BE FAR ABOVE {100 * rate:g}%: part of the fitted data set the threshold, "
+        "and the model was probably trained on that data. Such samples look more typical to it than new ones do. "
+        f"To mend this, {PASS_VAL}, with in-distribution samples that the model was never trained on. "
+        "If it was not trained on this data, there is nothing to mend",
         CalibrationWarning,
     )
 
 
-def warn_of_overlap(share: float, rate: float) -> None:
+def warn_of_overlap(share: float, rate: float, name: str = "val") -> None:
     if share:
         caution(
-            f"val overlaps train: {share:.0%} of its samples were found to have an exact or near duplicate there, "
-            f"so false alarms may exceed {100 * rate:g}%. Take val from other images, videos or sources than train",
+            f"{name} overlaps the fitted data: {share:.0%} of its samples were found to have an exact or near "
+            f"duplicate there, so false alarms may exceed {100 * rate:g}%. Take it from other images, videos or "
+            "sources",
             CalibrationWarning,
         )
 
@@ -63,15 +65,15 @@ def warn_of_few_distinct_rows(rate: float, advice: str) -> None:
 
 def warn_of_runs(rate: float) -> None:
     caution(
-        "samples that follow each other in train are alike, as frames of a video are, and some of them set the "
+        "samples that follow each other in the data are alike, as frames of a video are, and some of them set the "
         f"threshold. On other videos or sources, false alarms may be far above {100 * rate:g}%: {PASS_VAL} from those",
         CalibrationWarning,
     )
 
 
-def warn_of_augmentation(train: Any, val: Any, rate: float) -> None:
+def warn_of_augmentation(train: Any, val: Any, rate: float, val_name: str = "val") -> None:
     """Checks the two loaders. Call it after the fit, which a data set with a generator of its own would else feel."""
-    for name, batches, calibrates in (("train", train, val is None), ("val", val, True)):
+    for name, batches, calibrates in (("train", train, val is None), (val_name, val, True)):
         if is_augmented(batches):
             effect = f"false alarms may be far from {100 * rate:g}%" if calibrates else "less OOD may be caught"
             caution(

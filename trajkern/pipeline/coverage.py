@@ -29,7 +29,7 @@ def warn_if_val_lacks_new_data(earlier: Fit, train: Activations, val: Activation
     error = math.sqrt(pooled * (1 - pooled) * (1 / len(train) + 1 / len(val)))
     if expected - in_val > max(weight * _LEAST_UNCOVERED, _STANDARD_ERRORS * error, rate / 2):
         caution(
-            f"val is not drawn like the new train: before this update, the scorer flagged {in_train:.0%} of train but "
+            f"val is not drawn like the new data: before this update, the scorer flagged {in_train:.0%} of that but "
             f"only {in_val:.0%} of val, so false alarms may exceed {100 * rate:g}%. Call calibrate with samples of "
             f"all the data. In later updates, {PASS_VAL} with samples of the new data, or leave it out",
             CalibrationWarning,

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from trajkern.core.data_names import CALIBRATION_DATA
 from trajkern.detectors.framework.fit_state import keeping_random
 from trajkern.detectors.framework.learner import compacted_like
 from trajkern.input_checks import InputProfiler
@@ -46,9 +47,10 @@ def recalibrate(
         most = most_calibration_rows(rate, promise, detector.makes_heat_maps)
         held = sample_of(compact, rows.rows, total, most, keeping_random(state.detector.seed))
         state = replace(state, calibration=held)
-    warn_of_overlap(share_learned(detector, rows, rows.rows, report.train_rows if report else 0), rate)
+    leaked = share_learned(detector, rows, rows.rows, report.train_rows if report else 0)
+    warn_of_overlap(leaked, rate, CALIBRATION_DATA)
     warn_of_dependence(rows, rows.rows, promise)
-    warn_of_augmentation(None, batches, rate)
+    warn_of_augmentation(None, batches, rate, "the loader")
     return Fit(
         head,
         detector,

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from trajkern.core.activations import Activations
+from trajkern.core.data_names import CALIBRATION_DATA, data_name
+from trajkern.core.errors import plain_text
 from trajkern.detectors import Detector
 from trajkern.detectors.framework.chunks import checked_chunks
 from trajkern.detectors.framework.detector_base import readings_of
@@ -87,7 +89,9 @@ class Recording:
         keeps_names = is_train and self._keeps_names
         ids = count() if is_train else count(-1, -1)
         record = partial(self._record, ids=ids) if keeps_names or self._images else self._recorder
-        title = self._progress and f"{'Running the model on' if self._recorder._has_model else 'Reading'} {name}"
+        shown = data_name(CALIBRATION_DATA if to_calibrate else name)
+        verb = "Running the model on" if self._recorder._has_model else "Reading"
+        title = self._progress and f"{verb} {plain_text(shown)}"
 
         def split(batch: Any) -> tuple[Inputs, Any]:
             inputs, labels = bind_batch(self._recorder, batch)
@@ -97,7 +101,7 @@ class Recording:
 
         recorded = record_batches(record, split, batches, title, self._add_names if keeps_names else None)
         needs = self._needs | ({"labels"} if needs_labels else set())
-        return checked_chunks(recorded, name, needs, self._optional, may_be_empty=may_be_empty)
+        return checked_chunks(recorded, shown, needs, self._optional, may_be_empty=may_be_empty)
 
     def discard_images(self, rows: Activations) -> None:
         """Deletes the images of rows that will not be perturbed."""

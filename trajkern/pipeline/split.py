@@ -7,6 +7,7 @@ from typing import Any
 
 from trajkern.core.activations import Activations
 from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, caution
+from trajkern.core.data_names import data_name
 from trajkern.core.errors import SmallDataWarning
 from trajkern.core.seeds import SeedStream
 from trajkern.detectors.framework.fitting import MAX_VAL_ROWS, val_hold_out
@@ -35,7 +36,7 @@ _MARGIN_IN_CLASS = 1.5
 _FEWEST_TO_STANDARDISE = 20
 _TOLERATED_EXCESS = 0.2
 """This is a share of the rate. One fit's false alarms vary by as much, at a rate of 5% and 500 calibration rows."""
-MORE_TRAIN = f"at most half of train is held out, and never a class's last sample, so fit on more, or {PASS_VAL}"
+MORE_TRAIN = f"at most half of the data is held out, and never a class's last sample, so fit on more, or {PASS_VAL}"
 
 
 def calibration_rows(rows: int, rate: float, promise: Promise = ON_AVERAGE, classes: int = 1) -> int:
@@ -150,7 +151,7 @@ class Splits:
             self.val.append(Activations.concatenate(val))
             self._val_from_train = None
             return
-        advice = "pass a larger val, or none, to have them held out of train"
+        advice = f"pass a larger val, or none, to have them held out of {data_name('train')}"
         needed = check_rows(val, val.rows, self._rate, advice, self._promise)
         self.calibration, self._calibration_from_train = val, None
         self._overlap = Overlap(val, val.rows)
@@ -185,8 +186,8 @@ class Splits:
             fewest, advice = 2 * samples_needed(self._rate, self._promise.confidence), MORE_TRAIN
             if self.rows_read < fewest:
                 advice = (
-                    f"at most half of train is held out to set the threshold, so fit on at least {fewest} "
-                    f"{'good images' if self._patches else 'samples'}, not {self.rows_read}, or {PASS_VAL}"
+                    f"at most half of {data_name('train')} is held out to set the threshold, so fit on at least "
+                    f"{fewest} {'good images' if self._patches else 'samples'}, not {self.rows_read}, or {PASS_VAL}"
                 )
             elif hold_out.lone_share > 0.5:
                 advice = (

@@ -68,7 +68,7 @@ def run_update(
     seed, by_val = state.detector.seed, state.detector.by_val
     if by_val and val is None:
         raise CalibrationError(
-            f"{detector.name} learned nothing from train, so val alone says what is in distribution: {PASS_VAL}"
+            f"{detector.name} learns what is in distribution from the calibration data alone: {PASS_VAL}"
         )
     statistics = HeadStatistics.from_state_dict(state.head, recorder.scoring_device)
     if earlier.head.fitted is not None and statistics.moments is None:
@@ -157,7 +157,7 @@ def _check_size(
     advice = (
         f"the calibration samples must stand for old and new data in proportion, and {cause} the "
         f"{split.rows_read:,} new ones. To keep more, {PASS_VAL} with {max(2, math.ceil(2 * wanted)):,} fresh samples "
-        "that are drawn like the new train"
+        "that are drawn like the new data"
     )
     check_sample_count(len(after.rows), rate, advice, promise)
     if len(after.rows) < len(before.rows) / 2:
@@ -171,7 +171,7 @@ def _check_size(
 def _warn_of_unrepresented(split: UpdateSplit, rate: float) -> None:
     if split.uncovered_share:
         caution(
-            f"val has no sample of classes that make up {split.uncovered_share:.0%} of the new train, so false alarms "
+            f"val has no sample of classes that make up {split.uncovered_share:.0%} of the new data, so false alarms "
             f"may exceed {100 * rate:g}%. Call calibrate with samples of all the classes",
             CalibrationWarning,
         )

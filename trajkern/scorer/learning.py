@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trajkern.core.cautions import CALIBRATE, PARTIAL_FIT, caution, collecting_cautions, joined_cautions
+from trajkern.core.data_names import CALIBRATION_DATA
 from trajkern.core.errors import CalibrationWarning, ModelMismatchError, NotUpdatableError
 from trajkern.detectors import Detector
 from trajkern.input_checks import InputCheck, InputProfiler
@@ -108,7 +109,7 @@ class Learning:
 
     def calibrate(self, state: State, batches: Iterable[Any]) -> State:
         profiler = InputProfiler()
-        *_, batches = self._reading(state, (), batches)
+        *_, batches = self._reading(state, (), batches, CALIBRATION_DATA)
         with collecting_cautions() as cautions:
             options = self.rate, self.fit_head, self.progress, profiler, self.promise
             fit = recalibrate(self.recorder, _fit_of(state), batches, *options)
@@ -119,12 +120,14 @@ class Learning:
         check_promise(state, self.rate, f"pass more data, or {PASS_VAL} with more")
         return state
 
-    def _reading(self, state: State | None, train: Any, val: Any) -> tuple[VectorReader, Any, Any]:
+    def _reading(
+        self, state: State | None, train: Any, val: Any, val_role: str = "val"
+    ) -> tuple[VectorReader, Any, Any]:
         """Returns a reader, and the data as the pipeline takes it. Only vectors pass through the reader."""
         reader = VectorReader(state.vectors if state else None)
         if self.model is not None:
             return reader, train, val
-        return reader, *reader.read(train, val)
+        return reader, *reader.read(train, val, val_role)
 
 
 def check_promise(state: State, rate: float, advice: str) -> None:

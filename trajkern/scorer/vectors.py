@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trajkern.core.cautions import caution
+from trajkern.core.data_names import data_name
 from trajkern.core.errors import DistributedFitError, InputMismatchWarning
 from trajkern.data.vectors import VectorBatch, as_vector_batch, split_batch, split_batches
 from trajkern.detectors.framework.batch import first_bad_row
@@ -82,18 +83,19 @@ class VectorReader:
         self.ranges = VectorRanges()
         self._is_first_fit = layout is None
 
-    def read(self, train: Any, val: Any) -> tuple[Iterator[_Batch], Iterator[_Batch] | None]:
+    def read(self, train: Any, val: Any, val_role: str = "val") -> tuple[Iterator[_Batch], Iterator[_Batch] | None]:
         """Returns the batches of the two. `train` sets the layout, even though `val` may be read first."""
         batches = self._batches(train, "train")
         first: list[_Batch] = []
 
         def val_batches() -> Iterator[_Batch]:
             first.extend(islice(batches, int(self.layout is None)))
-            yield from self._batches(val, "val")
+            yield from self._batches(val, val_role)
 
         return chain(first, batches), None if val is None else val_batches()
 
-    def _batches(self, data: Any, name: str) -> Iterator[_Batch]:
+    def _batches(self, data: Any, role: str) -> Iterator[_Batch]:
+        name = data_name(role)
         for parts in split_batches(data, name):
             batch = as_vector_batch(parts, self._columns, name)
             if self.layout is None:
@@ -104,7 +106,7 @@ class VectorReader:
             if self._is_first_fit and batch.acts.features is not None:
                 self.ranges.add(batch.acts.features)
             yield call, batch.acts.labels, batch.names
-        if name == "train":  # now, since the rest of the fit may fail for this very reason
+        if role == "train":  # now, since the rest of the fit may fail for this very reason
             self.ranges.warn_of_rounding(self._columns)
 
     @property

@@ -9,6 +9,7 @@ from trajkern.cli.options import add_saved_model_options, add_scorer_run_options
 from trajkern.cli.outputs import check_output
 from trajkern.cli.saved import open_for_images, open_for_vectors, promise_of
 from trajkern.cli.vectors import VectorFile, add_vector_options, fitted_columns, takes_vectors
+from trajkern.core.activations import Labels
 from trajkern.io.storage import read_metadata
 
 
@@ -33,6 +34,7 @@ def run(options: argparse.Namespace) -> Status:
         train = VectorFile.of(options, fitted_columns(scorer, metadata))
         val = train.val_of(options)
         before = scorer.classes
+        _check_has_classes(options, before, train.has_labels, "pass --labels or --label-column")
         scorer.partial_fit(train, val)
         count = f"{train.rows + (val.rows if val else 0)} vectors"
     else:
@@ -40,6 +42,7 @@ def run(options: argparse.Namespace) -> Status:
         check_output(out, [*inputs, options.model and Path(options.model), *images.paths])
         scorer, loaded = open_for_images(options)
         before = scorer.classes
+        _check_has_classes(options, before, images.classes is not None, "put each class's images in a subfolder of it")
         scorer.partial_fit(*images.batches(loaded.preprocess, () if before is None else before.tolist()))
         count = f"{len(images.paths) - images.skipped.count} images"
     scorer.save(out, metadata)
@@ -53,3 +56,8 @@ def run(options: argparse.Namespace) -> Status:
         f"{promise_of(scorer)}. Wrote {out}"
     )
     return images.skipped.finish() if images else Status.OK
+
+
+def _check_has_classes(options: argparse.Namespace, known: Labels | None, has_classes: bool, advice: str) -> None:
+    if known is not None and not has_classes:
+        raise ValueError(f"{options.scorer} was fitted with classes, but {options.data} has none: {advice}")
