@@ -81,3 +81,8 @@ def test_the_data_is_called_what_the_user_typed(errors_of, line, said):
     errors = errors_of(f"{line} --out out.safetensors")
     assert said in errors
     assert not re.search(r"\b(train|val)\b", errors)
+
+
+def test_calibrating_on_what_was_flagged_is_told(errors_of):
+    assert "flagged 100% of the new calibration data" in errors_of("calibrate digits.safetensors far.npy --out x.out")
+    assert errors_of("calibrate digits.safetensors new.npy --out x.out") == ""

@@ -1,5 +1,6 @@
 """Replaces the calibration set of a fit."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +13,7 @@ from trajkern.input_checks import InputProfiler
 from trajkern.io.store import ActivationStore
 from trajkern.models import Recorder
 from trajkern.pipeline.assumptions import warn_of_augmentation, warn_of_dependence, warn_of_overlap
+from trajkern.pipeline.calibration import Calibration
 from trajkern.pipeline.conclude import calibrated
 from trajkern.pipeline.head import FitHead
 from trajkern.pipeline.leaks import share_learned
@@ -19,6 +21,8 @@ from trajkern.pipeline.promise import Promise
 from trajkern.pipeline.record import Recording
 from trajkern.pipeline.split import most_calibration_rows
 from trajkern.pipeline.state import Fit, extra_fields, sample_of
+
+_log = logging.getLogger("trajkern")
 
 
 def recalibrate(
@@ -49,6 +53,7 @@ def recalibrate(
         state = replace(state, calibration=held)
     leaked = share_learned(detector, rows, rows.rows, report.train_rows if report else 0)
     warn_of_overlap(leaked, rate, CALIBRATION_DATA)
+    _tell_if_mostly_flagged(earlier.calibration, calibration, rate)
     warn_of_dependence(rows, rows.rows, promise)
     warn_of_augmentation(None, batches, rate, "the loader")
     return Fit(
@@ -59,3 +64,15 @@ def recalibrate(
         report and replace(report, calibrated_on_val=True, also_calibrated_on_train=False, recalibrated=True),
         state,
     )
+
+
+def _tell_if_mostly_flagged(earlier: Calibration | None, new: Calibration, rate: float) -> None:
+    """Logs a notice, and keeps no caution, since data that was flagged may well be meant as the new normal."""
+    if earlier is None:
+        return
+    share = float((earlier.p_value(new.scores) <= rate).float().mean())
+    if share > (1 + rate) / 2:
+        _log.warning(
+            f"The earlier threshold flagged {share:.0%} of the new calibration data, and such inputs will now pass. "
+            "If they are not in distribution, calibrate again on some that are."
+        )
