@@ -112,6 +112,13 @@ def test_a_mask_is_never_dropped_silently():
     assert_close(got.states, recorder(IDS, MASK).states)
 
 
+def test_a_call_that_forgets_the_mask_is_checked_after_calls_that_had_it():
+    recorder = Recorder(bert())
+    recorder(BATCH)
+    with pytest.warns(PaddingWarning, match="give the model its mask"):
+        recorder(IDS)
+
+
 def test_integer_inputs_to_a_bfloat16_model_stay_integers():
     model, ids = Handwritten().bfloat16(), torch.tensor([[257, 259, 301, 399]])  # bfloat16 would round them all
     assert torch.equal(Recorder(model)(ids, ids > 0).logits, model(ids, ids > 0).float())

@@ -43,7 +43,7 @@ class PaddingCheck:
 
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
-        self._checked = {"left": 0.0, "right": 0.0}
+        self._checked: dict[tuple[str, ...], float] = {}
         self._finished = False
         self._batches: list[tuple[_HostCopy, Inputs, list[Tensor]]] = []
         self._changes: list[tuple[_HostCopy, str]] = []
@@ -83,9 +83,10 @@ class PaddingCheck:
         shares = (1 - flat.float().mean(1)) * flat.any(1)
         for side, is_side in (("left", ~flat[:, 0]), ("right", flat[:, 0])):
             share, row = (value.item() for value in (shares * is_side).max(0))
-            if share <= 2 * self._checked[side]:
+            form = side, *inputs.tensors  # a call that forgets the mask is checked afresh
+            if share <= 2 * self._checked.get(form, 0.0):
                 continue
-            self._checked[side] = share
+            self._checked[form] = share
             # A model may have a least length, as a convolution has, or take only one, as Whisper does.
             padded = ((shares * is_side) > 0).nonzero()[:, 0]
             for tried in dict.fromkeys([int(row), int(padded[shares[padded].argmin()])]):
