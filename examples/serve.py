@@ -78,7 +78,9 @@ def create_app(scorer: trajkern.Scorer, state: Path) -> FastAPI:
         try:
             return await run_in_threadpool(judge, await request.body())
         except UnreadableImageError as error:
-            raise HTTPException(400, "the body is not an image that can be read") from error
+            raise HTTPException(
+                400, "the body is not an image that can be read: send the file's bytes, and no form"
+            ) from error
 
     @app.post("/reset")
     def reset() -> trajkern.MonitorStatus:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from trajkern import Scorer, create_detector, list_detectors
 from trajkern.cli import main
 from trajkern.core.errors import CalibrationError, hint
-from trajkern.models import load_model
+from trajkern.models import Recorder, load_model
 
 IMAGES, LABELS = torch.randn(80, 3, 6, 6, generator=torch.Generator().manual_seed(0)), torch.arange(80) % 2
 VECTORS = IMAGES.flatten(1)[:, :4]
@@ -38,6 +38,12 @@ def scorer():
         (lambda _: Scorer(nn.Linear), TypeError, "an instance of Linear"),
         (lambda s: Scorer(s.model.state_dict()), TypeError, "load_state_dict"),
         (lambda s: Scorer(SimpleNamespace(model=s.model)), TypeError, "pass its .model"),
+        (lambda s: Recorder(SimpleNamespace(model=s.model)), TypeError, "pass its .model"),
+        (lambda _: Scorer(None, 0.05), TypeError, "pass false_alarm_rate=0.05"),
+        (lambda _: Scorer(None, false_alarm=0.05), TypeError, "did you mean 'false_alarm_rate'?"),
+        (lambda s: setattr(s, "false_alarm_rate", 0.001), CalibrationError, "calibrate on more"),
+        (lambda _: Scorer(None).fit(VECTORS, 40 * ("cat", "dog")), ValueError, "fit((vectors, labels))"),
+        (lambda _: Scorer(None).fit(VECTORS).calibrate(VECTORS[:, :2]), ValueError, "the calibration data has 2"),
         (lambda s: Scorer.load(s.model, "file"), TypeError, "Scorer.load(path, model)"),
         (lambda _: create_detector("kNN"), ValueError, "did you mean 'knn'?"),
         (lambda _: create_detector("Max-Logit+trajectory"), ValueError, "did you mean 'mls'?"),

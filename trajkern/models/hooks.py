@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from trajkern.core.forking import fork_safe_lock
+from trajkern.models.advice import advice_on_model
 
 Hooks = Mapping[nn.Module, Callable[..., None]]
 
@@ -36,7 +37,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 def wrappers(model: nn.Module) -> list[nn.Module]:
     """Returns the wrappers that `unwrap` removes, from the outside in, and then the model inside them."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}{advice_on_model(model)}")
     is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
     name = "module" if is_parallel else "_orig_mod"
     inner = model._modules[name] if name in model._modules else None  # noqa: SIM401 - TorchScript's has no `get`

@@ -103,7 +103,10 @@ def load_model(
     if architecture is not None:
         return _load_file(path, architecture, ema, dict(arguments or {}))
     if ema is not None or arguments:
-        raise ValueError("ema and the model's arguments go only with a file of weights and its architecture")
+        raise ValueError(
+            "ema and the model's arguments (--ema and --model-argument on the command line) go only with a file of "
+            "weights and its architecture"
+        )
 
     if is_local:
         model, preprocess = _load_local(path)

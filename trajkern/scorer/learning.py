@@ -144,7 +144,7 @@ def _looks_like_labels(val: Any) -> bool:
     """Tells whether `fit` was called as in scikit-learn, with a number or a name for each row in second place."""
     if isinstance(val, Tensor):
         return val.ndim == 1
-    is_column = isinstance(val, list) or getattr(val, "ndim", None) == 1
+    is_column = isinstance(val, list | tuple) or getattr(val, "ndim", None) == 1
     return is_column and np.isscalar(next(iter(val), None))
 
 

@@ -1,5 +1,6 @@
 """Defines `Scorer`, which scores images with a model and a calibrated detector."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from trajkern.core.activations import Labels
 from trajkern.core.checks import check_count, check_seed
-from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError
+from trajkern.core.errors import MissingInputError, ModelMismatchError, NotFittedError, hint
 from trajkern.data.batches import ImageBatches
 from trajkern.data.preprocessing import Preprocess, describe_preprocessing
 from trajkern.data.scale import ImageScale, one_scale, scale_of, unscaled
@@ -116,7 +117,7 @@ class Scorer:
         if model is None and precision is not None:
             raise ValueError("precision says how to run a model, and there is none: leave it out for vectors")
         check_seed(seed)
-        self._recipe = as_detector(detector, **settings)
+        self._recipe = _recipe_of(detector, settings)
         self._rate = checked_rate(false_alarm_rate)
         self._promise = Promise.checked(confidence, per_class)
         if per_class and self._recipe.makes_heat_maps:
@@ -520,7 +521,7 @@ class Scorer:
     def false_alarm_rate(self, rate: float) -> None:
         rate = checked_rate(rate)
         if self._state is not None:
-            check_promise(self._state, rate, "fit a new Scorer at that rate")
+            check_promise(self._state, rate, "calibrate on more first, or fit again at that rate")
         self._rate = rate
 
     @property
@@ -627,6 +628,19 @@ class Scorer:
         if state.device != device:
             state = self._state = state.to(device)
         return state
+
+
+def _recipe_of(detector: str | Detector, settings: dict[str, Any]) -> Detector:
+    """Returns the detector with its settings, and tells a slip in the scorer's own arguments from one in those."""
+    if isinstance(detector, float):
+        raise TypeError(f"the second argument is the detector: for a rate, pass false_alarm_rate={detector}")
+    try:
+        return as_detector(detector, **settings)
+    except TypeError as error:
+        for name in settings:
+            if f"no setting {name!r}" in str(error) and (close := hint(name, inspect.signature(Scorer).parameters, "")):
+                raise TypeError(f"there is no setting {name!r}; {close}") from error
+        raise
 
 
 def _checked_options(false_alarm_rate: Any, layers: Any, fit_head: Any, seed: Any, **_: Any) -> dict[str, Any]:
