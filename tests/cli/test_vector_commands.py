@@ -163,7 +163,7 @@ def test_mistakes_are_named_and_change_nothing(run, expected):
         "fit cut.parquet --out fitted": "cut.parquet",
         "score fitted narrow.npy --out out.csv": "has 3 columns, but the fit has 4",
         "score fitted picture.png --out out.csv": "was fitted on vectors",
-        "update fitted new.npy": "these have no labels",
+        "update fitted new.npy": "new.npy has none: pass --labels",
         "update frozen new.npy --labels new_y.npy": "does not have the statistics",
         "calibrate fitted few.npy": "needs at least 19 calibration samples",
     }.items():
