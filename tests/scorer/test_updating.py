@@ -168,7 +168,7 @@ def test_data_that_is_passed_again_neither_leaks_nor_goes_unremarked():
     ):
         scorer.partial_fit([(train[0][0] + 1e-3 * blobs(OLD, 300, 7)[0][0], train[0][1])])
     torch.testing.assert_close(scorer._state.calibration.scores, before, rtol=0, atol=0.01)
-    with pytest.warns(CalibrationWarning, match="the calibration data overlaps the fitted data"):
+    with pytest.warns(CalibrationWarning, match="val overlaps the fitted data"):
         scorer.partial_fit(blobs(NEW, 90, 1), blobs(NEW, 90, 1))
 
 

@@ -633,7 +633,7 @@ class Scorer:
 def _recipe_of(detector: str | Detector, settings: dict[str, Any]) -> Detector:
     """Returns the detector with its settings, and tells a slip in the scorer's own arguments from one in those."""
     if isinstance(detector, float):
-        raise TypeError(f"the second argument is the detector: for a rate, pass false_alarm_rate={detector}")
+        raise TypeError(f"detector must be a name or a Detector: for a rate, pass false_alarm_rate={detector}")
     try:
         return as_detector(detector, **settings)
     except TypeError as error:
