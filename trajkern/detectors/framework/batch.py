@@ -105,7 +105,20 @@ class Batch:
         self.requests: defaultdict[Any, set[Any]] = defaultdict(set)
 
     def __getitem__(self, component: _Evaluable) -> Any:
-        return self.once(component, lambda: component.evaluate(self))
+        return self.once(component, lambda: self._evaluated(component))
+
+    def _evaluated(self, component: _Evaluable) -> Any:
+        result = component.evaluate(self)
+        # One number, or a column, would broadcast against the rows and pass for their scores.
+        if getattr(component, "_gives_scores", False) and not torch.compiler.is_compiling():
+            is_tensor, rows = isinstance(result, Tensor), len(self.acts)
+            if not is_tensor or result.shape != (rows,):
+                found = f"one of shape {tuple(result.shape)}" if is_tensor else type(result).__name__
+                raise TypeError(
+                    f"{type(component).__name__}.evaluate must return a torch tensor of shape ({rows},), with a score "
+                    f"for each row, not {found}"
+                )
+        return result
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Computes a value at most once for this batch, however many components ask for it.

@@ -61,7 +61,7 @@ class Component(ComponentBase):
         Raises:
             NotImplementedError: The subclass does not define this method.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, batch)")
 
 
 def stored(*, default: Any = MISSING) -> Any:

@@ -31,6 +31,8 @@ class ComponentBase:
     optional: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
+        if isinstance(needs := vars(cls).get("needs"), str):
+            raise TypeError(f"{cls.__name__}.needs must be a tuple, with a comma: needs = ({needs!r},)")
         dataclass(eq=False, kw_only=True)(cls)
         if kind is not None:
             cls.claim_kind(kind)
@@ -49,6 +51,11 @@ class ComponentBase:
         declared = self.__dataclass_fields__.get(name)
         constructed = "device" in self.__dict__
         if constructed and not name.startswith("_") and (declared is None or declared.init):
+            if name not in self.setting_names() and not type(self).__module__.startswith("trajkern."):
+                raise AttributeError(
+                    f"{type(self).__name__} declares no {name}: to keep it after the fit, add `{name}: Tensor = "
+                    f"stored()` to the class, and for the fit alone, call it _{name}"
+                )
             raise AttributeError(
                 f"{name} cannot be changed on an existing detector: fit the one that with_settings({name}=...) returns"
             )

@@ -47,6 +47,8 @@ class DetectorBase(Component):
     """These settings are None until they are given, and the detector cannot be fitted without them."""
     reads_after_fit: ClassVar[bool] = False
     """This says that its reading follows what it has learnt, and so can be taken only once it is fitted."""
+    _gives_scores: ClassVar[bool] = True
+    """This has a batch check the shape of what `evaluate` returns."""
     _rejects_bad_rows: ClassVar[bool] = False
     """This says that `evaluate` itself gives −∞ for a row with a NaN or an infinity."""
 
