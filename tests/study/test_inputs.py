@@ -86,7 +86,7 @@ def write_mnist(folder, seed):
         (FIRST, 'source = "resnet18.a1_in1" }', "model first: timm's resnet18 has no weights"),
         (FIRST, 'source = "resnet1B" }', "did you mean 'resnet18'"),
         (FIRST, 'architecture = "resnet18", weights = "none.pt" }', "none.pt does not exist"),
-        (":build' }", ":biuld' }", "no function 'biuld'; did you mean 'build'"),
+        (":build' }", ":biuld' }", "no class or function 'biuld'; did you mean 'build'"),
         ('category = "a"', 'layers = ["blocks.9"]', "model first: the model has no layer 'blocks.9'"),
         ("preprocess =", "# ", "model first: it has no preprocessing"),
     ],

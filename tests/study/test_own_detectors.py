@@ -121,6 +121,8 @@ def test_the_ways_to_name_a_detector(tmp_path):
     [
         (detectors('"mine.py:Mien"'), "did you mean 'Mine'|did you mean 'mine'"),
         (detectors('"mien.py:Mine"'), r"mien\.py: No such file"),
+        (detectors('"mine.py"'), 'class too, as in "mine.py:'),
+        (('"grey", category = "near",', '"grey",'), "ood 1: the key 'category' is missing: give \"near"),
         (detectors('"mine.py:wrong"'), "must be a subclass of Detector"),
         (detectors('{ name = "mine.py:Mine", pwer = 2 }'), "mine has no setting 'pwer'"),
         (detectors('{ name = "all", k = 2 }'), "is a group"),
@@ -143,10 +145,26 @@ def test_failures_come_last(tmp_path, capsys, caplog):
     path = written(tmp_path, QUICK, detectors('"mine.py:Broken", "msp"'))
     assert main(["study", str(path), "--out", str(tmp_path)]) == 0
     error = capsys.readouterr().err
-    assert (error.splitlines()[-1], error.count("is broken")) == ("trajkern: Broken failed on first: it is broken", 1)
+    failure = "Broken failed on first: it is broken (mine.py, line 18)"
+    assert (error.splitlines()[-1], error.count("is broken")) == (f"trajkern: {failure}", 1)
     with caplog.at_level(logging.WARNING):
         study.run(path, tmp_path, progress=False)
-    assert caplog.messages[-1] == "Broken failed on first: it is broken"
+    assert caplog.messages[-1] == failure
+
+
+def test_a_run_ends_with_the_warnings_and_names_a_score_of_the_wrong_sign(run, tmp_path, caplog):
+    warns = "trajkern.core.checks.warn_unsuitable('take care')\n        return +batch"
+    (tmp_path / "mine.py").write_text("import trajkern" + MINE.replace("return -batch", warns))
+    outcome = run(detectors('"mine.py:Mine", "mds"'))
+    assert "warning: take care" in caplog.messages
+    text = " ".join(study.summarise(outcome.results, tmp_path / "out").split())
+    assert "Worse than guessing, with OOD images scored higher than ID ones: mine." in text
+
+
+def test_a_syntax_error_names_its_line(tmp_path):
+    (tmp_path / "mine.py").write_text("\nx = (")
+    with pytest.raises(StudyError, match=r"never closed \(mine\.py, line 2\)"):
+        study.dry_run(written(tmp_path, detectors('"mine.py:Mine"')), tmp_path)
 
 
 def test_each_seed_gives_what_it_gives_alone_and_they_share_the_passes(tmp_path, run, seen):  # noqa: F811

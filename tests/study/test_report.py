@@ -154,7 +154,7 @@ def test_a_last_number_that_may_be_cut_gets_a_warning(tmp_path, caplog):
 
 def test_one_row_of_the_five_columns_is_enough(tmp_path):
     (tmp_path / "results.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,cats,near,91.5\n")
-    assert main(["report", str(tmp_path / "results.csv")]) == 0
+    assert main(["report", str(tmp_path)]) == 0
     assert "<strong>knn</strong>" in (tmp_path / "report.html").read_text("utf-8")
 
 

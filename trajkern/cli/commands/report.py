@@ -8,7 +8,7 @@ from trajkern.cli.outputs import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("tables", type=Path, nargs="+", metavar="results.csv")
+    parser.add_argument("tables", type=Path, nargs="+", metavar="results.csv", help="or the folder that has it")
     parser.add_argument(
         "--out",
         type=Path,
@@ -21,13 +21,13 @@ def run(options: argparse.Namespace) -> Status:
     from trajkern import study
     from trajkern.study.report.results import RECORD, record_beside
 
-    first, *others = options.tables
-    results = study.read_results(*options.tables)
+    first, *others = tables = [path / "results.csv" if path.is_dir() else path for path in options.tables]
+    results = study.read_results(*tables)
     out = options.out or first.with_name("merged-report.html" if others else "report.html")
     if out.is_dir() or not out.suffix:
         out.mkdir(parents=True, exist_ok=True)
         out /= "report.html"
-    check_output(out, options.tables)
+    check_output(out, tables)
     record = None if others else record_beside(first)
     if not (others or record) and first.with_name(RECORD).is_file():
         print_notice(f"{RECORD} is left out: it was written with another table, or {first} has changed since")

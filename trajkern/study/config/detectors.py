@@ -124,6 +124,8 @@ def _located(value: Any, folder: Path) -> Any:
 def _named(spec: DetectorSpec, folder: Path) -> tuple[str, Detector]:
     """Returns the detector that `spec` names, before the study's settings are applied, and what results call it."""
     if spec.factory is None and ":" not in spec.name:
+        if spec.name.endswith(".py"):
+            raise ValueError(f'name the detector\'s class too, as in "{spec.name}:MyDetector"')
         check_detector_name(spec.name, list(dict.fromkeys([*_GROUPS, "paper"])))
         return spec.name, create_detector(spec.name)
     given = spec.factory or spec.name

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from trajkern.core.errors import StudyError, describe
+from trajkern.core.errors import StudyError
+from trajkern.study.config.user_code import describe_with_line
 
 
 class Problems:
@@ -19,7 +20,7 @@ class Problems:
         try:
             yield
         except Exception as error:  # a factory or another library's data set may raise anything
-            self._found.append(f"{place}: {describe(error)}")
+            self._found.append(f"{place}: {describe_with_line(error)}")
             self._first = self._first or error
 
     def advise(self, places: Collection[str], advice: str) -> None:

@@ -332,6 +332,9 @@ def _message(error: Any) -> str:
         step + 1 if isinstance(step, int) else step for step in error["loc"] if not re.search(r"\[|Spec$", str(step))
     ]
     text = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing" and steps:
+        text = f"the key {steps.pop()!r} is missing"
+        text += ': give "near", "far", "extreme" or "synthetic"' * (error["loc"][-1] == "category")
     if error["type"] == "literal_error":
         close = hint(error["input"], error["ctx"]["expected"].split("'")[1::2], "")
         text += f", not {error['input']!r}" + (close and f"; {close}")

@@ -4,12 +4,13 @@ import importlib
 import logging
 import runpy
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trajkern.core.errors import hint
+from trajkern.core.errors import describe, hint
 from trajkern.detectors.framework.component_base import KINDS
 from trajkern.detectors.framework.registry import _DETECTORS
 from trajkern.study.config.digests import file_hash
@@ -38,12 +39,24 @@ def named_code(given: str, folder: Path) -> Iterator[Callable[..., Any]]:
         yield _found(name, runpy.run_path(str(path), run_name=_RUN_NAME), where)
 
 
+def describe_with_line(error: Exception) -> str:
+    """Words an error, and names the last line of the user's own code that it passed through, if there is one."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.msg} ({Path(error.filename).name}, line {error.lineno})"
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") in (_RUN_NAME, *_imported)
+    ]
+    return describe(error) + "".join(places[-1:])
+
+
 def _found(name: str, names: dict[str, Any], where: str) -> Callable[..., Any]:
     modules = {getattr(each, "__module__", None) for each in names.values() if isinstance(each, type)}
     names = {key: each for key, each in _DETECTORS.items() if each.__module__ in modules} | names
     if not callable(found := names.get(name)):
         functions = [key for key, each in names.items() if callable(each)]
-        raise ValueError(f"{where} has no function {name!r}; {hint(name, functions)}")
+        raise ValueError(f"{where} has no class or function {name!r}; {hint(name, functions)}")
     return found
 
 

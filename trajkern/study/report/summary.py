@@ -79,6 +79,12 @@ def caveats(findings: Findings) -> list[str]:
     """Returns sentences on what the verdicts rest on, and what they leave out."""
     every = [findings.overall, *findings.by_model.values()]
     evidence, sentences = {each.evidence for each in every}, []
+    inverted = {name: None for each in every for name in _below_chance(each.table)}
+    if inverted:
+        sentences.append(
+            f"Worse than guessing, with OOD images scored higher than ID ones: {listed(list(inverted))}. "
+            "A detector of your own must score ID higher."
+        )
     if problem := next((each.problem for each in every if each.problem), ""):
         sentences.append(f"Per-sample scores were not used, as {problem}.")
     if "scores" in evidence:
@@ -95,6 +101,11 @@ def caveats(findings: Findings) -> list[str]:
     if dropped := findings.overall.dropped:
         sentences.append(f"Some results are missing, so the overall comparisons leave out {left_out(dropped)}.")
     return sentences
+
+
+def _below_chance(table: pd.DataFrame) -> list[str]:
+    """Returns the detectors whose whole interval is below an AUROC of 50, or without an interval, their mean."""
+    return list(table.index[table["high"].fillna(table["auroc"]) < 50])
 
 
 def rank_verdict(results: pd.DataFrame) -> tuple[str, bool]:

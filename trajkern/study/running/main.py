@@ -29,6 +29,7 @@ from trajkern.study.running.scores import scores_name, write_scores
 from trajkern.study.running.stages import Failures, Lack, Stages
 
 _log = logging.getLogger("trajkern")
+_MOST_WARNINGS = 5
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,12 @@ def run(
 
 
 def closing_remarks(outcome: Outcome) -> list[str]:
-    """Returns the lines that end a run: any image scale, what was not run, and last what failed."""
+    """Returns the lines that end a run: any image scale, what was not run, any warnings, and last what failed."""
     omitted = omission_lines(outcome.record["unsupported"], outcome.record["left_out"])
+    notes = dict.fromkeys(note for model in outcome.record["models"].values() for note in model["warnings"])
+    omitted += [f"warning: {note}" for note in list(notes)[:_MOST_WARNINGS]]
+    if len(notes) > _MOST_WARNINGS:
+        omitted.append(f"report.html has all {len(notes)} warnings")
     if (kept := outcome.record.get("image_scale")) and (scale := ImageScale(**kept)) != EIGHT_BITS:
         omitted = [f"the images were read as {scale}; image_scale = [BLACK, WHITE] sets this", *omitted]
     return omitted + grouped_lines("failed on", outcome.failures)

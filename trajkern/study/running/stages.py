@@ -17,6 +17,7 @@ from trajkern.models.readings import FurtherPass, Reading
 from trajkern.study.config.detectors import StudyDetector
 from trajkern.study.config.models import StudyModel
 from trajkern.study.config.splits import Split
+from trajkern.study.config.user_code import describe_with_line
 from trajkern.study.running.cache import Field, Shard, shards_of
 from trajkern.study.running.environment import environment
 from trajkern.study.running.evaluation import evaluate_detectors, tune_detectors
@@ -197,7 +198,7 @@ class Stages:
 
 
 def _reason(error: Exception) -> str:
-    return Lack(describe(error)) if isinstance(error, MissingInputError) else describe(error)
+    return Lack(describe(error)) if isinstance(error, MissingInputError) else describe_with_line(error)
 
 
 def _further_passes(readings: Iterable[Iterable[Reading]]) -> list[Field]:
