@@ -48,6 +48,16 @@ def test_two_commands_give_overlays_that_reach_the_edges(run, product):
     assert Path("page.html").read_text().count("data:image/jpeg") == 14
 
 
+def test_a_fit_on_a_products_defects_too_is_warned_of(run, product, prepared):
+    def errors(data):  # each stops soon, for want of images
+        return run(f"fit {data} --model {prepared}/model --detector patches --image-size 32 32 --out scorer")[2]
+
+    assert "3 lie outside its folders of good ones" in errors(product / "test")
+    assert "lie outside" not in errors(product / "test/good")
+    np.save("rows.npy", np.eye(3))
+    assert "rows.npy holds vectors" in run("fit rows.npy --detector patches --out scorer")[2]
+
+
 def test_explain_draws_the_map(run, product):
     status, out, _ = run(f"explain {product}/scorer {product}/test/stain/0.png --out why.png")
     assert (status, "times the threshold" in out, Path("why.png").is_file()) == (0, True, True)

@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from trajkern.cli.outputs import check_output
+from trajkern.core.checks import warn_unsuitable
 from trajkern.core.overlays import overlay
 from trajkern.data.preprocessing import Preprocess
 from trajkern.data.scale import ImageScale, read_picture
@@ -20,6 +21,18 @@ from trajkern.scorer import Scorer
 
 _MARK = ("Software", "trajkern heat map")
 """A later run replaces only files with this text, since an overlay has the name that an original image may have."""
+_GOOD = {"good", "ok", "normal"}
+
+
+def warn_of_defective_images(data: Path, paths: Sequence[Path]) -> None:
+    """Warns if only some of a fit's images are in a folder of good ones, as in the whole of an MVTec AD product."""
+    inside = [path for path in paths if path.is_relative_to(data)] if data.is_dir() else []
+    others = [path for path in inside if _GOOD.isdisjoint(map(str.lower, path.relative_to(data).parts[:-1]))]
+    if 0 < len(others) < len(inside):
+        warn_unsuitable(
+            f"patches learns every image in {data} as good, but {len(others)} lie outside its folders of good ones, "
+            f"such as {others[0]}. Defects like theirs will be missed: fit on a folder of good images alone"
+        )
 
 
 def check_can_overlay(scorer: Scorer, preprocess: Preprocess) -> None:

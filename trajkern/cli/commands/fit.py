@@ -8,6 +8,7 @@ from torch import nn
 
 from trajkern.cli.columns import Columns
 from trajkern.cli.console import Status, print_classes
+from trajkern.cli.heat_maps import warn_of_defective_images
 from trajkern.cli.images import TrainingImages, choose_memory_format, chosen_scale
 from trajkern.cli.options import (
     add_confidence_option,
@@ -101,6 +102,7 @@ def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
     check_output(options.out, [options.data, options.val, Path(options.model), *images.paths])
     scale, loaded = chosen_scale(options, images.train_paths), model_of(options)
     if detector.makes_heat_maps:  # a crop would hide defects at the edges
+        warn_of_defective_images(options.data, images.train_paths)
         loaded = replace(loaded, preprocess=uncropped(loaded.preprocess, getattr(options, "image_size", None)))
     scorer = _new_scorer(options, loaded.model, detector)
     choose_memory_format(loaded, scorer.precision)
@@ -114,6 +116,8 @@ def _fit_images(options: argparse.Namespace, detector: Detector) -> Status:
 
 
 def _fit_vectors(options: argparse.Namespace, detector: Detector) -> Status:
+    if detector.makes_heat_maps:
+        raise ValueError(f"{options.detector} draws heat maps of images, but {options.data} holds vectors")
     train = VectorFile.of(options, Columns())
     val = train.val_of(options)
     if not train.has_labels and detector.inputs & {"labels", "logits", "head"}:
