@@ -174,3 +174,10 @@ def test_in_a_browser(run):
         assert names("labels")[0] == f"test/blue/{HOSTILE[1]}"
         assert page.locator("#labels .strip p").first.inner_text() == "Suggested: grün, hell"
         assert events == addresses
+
+
+def test_two_files_of_different_widths_are_named(run):
+    np.save("wide.npy", np.eye(20))
+    np.save("narrow.npy", np.eye(3))
+    error = run("audit wide.npy --against narrow.npy --out found")[2]
+    assert "narrow.npy has vectors of 3 columns, but wide.npy has 20" in error

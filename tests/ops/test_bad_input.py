@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import draw, linear_predictor, predictor
+from scipy.sparse import csr_matrix
 
 from trajkern.ops import KnnBank, LinearSurprise, Mahalanobis, Surprise, fold_roots
 from trajkern.ops.paths import project_path
@@ -99,3 +100,22 @@ def test_later_writes_to_the_callers_rows_do_not_reach_the_bank():
     kept, queries = KnnBank(rows), rows.clone()
     rows.fill_(math.nan)
     assert kept.kth_distance(queries, 1).eq(0).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda bank, rows: bank.topk(rows[0], 1), r"pass x\[None\]"),
+        (lambda bank, rows: bank.add(rows[0]), r"pass x\[None\]"),
+        (lambda bank, rows: bank.topk(rows[0, :2], 1), r"not \(2,\)$"),
+        (lambda bank, rows: bank.topk(1, rows), "the queries come first"),
+        (lambda bank, rows: bank.remove(rows[0] > 0), "not a mask"),
+        (lambda bank, rows: KnnBank(rows, "euclidean"), "did you mean 'l2'"),
+        (lambda bank, rows: KnnBank(rows, "manhattan"), "not 'manhattan'$"),
+        (lambda bank, rows: KnnBank(csr_matrix(rows)), r"pass its \.toarray\(\)"),
+        (lambda bank, rows: KnnBank.from_chunks([rows], directory="absent"), "no folder absent"),
+    ],
+)
+def test_a_first_users_mistakes_get_the_next_step(call, advice):
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=advice):
+        call(KnnBank(np.eye(3)), np.eye(3))

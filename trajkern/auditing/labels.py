@@ -47,8 +47,8 @@ def judge_labels(
     if is_weak:
         caution(
             f"{share:.0%} of the labels disagree with the other rows. Unless that many are wrong, these features do "
-            "not tell the classes apart. Slighter doubts are then reported too, so most of the reported labels may be "
-            "right: start from the lowest label_score, or try a stronger model",
+            "not tell the classes apart. Slighter doubts are then reported too, so most reports may be "
+            "false: start from the lowest label_score, or try a stronger model",
             UnsuitableDataWarning,
         )
     # Duplicates cannot be of two classes. Of their labels, the most frequent stands, and then the likeliest.

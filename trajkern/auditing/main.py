@@ -1,5 +1,6 @@
 """Defines `audit`, which reads a data set, builds its graph of neighbours and judges each row by it."""
 
+from os import PathLike
 from typing import Any
 
 import torch
@@ -77,6 +78,12 @@ def check_k(k: int) -> None:
 
 
 def _read(data: Any, labels: Any, columns: tuple[str, ...] | None, name: str) -> tuple[Tensor, VectorBatch]:
+    first = data[0] if isinstance(data, list) and data else data
+    if isinstance(first, str | PathLike) or getattr(data, "ndim", 0) > 2:
+        raise TypeError(
+            f"an audit compares a vector for each row, and {name} seems to be images, texts or paths: pass their "
+            "embeddings, or trajkern.extract(model, batches). For a folder, run `trajkern audit`"
+        )
     if not is_one_batch(data, name):
         raise TypeError(
             f"{name} must be one set of rows, not batches and not a {type(data).__name__}: pass an (N, D) tensor, "

@@ -13,6 +13,8 @@ def as_tensor(values: Any, name: str, *, allow_bool: bool = True) -> Tensor:
     """Returns a tensor as it is, and converts an array or a list of real numbers. Errors call the values `name`."""
     if isinstance(values, Tensor):
         return values
+    if hasattr(values, "toarray"):
+        raise TypeError(f"{name} must be dense, not a sparse {type(values).__name__}: pass its .toarray()")
     array = np.asarray(values)
     if array.dtype.kind not in ("biuf" if allow_bool else "iuf"):
         raise TypeError(

@@ -94,6 +94,8 @@ def as_classes(value: Any, count: int, device: torch.device) -> Tensor:
 
 def as_indices(value: Any, name: str) -> Tensor:
     """Returns integers of any shape as one row of int64."""
+    if str(getattr(value, "dtype", "")).endswith("bool"):
+        raise TypeError(f"{name} must be integers, not a mask: pass numpy.flatnonzero(mask)")
     indices = as_dense_tensor(value, name)
     if indices.numel() and indices.dtype not in _INTEGER_DTYPES:
         raise TypeError(f"{name} must be integers, not {indices.dtype}")
@@ -103,4 +105,5 @@ def as_indices(value: Any, name: str) -> Tensor:
 def _check_shape(tensor: Tensor, name: str, shape: tuple[int | str, ...]) -> None:
     sizes = zip(shape, tensor.shape, strict=False)
     if tensor.ndim != len(shape) or any(isinstance(wanted, int) and wanted != size for wanted, size in sizes):
-        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}")
+        advice = ": for a single row x, pass x[None]" * (shape[:1] == ("N",) and tensor.shape == shape[1:])
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(tensor.shape)}{advice}")

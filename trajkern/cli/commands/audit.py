@@ -81,6 +81,11 @@ def run(options: argparse.Namespace) -> Status:
     if rows.labels is not None:  # subfolders such as train and test would pass for classes unnoticed
         print_classes("Classes", sorted_labels(rows.labels))
     second = None if other is None else other.vectors
+    if second is not None and second.shape[1] != rows.vectors.shape[1]:
+        raise ValueError(
+            f"{options.against} has vectors of {second.shape[1]} columns, but {options.data} has "
+            f"{rows.vectors.shape[1]}: make both with one model"
+        )
     found = audit(
         rows.vectors.to(scoring_device(options.device)),
         rows.labels,

@@ -83,8 +83,11 @@ class KnnBank(Op):
 
         Raises:
             ValueError: If there are no rows, or a chunk has another width or is not finite.
+            FileNotFoundError: If `directory` is not a folder.
         """
         metric = metrics.checked_metric(metric)
+        if directory is not None and not os.path.isdir(directory):  # else it would fail only after 1 GiB of chunks
+            raise FileNotFoundError(f"there is no folder {directory} for the bank's rows: make it first")
         return cls.__new__(cls)._adopt(SavedBank({"rows": collected(chunks, directory)}, metric, None, ()))
 
     @classmethod
@@ -349,7 +352,9 @@ class KnnBank(Op):
         return (0 - costs).float(), indices  # which, unlike a negation, leaves no −0
 
 
-def _checked_k(k: int, most: int, what: str) -> int:
+def _checked_k(k: Any, most: int, what: str) -> int:
+    if getattr(k, "ndim", 0) > 1:
+        raise TypeError(f"k must be an integer, not an array of shape {tuple(k.shape)}: the queries come first")
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be an integer, not {k!r}")
     k = operator.index(k)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import linear, pad
 
+from trajkern.core.errors import hint
 from trajkern.ops.knn import twin
 from trajkern.ops.knn.merging import Found, Search, answer, best_of, finish_packing, renumbered
 from trajkern.ops.knn.radius import clipped
@@ -17,6 +18,7 @@ from trajkern.ops.streams import reading
 
 METRICS = ("l2", "cosine", "ip")
 """A saved bank names its metric by its place here."""
+_OTHER_NAMES = {"euclidean": "l2", "sqeuclidean": "l2", "cos": "cosine", "dot": "ip", "inner_product": "ip"}
 
 PackRows = Callable[[Tensor], Search]
 
@@ -29,7 +31,9 @@ _MORE_CANDIDATES = 8
 
 def checked_metric(metric: str) -> str:
     if metric not in METRICS:
-        raise ValueError(f"metric must be one of {', '.join(map(repr, METRICS))}, not {metric!r}")
+        close = hint(_OTHER_NAMES.get(str(metric).lower(), metric), METRICS, "")
+        choices = ", ".join(map(repr, METRICS))
+        raise ValueError(f"metric must be one of {choices}, not {metric!r}" + (close and f"; {close}"))
     return metric
 
 
