@@ -96,6 +96,7 @@ def test_audit_a_data_set(quick):
     assert (rows["zero"]["is_mislabelled"], rows["zero"]["suggested_label"]) == ("True", "0")
     assert Path(rows["leaked"]["duplicate_in_other"]) == Path("digits/test/3/80.png")
     assert 380 < names["keep"].sum() <= 401
+    assert Path("messy/4/zero.png") in names["doubtful"]
 
 
 def test_find_defects(quick):
