@@ -88,7 +88,7 @@ def test_a_bad_source_is_explained(tmp_path, name, content, message):
 
 def test_a_mistyped_folder_and_a_set_without_preprocessing_get_the_next_step(tmp_path):
     create(tmp_path, "messy/a.jpg")
-    with pytest.raises(FileNotFoundError, match=r"mesy does not exist: did you mean 'messy'\?"):
+    with pytest.raises(FileNotFoundError, match=r"mesy does not exist; did you mean '.*messy'\?"):
         find_images(tmp_path / "mesy")
     for name in ("other", "gone/messy"):
         with pytest.raises(FileNotFoundError, match=r"does not exist$"):

@@ -84,6 +84,12 @@ def test_a_fifth_of_far_inputs_is_found_placed_and_measured(scorer):
     assert (np.median(found, 0) <= [25, 6, 0.02]).all()
 
 
+def test_a_status_is_true_only_during_an_alarm(scorer):
+    monitor = Monitor(scorer)
+    assert not feed(monitor, normal(50, 1))
+    assert feed(monitor, normal(50, 2) - 20)
+
+
 def test_a_mild_shift_of_all_inputs_is_found(scorer):
     shifted = normal(3000, 1) - 0.25
     assert scorer(rows(shifted)).is_ood.float().mean() < 0.12

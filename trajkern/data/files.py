@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trajkern.core.cautions import caution
-from trajkern.core.errors import ImageFileWarning, hint, plain_text
+from trajkern.core.errors import ImageFileWarning, plain_text
+from trajkern.core.paths import path_hint
 from trajkern.data.images import IMAGE_SUFFIXES, is_image
 from trajkern.data.text import decoded
 
@@ -82,8 +83,7 @@ def find_images(source: str | os.PathLike[str]) -> ImageFiles:
         paths = _images_in(source)
         folders = ["".join(path.parent.relative_to(source).parts[:1]) for path in paths]
     elif not source.exists():
-        close = hint(source.name, [path.name for path in source.parent.glob("*") if path != source], otherwise="")
-        raise FileNotFoundError(f"{source} does not exist{close and ': '}{close}")
+        raise FileNotFoundError(f"{source} does not exist{path_hint(source)}")
     elif source.suffix.lower() == ".txt":
         entries = _read_list(source)
         paths, folders = [source.parent / entry for entry in entries], [entry.parent.name for entry in entries]

@@ -23,3 +23,7 @@ class MonitorStatus:
     alarm_at: int | None
     evidence: float
     inputs: int
+
+    def __bool__(self) -> bool:
+        """Returns `alarm`, so that `if monitor.update(out):` is not always true."""
+        return self.alarm

@@ -486,10 +486,10 @@ class Scorer:
                 else f"{path} was fitted on vectors, with no model: load it with Scorer.load(path)"
             )
         if model is not None and check_weights and fingerprint(model) != state.model_fingerprint:
+            average = ". If load_model took a moving average, which earlier releases never did, pass it ema=False"
             raise ModelMismatchError(
                 f"{path} was fitted on a model with other weights: load those, or fit again. "
-                "For the same model at another precision, pass check_weights=False. If load_model took a "
-                "checkpoint's moving average, which earlier releases never did, pass it ema=False"
+                f"For the same model at another precision, pass check_weights=False{average if rules == 1 else ''}"
             )
         scorer = cls(model, state.detector, precision=state.precision, **vars(state.calibration.promise), **options)
         scorer._recorder._rules = rules
