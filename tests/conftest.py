@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # by default, Python keeps walking the millions of objects that the imports make
+    os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # for cmake and ninja, in an inactive environment
     if config.getoption("numprocesses", None):
         # Most tests are too small to use a second thread. A file's tests share fixtures, so they stay in one process.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -103,7 +103,8 @@ def test_a_failure_that_the_shape_does_not_explain_is_left_as_it_is(scorer, erro
         ("score . scorer.safetensors --out new", 1, "trajkern score FILE DATA"),
         ("score labels.csv x.npy --out new", 1, "`trajkern fit` or Scorer.save wrote"),
         ("fit x.npy --labels labels.csv --out new", 1, "numpy.save"),
-        ("report .", 1, "where a file is needed"),
+        ("report .", 1, "results.csv"),
+        ("study . --out new", 1, "where a file is needed"),
     ],
 )
 def test_an_error_of_a_command_names_the_next_step(tmp_path, monkeypatch, capsys, line, status, advice):
