@@ -103,7 +103,8 @@ def test_the_heat_follows_its_definition(scorer):
     terms = detector.surprise(paths, torch.zeros(96, dtype=torch.int64)).double() / math.sqrt(12 * 16)
     nearest = torch.cdist(torch.cat([paths[:, :8], paths[:, 20:]], 1).double(), detector.bank.rows.double()).amin(1)
     expected = (terms + 1e-3).prod(1) ** (1 / 6) * (nearest**2 + 1e-3) ** (2 / 3)
-    torch.testing.assert_close(detector.heat_map(acts)[0, 2::4, 2::4].flatten(), expected.float(), rtol=1e-4, atol=0)
+    at_centres = detector.heat_map(acts)[0][detector.down.argmax(0)][:, detector.across.argmax(0)]
+    torch.testing.assert_close(at_centres.flatten(), expected.float(), rtol=1e-4, atol=0)
 
 
 def test_the_bank_has_the_first_and_last_states_at_half_the_width():
@@ -169,17 +170,45 @@ def test_a_dropped_edge_is_named_even_if_the_cells_divide_the_image():
         Scorer(Transformer(), "patches").fit([good(40, size=(15, 48))], progress=False)
 
 
-def test_a_model_that_pads_its_input_says_that_its_maps_are_out_of_place():
-    class Pads(Transformer):
-        def forward(self, images):
-            return super().forward(nn.functional.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4)))
+class Pads(Transformer):
+    def forward(self, images):
+        return super().forward(nn.functional.pad(images, (-images.shape[3] % 4, 0, 0, -images.shape[2] % 4)))
 
-    def cautions(model, size):
-        return " ".join(Scorer(model, "patches", bank_size=0).fit([good(40, size=size)], progress=False).cautions)
 
-    with pytest.warns(UnsuitableDataWarning, match="up to 3 pixels out of place.*such as 16 × 24"):
-        assert "pads images of 16 × 21" in cautions(Pads(), (16, 21))
-    assert "pads" not in cautions(Pads(), (16, 24)) + cautions(cnn(), (16, 21))
+def strided(filters):
+    """Cell i sees the pixels from 8i − 7 to 8i + 7, as far as its (15, 15) `filters` are not zero."""
+    torch.manual_seed(0)
+    first = nn.Conv2d(3, 16, 15, 8, 7)
+    first.weight.data *= filters
+    return nn.Sequential(first, nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "rows", "columns"),
+    [
+        (lambda: strided(1), (64, 73), range(0, 64, 8), range(0, 73, 8)),
+        (lambda: strided(torch.arange(15) >= 6), (64, 73), range(0, 64, 8), range(3, 76, 8)),
+        (Pads, (33, 45), range(2, 36, 4), range(-1, 45, 4)),
+    ],
+)
+def test_a_cell_is_drawn_at_the_middle_of_the_pixels_that_it_answers_to(make, size, rows, columns, tmp_path):
+    model, images = make(), [good(40, size=size)]
+    fitted = Scorer(model, "patches", bank_size=0).fit(images, progress=False)
+    fitted.save(tmp_path / "file")
+    updated = Scorer.load(tmp_path / "file", model).partial_fit([good(40, 1, size)], progress=False).detector
+    assert torch.equal(updated.down, fitted.detector.down)
+    for weights, centres in ((updated.down, rows), (updated.across, columns)):
+        assert (weights.argmax(0) - torch.tensor(centres))[1:-1].abs().max() <= 1
+        assert (weights.amax(0) == 1).all()  # so no peak is lowered
+
+
+def test_patches_that_tile_the_image_divide_it_evenly():
+    assert fit(Transformer(), 40, bank_size=0).detector.across[:, 1:].argmax(0).tolist() == [*range(6, 48, 4)]
+
+
+def test_a_padded_grid_that_is_too_small_to_measure_says_that_it_is_out_of_place():
+    with pytest.warns(UnsuitableDataWarning, match="pads images of 12 × 21.*up to 3 pixels out of place.*12 × 24"):
+        Scorer(Pads(), "patches", bank_size=0).fit([good(40, size=(12, 21))], progress=False)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d
 
 from trajkern.core.cautions import caution
 from trajkern.core.errors import UnsuitableDataWarning
-from trajkern.models.patch_sizes import cell_size, steps_to
+from trajkern.models.patch_centres import Line, measured_lines
+from trajkern.models.patch_sizes import cell_size, steps_to, tiles
 from trajkern.models.patches import PatchLayout, PatchPaths
 from trajkern.models.structure import Tap
 from trajkern.models.trace import Call, Value
@@ -44,6 +45,8 @@ class PatchBlocks:
         taps: All the recorded blocks.
         shape: The shape of the batch that the model was traced with.
     """
+
+    _lines: tuple[Size, Sequence[Line]] = (0, 0), ()  # with the size of image that they were measured at
 
     def __init__(self, reading: PatchPaths, taps: Sequence[Tap], shape: Sequence[int]) -> None:
         self.reading, image = reading, _image_size(shape)
@@ -85,10 +88,11 @@ class PatchBlocks:
             rows, columns = rows // 2, columns // 2
         path = fold_roots([_pooled(block, (rows, columns)).flatten(0, 2) for block in blocks], self.reading.width)
         widths = tuple(min(block.shape[3], self.reading.width) for block in blocks)
-        return PatchLayout(image, (rows, columns), widths).reading(path.reshape(-1, rows * columns * sum(widths)))
+        layout = PatchLayout(image, (rows, columns), widths)
+        return layout.reading(path.reshape(-1, rows * columns * sum(widths)), self._shifts(layout, path))
 
     def check(self, image: Tensor, record: Callable[[Tensor], list[Tensor]]) -> None:
-        """Tries the model on a (1, C, H, W) image, to see that its patches lie where a heat map will draw them."""
+        """Tries the model on a (1, C, H, W) image, to find where a heat map must draw its patches."""
         image = image.nan_to_num(0, 0, 0)
         change, layout = _change(image, _probed(image.shape[2:]), record)
         if self._has_tokens:
@@ -100,9 +104,23 @@ class PatchBlocks:
         steps, grid = [*steps_to(_traced(tap)), _traced(tap)], self._grid(tap, layout.image)
         cell = cell_size(steps, grid, layout.image)
         _check_edges(image, record, layout, cell)
-        # A convolution's own padding is the same on both sides, and moves a map no more at one size than at another.
-        if cell is not None and any(step.operation == "pad" for step in steps):
+        if tiles(steps, grid, layout.image):
+            return
+        strides = cell and [size * cells / pooled for size, cells, pooled in zip(cell, grid, layout.grid, strict=True)]
+        if lines := measured_lines(layout, strides, image, record):
+            self._lines = layout.image, lines
+        elif cell is not None:
             _check_padding(layout.image, grid, cell)
+
+    def _shifts(self, layout: PatchLayout, like: Tensor) -> list[Tensor]:
+        shifts = [like.new_zeros(cells) for cells in layout.grid]
+        measured_at, lines = self._lines
+        for side, (start, stride) in enumerate(lines):
+            pixels, cells = layout.image[side], layout.grid[side]
+            # At another size, a line holds unless the model resizes its input or the grid is pooled.
+            if pixels == measured_at[side] or abs(cells * stride - pixels) < stride:
+                shifts[side] += start + (stride - pixels / cells) * torch.arange(0.5, cells, device=like.device)
+        return shifts
 
     def _grid(self, tap: Tap, image: Size) -> tuple[int, ...]:
         sizes = tuple(_traced(tap).shape[axis] for axis in tap.pooling.spatial_axes)
@@ -125,14 +143,14 @@ def _check_edges(
         height, width = (pixels - extra for pixels, extra in zip(layout.image, beyond, strict=True))
         caution(
             f"this model drops the {' and '.join(unseen)} edge of images of {layout.image[0]} × {layout.image[1]} "
-            "pixels, so a defect there is missed, and heat maps are a little out of place: use a multiple of its "
-            f"patch size, such as {height} × {width}",
+            "pixels, so a defect there is missed: use a multiple of its patch size, "
+            f"such as {height} × {width}",
             UnsuitableDataWarning,
         )
 
 
 def _check_padding(image: Size, grid: Sequence[int], cell: Sequence[int]) -> None:
-    """Warns of a grid that reaches beyond the image, since a heat map spreads it over the image alone."""
+    """Warns of a grid that reaches beyond the image and could not be measured, since a map spreads it evenly."""
     padded = [cells * size for cells, size in zip(grid, cell, strict=True)]
     extra = [whole - pixels for whole, pixels in zip(padded, image, strict=True)]
     if any(pixels > _HARMLESS_PADDING * size for pixels, size in zip(extra, cell, strict=True)):

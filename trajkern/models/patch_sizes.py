@@ -1,4 +1,4 @@
-"""Reads from a trace how many pixels a block's cells span, and so whether its grid reaches beyond the image."""
+"""Reads from a trace how many pixels a block's cells span, and whether they tile the image."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def cell_size(steps: Sequence[Value], grid: Sequence[int], image: Sequence[int])
 
     It is the stride of the first layer, doubled for each later halving of the grid.
     """
-    stem = list(takewhile(lambda step: step.operation not in ("conv2d", "linear"), steps))
+    stem = _before_weights(steps)
     if len(stem) == len(steps) or any(step.operation == "interpolate" for step in stem):
         return None
     call = steps[len(stem)].call
@@ -41,3 +41,20 @@ def cell_size(steps: Sequence[Value], grid: Sequence[int], image: Sequence[int])
         if abs(cells * size[-1] - pixels) >= size[-1]:
             return None
     return tuple(size)
+
+
+def tiles(steps: Sequence[Value], grid: Sequence[int], image: Sequence[int]) -> bool:
+    """Tells whether the first layer cuts the whole image into patches that do not overlap, as a ViT's does."""
+    stem = _before_weights(steps)
+    call = steps[len(stem)].call if len(stem) < len(steps) else None
+    layer = call.module if call else None
+    if isinstance(layer, nn.Conv2d) and (layer.kernel_size != layer.stride or layer.padding not in ((0, 0), "valid")):
+        return False
+    if any(step.operation == "interpolate" for step in stem):
+        return True
+    cell = cell_size(steps, grid, image) or [pixels // cells for pixels, cells in zip(image, grid, strict=True)]
+    return all(cells * size == pixels for cells, size, pixels in zip(grid, cell, image, strict=True))
+
+
+def _before_weights(steps: Sequence[Value]) -> list[Value]:
+    return list(takewhile(lambda step: step.operation not in ("conv2d", "linear"), steps))

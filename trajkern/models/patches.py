@@ -21,9 +21,10 @@ class PatchPaths(MapReading):
 class PatchLayout(NamedTuple):
     """This says how a row of `PatchPaths` divides into patches and blocks, and how large its image was.
 
-    The reading's first tensor has the paths, row by row of the grid. Each further one is zero, and has one of these
-    numbers as its width. So the sizes follow the rows through every store, are checked wherever widths are, and can be
-    read without waiting for a GPU.
+    The reading's first tensor has the paths, row by row of the grid. Each further one has one of these numbers as its
+    width. So the sizes follow the rows through every store, are checked wherever widths are, and can be read without
+    waiting for a GPU. The two for the grid hold its shifts: by how many pixels each row's and each column's centre
+    lies beyond that of an even division of the image. The others are zero.
     """
 
     image: tuple[int, int]
@@ -35,10 +36,15 @@ class PatchLayout(NamedTuple):
         _, height, width, rows, columns, *widths = reading_widths
         return PatchLayout((height, width), (rows, columns), tuple(widths))
 
-    def reading(self, paths: Tensor) -> list[Tensor]:
-        """Returns the reading's tensors, for (N, patches × Σ widths) paths."""
+    @staticmethod
+    def shifts_in(reading: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return reading[3][0], reading[4][0]
+
+    def reading(self, paths: Tensor, shifts: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the reading's tensors, for (N, patches × Σ widths) paths and the shifts of the rows and columns."""
         zeros = paths.new_zeros(paths.shape[0], 1)
-        return [paths, *(zeros.expand(-1, size) for size in (*self.image, *self.grid, *self.widths))]
+        image, widths = ([zeros.expand(-1, size) for size in sizes] for sizes in (self.image, self.widths))
+        return [paths, *image, *(zeros + each for each in shifts), *widths]
 
 
 def check_image_size(found: Sequence[int], fitted: Sequence[int]) -> None:

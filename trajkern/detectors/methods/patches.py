@@ -82,9 +82,9 @@ class Patches(Detector):
         layout = self._layout_in(fitting)
         self.surprise = linear_surprise(self.sums, fitting.rows * math.prod(layout.grid))
         self.bank = KnnBank(self.sample.finish()).pack() if self.bank_size else None
+        shifts = PatchLayout.shifts_in(fitting.sample.reading(self.reading))
         self.down, self.across = (
-            _interpolation(cells, pixels).to(fitting.device)
-            for cells, pixels in zip(layout.grid, layout.image, strict=True)
+            _interpolation(each, pixels).to(fitting.device) for each, pixels in zip(shifts, layout.image, strict=True)
         )
 
     def prepare(self, layout: dict[str, list[int]]) -> None:
@@ -164,7 +164,11 @@ def _folded(block: Tensor, width: int) -> Tensor:
     return block[:, :width] + pad(block[:, width:], (0, width - extra)) if extra > 0 else block
 
 
-def _interpolation(cells: int, pixels: int) -> Tensor:
-    """Returns (pixels, cells) linear weights. Each cell's centre falls on a pixel, so that no peak is lowered."""
-    centres = (2 * np.arange(cells) + 1) * pixels // (2 * cells)
+def _interpolation(shifts: Tensor, pixels: int) -> Tensor:
+    """Returns (pixels, cells) linear weights. Each cell's centre gets a pixel of its own, so no peak is lowered."""
+    cells = len(shifts)
+    order = np.arange(cells)
+    centres = np.floor((2 * order + 1) * pixels / (2 * cells) + shifts.cpu().numpy())
+    # A centre may lie in the model's padding, or share a pixel with the one before.
+    centres = order + np.maximum.accumulate((centres - order).clip(0, pixels - cells))
     return torch.from_numpy(np.stack([np.interp(np.arange(pixels), centres, one) for one in np.eye(cells)], 1)).float()
