@@ -38,11 +38,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
     # The longest files start first, so that no process of a parallel run is left alone with one at the end.
     longest = [
-        "test_cpu_kernels.py",
         "test_without_a_gpu.py",
-        "test_emulated_cuda.py",
-        "test_export.py",
         "test_running.py",
+        "test_export.py",
+        "test_guides.py",
+        "test_docs.py",
     ]
     items.sort(key=lambda item: longest.index(item.path.name) if item.path.name in longest else len(longest))
 

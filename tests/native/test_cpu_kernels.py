@@ -52,6 +52,7 @@ def sanitized(tmp_path_factory):
     return Build(tmp_path_factory.mktemp("sanitized"), TRAJKERN_SANITIZE="ON", **options)
 
 
+@pytest.mark.builds
 def test_every_target_here_under_sanitizers(sanitized):
     sanitized.make("cpu_tests")
     driver = sanitized.output / "cpu_tests"
@@ -60,6 +61,7 @@ def test_every_target_here_under_sanitizers(sanitized):
     assert_passes([driver], available)
 
 
+@pytest.mark.builds
 def test_fuzzing_under_sanitizers(sanitized, tmp_path):
     pytest.importorskip("pybind11")
     sanitized.make("_cpu")
@@ -96,10 +98,12 @@ def on_arm(tmp_path_factory):
     return lambda model: ["qemu-aarch64", "-L", system_root, "-cpu", model, driver]
 
 
+@pytest.mark.builds
 def test_arm(on_arm):
     assert_passes(on_arm("cortex-a76"), ["neon-dot", "neon-base", "portable"])
 
 
+@pytest.mark.builds
 def test_arm_without_dot_products(on_arm):
     assert_passes(on_arm("cortex-a53"), ["neon-base", "portable"])
 

@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from builds import ROOT, Build, require_sanitizers, run_sanitized_pytest
 
+pytestmark = pytest.mark.builds
+
 TESTS = ROOT / "tests" / "ops"
 # What each mutant must fail. Its sizes fit no tile.
 PROBE_FILE, PROBE_NAME = "test_cuda_paths", "test_every_tile_shape_of_surprise[emulated]"

@@ -194,7 +194,7 @@ def test_a_refused_change_changes_nothing():
         (lambda: bank.remove([0, 9]), IndexError, "there is no row 9"),
         (lambda: bank.remove([0, -1]), IndexError, "there is no row -1"),
         (lambda: bank.remove([1.0]), TypeError, "must be integers"),
-        (lambda: bank.remove(torch.ones(9, dtype=torch.bool)), TypeError, "bool"),
+        (lambda: bank.remove(torch.ones(9, dtype=torch.bool)), TypeError, "not a mask"),
         (lambda: bank.add(draw(2, 3)), ValueError, r"shape \(N, 2\)"),
         (lambda: bank.add(torch.full((1, 2), 1e300, dtype=torch.float64)), ValueError, "an infinity in row 0"),
         (lambda: bank.topk(draw(1, 2), 1, at_most=1), ValueError, "has none"),

@@ -16,6 +16,7 @@ def test_awkward_data(device, kind):
 
 
 @pytest.mark.large
+@pytest.mark.only("fallback", "cpu", "cuda")
 @pytest.mark.parametrize("kind", DATA)
 def test_awkward_data_in_a_bank_large_enough_to_prune(device, kind):
     data = DATA[kind](20_045, 200)

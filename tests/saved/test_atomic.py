@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import zlib
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import pytest
@@ -59,8 +59,13 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("command", "fault"),
+    [
+        pytest.param(command, fault, marks=[pytest.mark.slow] * (command == "study" and fault != "kill"))
+        for command, fault in product(COMMANDS, FAULTS)
+    ],
+)
 def test_a_command(inputs, command, fault, tmp_path, monkeypatch):
     (line, write), (begin, status) = COMMANDS[command], FAULTS[fault]
     monkeypatch.chdir(tmp_path)

@@ -165,6 +165,11 @@ def test_an_edge_that_the_model_drops_is_named():
     assert "drops" not in str(Scorer(cnn(), "patches").fit(images, progress=False))  # it pads
 
 
+def test_a_second_fit_tries_the_model_at_its_own_size():
+    with pytest.warns(UnsuitableDataWarning, match="drops the right edge"):
+        fit(Transformer(), 40).fit([good(40, size=(32, 51))], progress=False)
+
+
 def test_a_dropped_edge_is_named_even_if_the_cells_divide_the_image():
     with pytest.warns(UnsuitableDataWarning, match="drops the bottom edge.*such as 12 × 48"):
         Scorer(Transformer(), "patches").fit([good(40, size=(15, 48))], progress=False)

@@ -1,6 +1,7 @@
 """Records features, logits and block states in one forward pass."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -246,6 +247,12 @@ class Recorder:
         if main.dtype not in self._needs_floats:
             self._needs_floats[main.dtype] = needs_floats(self.model, inputs, weight.dtype)
         return inputs.with_main(inputs.main.to(weight.dtype)) if self._needs_floats[main.dtype] else inputs
+
+    def _untraced(self) -> "Recorder":
+        """Returns a copy that traces the model again on its first batch."""
+        untraced = copy(self)
+        untraced._pass = None
+        return untraced
 
     def _structure(self, wanted: str) -> Structure:
         if self._pass is None:

@@ -179,13 +179,17 @@ class Scorer:
                 `print(scorer)` repeats the fit's warnings.
         """
         scale = one_scale(*_scales_of(train, val))
+        learning = self._learning(progress)
+        if self._recipe.makes_heat_maps:  # the places of the patches hold for one size of image
+            learning = replace(learning, recorder=learning.recorder._untraced())
+        recorder = learning.recorder
         if not distributed:
-            self._state = replace(self._learning(progress).fit(self._recipe, train, val), image_scale=scale)
-            return self
-        state, layers = self._learning(progress).fit_distributed(self._recipe, train, val)
-        if self._model is not None and self.layers is None:  # this process had no rows to find them with
-            self._recorder = recorder_for(self._model, [self._recipe], layers, precision=self.precision)
-        self._state = replace(state, image_scale=scale)
+            state = learning.fit(self._recipe, train, val)
+        else:
+            state, layers = learning.fit_distributed(self._recipe, train, val)
+            if self._model is not None and recorder.layers is None:  # this process had no rows to find them with
+                recorder = recorder_for(self._model, [self._recipe], layers, precision=self.precision)
+        self._state, self._recorder = replace(state, image_scale=scale), recorder
         return self
 
     def partial_fit(self, train: Any, val: Any = None, *, progress: bool = True) -> "Scorer":
