@@ -28,7 +28,7 @@ _PERMUTATIONS = 9999
 class Complete(NamedTuple):
     """Holds a table without missing results, and what `complete` dropped to get it.
 
-    Args:
+    Attributes:
         results: The table, with a row for every combination of the remaining models, detectors and data sets.
         dropped: What was left out, in order, as pairs such as ("detector", "gram").
     """
