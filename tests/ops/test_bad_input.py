@@ -113,9 +113,13 @@ def test_later_writes_to_the_callers_rows_do_not_reach_the_bank():
         (lambda bank, rows: KnnBank(rows, "euclidean"), "did you mean 'l2'"),
         (lambda bank, rows: KnnBank(rows, "manhattan"), "not 'manhattan'$"),
         (lambda bank, rows: KnnBank(csr_matrix(rows)), r"pass its \.toarray\(\)"),
-        (lambda bank, rows: KnnBank.from_chunks([rows], directory="absent"), "no folder absent"),
     ],
 )
 def test_a_first_users_mistakes_get_the_next_step(call, advice):
-    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
         call(KnnBank(np.eye(3)), np.eye(3))
+
+
+def test_a_small_bank_is_built_without_its_folder_as_released():
+    with pytest.warns(UserWarning, match="no folder absent"):
+        assert len(KnnBank.from_chunks([np.eye(3)], directory="absent")) == 3

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from trajkern.core.cautions import caution
 from trajkern.core.forking import fork_safe_lock
 from trajkern.core.tensors import as_dense_tensor
 from trajkern.io import storage
@@ -83,11 +84,11 @@ class KnnBank(Op):
 
         Raises:
             ValueError: If there are no rows, or a chunk has another width or is not finite.
-            FileNotFoundError: If `directory` is not a folder.
+            FileNotFoundError: If the rows reach 1 GiB, and `directory` is not a folder.
         """
         metric = metrics.checked_metric(metric)
-        if directory is not None and not os.path.isdir(directory):  # else it would fail only after 1 GiB of chunks
-            raise FileNotFoundError(f"there is no folder {directory} for the bank's rows: make it first")
+        if directory is not None and not os.path.isdir(directory):  # a small bank does not use it
+            caution(f"there is no folder {directory}, so this will fail if the rows reach 1 GiB: make it first")
         return cls.__new__(cls)._adopt(SavedBank({"rows": collected(chunks, directory)}, metric, None, ()))
 
     @classmethod
