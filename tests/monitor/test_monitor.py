@@ -84,6 +84,11 @@ def test_a_fifth_of_far_inputs_is_found_placed_and_measured(scorer):
     assert (np.median(found, 0) <= [25, 6, 0.02]).all()
 
 
+def test_a_rate_is_told_the_name_of_the_setting(scorer):
+    with pytest.raises(TypeError, match="pass false_alarm_every="):
+        Monitor(scorer, false_alarm_rate=0.01)
+
+
 def test_a_status_is_true_only_during_an_alarm(scorer):
     monitor = Monitor(scorer)
     assert not feed(monitor, normal(50, 1))

@@ -1,7 +1,8 @@
 """Defines `Monitor`, which watches a scorer's outputs for a change in the stream."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -20,6 +21,22 @@ from trajkern.scorer.other_outputs import OTHER_OUTPUTS, is_from_another
 _LOCK = fork_safe_lock()  # one for all monitors, since such a lock is never freed
 _LONGEST_RUN = 1e30
 """A threshold up to this keeps the statistics within float64."""
+_Arguments = ParamSpec("_Arguments")
+
+
+def _refusing_a_rate(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Explains the scorer's `false_alarm_rate` when a monitor is given it, and keeps it out of the signature."""
+
+    @wraps(init)
+    def checked(*arguments: _Arguments.args, **settings: _Arguments.kwargs) -> None:
+        if "false_alarm_rate" in settings:
+            raise TypeError(
+                "a monitor has no false_alarm_rate: for at most one false alarm in 100,000 inputs, "
+                "pass false_alarm_every=100_000"
+            )
+        init(*arguments, **settings)
+
+    return checked
 
 
 class Monitor:
@@ -65,6 +82,7 @@ class Monitor:
         "_stride",
     )
 
+    @_refusing_a_rate
     def __init__(self, scorer: Scorer, false_alarm_every: float = 100_000, *, stride: int = 1, seed: int = 0) -> None:
         _check_scorer(scorer)
         check_finite("false_alarm_every", false_alarm_every)
