@@ -158,7 +158,9 @@ def test_a_run_ends_with_the_warnings_and_names_a_score_of_the_wrong_sign(run, t
     outcome = run(detectors('"mine.py:Mine", "mds"'))
     assert "warning: take care" in caplog.messages
     text = " ".join(study.summarise(outcome.results, tmp_path / "out").split())
-    assert "Worse than guessing, with OOD images scored higher than ID ones: mine." in text
+    assert "Worse than guessing, with OOD images scored higher than ID ones: mine. A detector of your own" in text
+    built_in = outcome.results[["model", "detector", "dataset", "category", "auroc"]].replace({"mine": "nac"})
+    assert "ID ones: nac.\n" in study.summarise(built_in)
 
 
 def test_a_syntax_error_names_its_line(tmp_path):

@@ -67,6 +67,10 @@ def list_detectors(*, heat_maps: bool = False, conditional: bool = False) -> lis
     )
 
 
+def is_built_in(name: str) -> bool:
+    return name in _DETECTORS and _DETECTORS[name].__module__.startswith("trajkern.")
+
+
 def as_detector(detector: str | Detector, **settings: Any) -> Detector:
     """Returns a new, unfitted detector from a name or from another detector, with `settings` changed."""
     if not isinstance(detector, str | Detector):

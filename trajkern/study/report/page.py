@@ -112,6 +112,7 @@ def _answer(findings: summary.Findings) -> dict[str, Any]:
         "verdicts": pd.DataFrame(
             [(model, summary.verdict(each)) for model, each in findings.by_model.items()], columns=["model", "finding"]
         ),
+        "worse_than_guessing": summary.worse_than_guessing(findings),
         "caveats": summary.caveats(findings),
         "intervals": overall.evidence != "none" and figures.intervals(overall.table, overall.leaders),
     }

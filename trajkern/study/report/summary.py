@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from trajkern.detectors.framework.registry import is_built_in
 from trajkern.io.atomic import FilePath
 from trajkern.study import statistics
 from trajkern.study.report.comparison import Comparison, compare_detectors
@@ -49,7 +50,7 @@ def summarise(results: pd.DataFrame, folder: FilePath = ".") -> str:
     lines = [f"{model}: {verdict(each)}" for model, each in findings.by_model.items()]
     if len(lines) > 1:
         lines.append(f"Mean over the models: {verdict(findings.overall)}")
-    lines.append(" ".join(caveats(findings)))
+    lines += filter(None, [worse_than_guessing(findings), " ".join(caveats(findings))])
     of_ranks, enough = rank_verdict(results)
     lines += [of_ranks] if enough else []
     return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
@@ -79,12 +80,6 @@ def caveats(findings: Findings) -> list[str]:
     """Returns sentences on what the verdicts rest on, and what they leave out."""
     every = [findings.overall, *findings.by_model.values()]
     evidence, sentences = {each.evidence for each in every}, []
-    inverted = {name: None for each in every for name in _below_chance(each.table)}
-    if inverted:
-        sentences.append(
-            f"Worse than guessing, with OOD images scored higher than ID ones: {listed(list(inverted))}. "
-            "A detector of your own must score ID higher."
-        )
     if problem := next((each.problem for each in every if each.problem), ""):
         sentences.append(f"Per-sample scores were not used, as {problem}.")
     if "scores" in evidence:
@@ -101,6 +96,16 @@ def caveats(findings: Findings) -> list[str]:
     if dropped := findings.overall.dropped:
         sentences.append(f"Some results are missing, so the overall comparisons leave out {left_out(dropped)}.")
     return sentences
+
+
+def worse_than_guessing(findings: Findings) -> str:
+    """Names the detectors that rank the wrong way round on some model, or returns "" if none does."""
+    every = [findings.overall, *findings.by_model.values()]
+    if not (names := list(dict.fromkeys(name for each in every for name in _below_chance(each.table)))):
+        return ""
+    are_built_in = all(is_built_in(part) for name in names for part in str(name).split("+"))
+    advice = "" if are_built_in else " A detector of your own must score ID higher."
+    return f"Worse than guessing, with OOD images scored higher than ID ones: {listed(names)}.{advice}"
 
 
 def _below_chance(table: pd.DataFrame) -> list[str]:

@@ -71,7 +71,9 @@ class Stages:
         chosen: defaultdict[str, list[Reading]] = defaultdict(list)
 
         def choose(runner: ModelRunner, detectors: list[StudyDetector]) -> None:
-            chosen[runner.model.name] += readings_of(self._tune(runner, detectors).values())
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)  # `_evaluate` fits these again, and keeps their warnings
+                chosen[runner.model.name] += readings_of(self._tune(runner, detectors).values())
 
         self._run_jobs("Tuning with gradients", self._detector_jobs(lambda detector: detector.perturbs), choose)
         gathered = self._group.gather(chosen)
