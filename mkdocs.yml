@@ -17,7 +17,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true } # for wide.css
   - pymdownx.superfences
   - toc:
       permalink: true
