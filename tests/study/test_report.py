@@ -146,8 +146,17 @@ def test_rows_may_omit_their_trailing_empty_cells(tmp_path, caplog, ending):
     assert ("line 4 of" in caplog.text) == (not ending)
 
 
+@pytest.mark.parametrize("rows", ["net,knn,a,far,2", "net,vim,a,far,70.25\nnet,knn,a,far,2"])
+def test_a_last_auroc_of_one_digit_is_refused_until_its_line_ends(tmp_path, rows):
+    (path := tmp_path / "a.csv").write_text(text := f"model,detector,dataset,category,auroc\n{rows}")
+    with pytest.raises(StudyError, match=r"line [23] of .* cut short"):
+        study.read_results(path)
+    path.write_text(f"{text}\n")
+    assert study.read_results(path)["auroc"].iloc[-1] == 2
+
+
 def test_a_last_number_that_may_be_cut_gets_a_warning(tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,a,far,2")
+    (tmp_path / "a.csv").write_text("model,detector,dataset,category,auroc\nnet,knn,a,far,28.3")
     assert len(study.read_results(tmp_path / "a.csv")) == 1
     assert "line 2 of" in caplog.text
 

@@ -149,7 +149,7 @@ def _cells(path: Path) -> pd.DataFrame:
 
 
 def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
-    """Refuses a last row that has no line ending and fewer cells than any other: its last number may lack digits."""
+    """Refuses a last row that has no line ending, if it has fewer cells than any other or too few digits."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=sep, skipinitialspace=sep != " ")
     rows = (row for row in reader if "".join(row).strip())
     names = [name.strip().lower() for name in next(rows, [])]
@@ -164,9 +164,12 @@ def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
     if len(last) < min([len(names), *(len(row) for _, row in earlier)]):
         found = f"line {line} of {path} ends after {len(last)} of {len(names)} cells, at {last[-1][-40:]!r}"
         raise StudyError([f"{found}: the file is cut short there. If the row is whole, end it with a line break"])
+    if (name := names[: len(last)][-1]) == "auroc" and len(last[-1]) == 1 and last[-1].isdigit():
+        found = f"line {line} of {path} ends in an AUROC of {last[-1]}"
+        raise StudyError([f"{found}: the file is cut short there. If the row is whole, end it with a line break"])
     if len(last) < len(names) or (names[-1] in METRICS and text[-1] in "0123456789."):
         doubt = "line %d of %s has no line ending: if the file was cut short, its %s is incomplete"
-        logging.getLogger(__name__).warning(doubt, line, path, names[: len(last)][-1])
+        logging.getLogger(__name__).warning(doubt, line, path, name)
 
 
 def _read(path: Path) -> pd.DataFrame:
