@@ -164,7 +164,8 @@ def _check_rows_are_whole(path: Path, text: str, sep: str) -> None:
     if len(last) < min([len(names), *(len(row) for _, row in earlier)]):
         found = f"line {line} of {path} ends after {len(last)} of {len(names)} cells, at {last[-1][-40:]!r}"
         raise StudyError([f"{found}: the file is cut short there. If the row is whole, end it with a line break"])
-    if (name := names[: len(last)][-1]) == "auroc" and len(last[-1]) == 1 and last[-1].isdigit():
+    name = names[: len(last)][-1]
+    if (sep, name) == (",", "auroc") and len(last[-1]) == 1 and last[-1].isdigit():  # pasted cells come with tabs
         found = f"line {line} of {path} ends in an AUROC of {last[-1]}"
         raise StudyError([f"{found}: the file is cut short there. If the row is whole, end it with a line break"])
     if len(last) < len(names) or (names[-1] in METRICS and text[-1] in "0123456789."):
