@@ -60,6 +60,7 @@ CHECKS = {
     "_forward_pre_hooks_with_kwargs": lambda: _hook_is_in(
         "_forward_pre_hooks_with_kwargs", "register_forward_pre_hook"
     ),
+    "_get_backend": lambda: "device" in torch.distributed.ProcessGroup._get_backend.__doc__,
     "_metadata": lambda: "version" in nn.BatchNorm1d(1).state_dict()._metadata[""],
     "_modules": lambda: vars(nn.Sequential(child := nn.Identity()))["_modules"] == {"0": child},
     "_orig_mod": lambda: torch.compile(inner := nn.Identity(), backend="eager")._modules["_orig_mod"] is inner,

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from trajkern.core.devices import CPU
 from trajkern.core.errors import DistributedFitError
 
 _Item = TypeVar("_Item")
@@ -68,7 +69,11 @@ class Processes:
                 self.gather(_Failure(f"{type(error).__name__}: {error}"))
         if self._group is not None:
             group, self._group = self._group, None
+            # torch 2.6 frees a group with the GIL held, and then hangs on a gloo thread that needs it. A back end that
+            # outlives its group is freed without the GIL.
+            backend = group._get_backend(CPU)
             dist.destroy_process_group(group)
+            del group, backend
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from uuid import uuid4
 import torch
 from torch import distributed
 
+from trajkern.core.devices import CPU
+
 Item = TypeVar("Item")
 
 _LONGEST_WAIT = timedelta(days=30)
@@ -80,4 +82,7 @@ def open_process_group() -> Iterator[ProcessGroup]:
             yield ProcessGroup()
     finally:
         if starts:
+            world: Any = distributed.group.WORLD
+            backend = world._get_backend(CPU)  # it must outlive its group, as in pipeline/processes.py
             distributed.destroy_process_group()
+            del world, backend
