@@ -14,7 +14,6 @@ from stand_in import build_emulator
 ON_THE_EMULATOR_ALONE = (
     "test_knn_op.py::test_awkward_data",
     "test_knn_op.py::test_ties_go_to_the_lower_index",
-    "test_knn_op.py::test_each_query_tile",
     "test_knn_op.py::test_a_bank_sorted_from_far_to_near",
     "test_cuda_paths.py::test_more_candidates_than_fit",
 )
@@ -46,4 +45,4 @@ def test_the_gpu_tests_pass_on_the_stand_in(emulator, tmp_path):
     assert {skip.get("message") for skip in report.iter("skipped")} <= {NO_DATA}
     counts = Counter(case.get("classname").rpartition(".")[2] for case in report.iter("testcase"))
     for file in ("test_on_gpu", "test_cuda_streams", "test_every_op", "test_knn_op", "test_stand_in"):
-        assert counts[file] >= 5, f"only {counts[file]} tests of {file} ran"
+        assert counts[file] >= 10, f"only {counts[file]} tests of {file} ran"

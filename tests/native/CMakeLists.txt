@@ -2,13 +2,12 @@ add_executable(cpu_tests cpu/bank.cpp cpu/data.cpp cpu/knn_test.cpp cpu/linear_s
                          cpu/mahalanobis_test.cpp cpu/main.cpp cpu/surprise_test.cpp)
 target_link_libraries(cpu_tests PRIVATE cpu_kernels)
 target_compile_options(cpu_tests PRIVATE -O1)  # quicker to build; the kernels keep their own flags
-# The standard headers would take a third of each file's time.
+# Nearly every file includes these.
 target_precompile_headers(cpu_kernels PRIVATE <algorithm> <cmath> <numeric> <stdexcept> <string> <vector>)
 set_target_properties(cpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 if(TRAJKERN_PYTHON)
-  # For the binding alone. pybind11 is slow to optimise, and to instrument for pointers, which the binding only passes on.
-  target_compile_options(_cpu PRIVATE -O0 -fno-sanitize=null,alignment,vptr,object-size,pointer-overflow)
+  target_compile_options(_cpu PRIVATE -O0)  # the binding alone, which pybind11 makes slow to optimise
 
   # The product's kernel, launcher and binding sources, compiled as C++ against the emulator's headers.
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unknown-pragmas)
